@@ -1,0 +1,12 @@
+import os
+
+# ONNX Runtime reads this once, when it loads.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--provider",
+        default="CPUExecutionProvider",
+        help="the ONNX Runtime execution provider that the e2e tests run on",
+    )

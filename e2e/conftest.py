@@ -1,0 +1,21 @@
+import functools
+
+import pytest
+
+from e2e import harness
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fast_exports():
+    harness.speed_up_exports()
+
+
+@pytest.fixture(scope="session")
+def provider(request):
+    return request.config.getoption("--provider")
+
+
+@pytest.fixture(scope="session")
+def export(provider):
+    """`harness.Exported`, on the provider under test."""
+    return functools.partial(harness.Exported, provider=provider)

@@ -1,0 +1,132 @@
+"""Export a function once, then run it on many inputs."""
+
+import functools
+import logging
+
+import onnxruntime
+import torch
+from torch.onnx._internal._lazy_import import onnxscript_apis
+
+import onnxscript_nanfix as nanfix
+from e2e import contract
+
+_LEVELS = {
+    "off": onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL,
+    "on": onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL,
+}
+
+
+@functools.cache
+def speed_up_exports():
+    """List torchlib's functions once: the exporter parses their source anew on every call."""
+    onnxscript_apis.get_torchlib_ops = functools.cache(onnxscript_apis.get_torchlib_ops)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    torch.set_num_threads(1)
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.eval()
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def export_program(model, args, door, fixes=None, **options):
+    """Export through a door: "stock", "table" (torch's own export with our table) or "export"."""
+    fixes = fixes or {}
+    if door == "export":
+        return nanfix.export(model, args, verbose=False, **fixes, **options)
+    table = {"stock": lambda: None, "table": lambda: nanfix.translation_table(**fixes)}[door]()
+    return torch.onnx.export(model, args, verbose=False, custom_translation_table=table, **options)
+
+
+def open_session(model_bytes, provider, optimizer):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = _LEVELS[optimizer]
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+    session = onnxruntime.InferenceSession(model_bytes, options, providers=[provider])
+    # ONNX Runtime falls back to the CPU without an error.
+    if session.get_providers()[0] != provider:
+        raise RuntimeError(f"{provider} is not available: ran on {session.get_providers()}")
+    return session
+
+
+def run_session(session, args):
+    names = [each.name for each in session.get_inputs()]
+    return session.run(None, dict(zip(names, contract.arrays(args), strict=True)))
+
+
+class Exported:
+    """A function or a module, exported and loaded with the runtime's optimizer off and on."""
+
+    def __init__(self, function, *args, provider, door="table", dynamic=False, **options):
+        self.model, self.args = Function(function), args
+        if dynamic:
+            axes = [dict.fromkeys(range(arg.dim()), torch.export.Dim.AUTO) for arg in args]
+            options["dynamic_shapes"] = (tuple(axes),)
+        self.program = export_program(self.model, args, door, **options)
+        model_bytes = self.program.model_proto.SerializeToString()
+        self.sessions = {level: open_session(model_bytes, provider, level) for level in _LEVELS}
+
+    @property
+    def op_types(self):
+        return [node.op_type for node in self.program.model.graph.all_nodes()]
+
+    def run(self, *args, optimizer="on"):
+        return run_session(self.sessions[optimizer], args or self.args)
+
+    def differences(self, *args, **tolerance):
+        """Compare with eager on these inputs, or else on the example."""
+        args = args or self.args
+        result = self.model(*(arg.clone() for arg in args))
+        expected = contract.arrays(result)
+        assert expected, "nothing to compare"
+        named = isinstance(result, dict) and len(result) == len(expected)
+        found = []
+        for level in _LEVELS:
+            actual = self.run(*args, optimizer=level)
+            names = result if named else range(len(expected))
+            for name, got, wanted in zip(names, actual, expected, strict=True):
+                if problem := contract.difference(got, wanted, **tolerance):
+                    found.append(f"output {name}, optimizer {level}: {problem}")
+        return found
+
+    def check(self, *args, **tolerance):
+        found = self.differences(*args, **tolerance)
+        assert not found, "\n".join(found)
+
+
+def expressions(sources, names="x"):
+    """A function of the named arguments that gives {source: value}, so a failure names its line."""
+    scope = {"torch": torch, "F": torch.nn.functional, "nan": contract.NAN, "inf": contract.INF}
+    scope["aten"], scope["prims"] = torch.ops.aten, torch.ops.prims
+
+    def function(*args):
+        arguments = dict(zip(names.split(), args, strict=True))
+        results = {}
+        for source in sources:
+            value = eval(source, scope | arguments)
+            if isinstance(value, torch.Tensor):
+                results[source] = value
+            else:
+                results |= {f"{source}[{index}]": each for index, each in enumerate(value)}
+        return results
+
+    return function
+
+
+def specials(dtype):
+    """The values at which floating-point code goes wrong, and some ordinary ones."""
+    info = torch.finfo(dtype)
+    positive = [0.0, info.tiny * 4, 1e-3, 0.1, 0.3, 0.5, 1.0, 1.5, 2.0, 3.0, 7.0, 12.0, 30.0]
+    positive += [100.0, 1000.0, info.max**0.5 * 2, info.max, contract.INF]
+    return torch.tensor([contract.NAN, *positive, *(-each for each in positive)], dtype=dtype)
+
+
+def noise(*shape, dtype=torch.float32, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(shape, generator=generator, dtype=torch.float64).to(dtype)

@@ -1,0 +1,45 @@
+"""Extrema see a NaN wherever it stands."""
+
+import pytest
+import torch
+
+from e2e.contract import FLOATS, INF, NAN
+from e2e.harness import expressions, noise
+
+REDUCTIONS = [
+    *(f"x.{name}({dim})" for name in ("amax", "amin", "max", "min") for dim in ("", 0, 1, -1)),
+    *(f"x.{name}({dim})" for name in ("argmax", "argmin") for dim in ("", 0, -1)),
+    *("x.amax((0, 2))", "x.amin((1, 2), keepdim=True)", "x.amax(keepdim=True)"),
+    *("x.max(1, keepdim=True)", "x.argmax(keepdim=True)", "x.aminmax()", "x.aminmax(dim=0)"),
+]
+
+
+@pytest.fixture(scope="module", params=FLOATS, ids=str)
+def reductions(request, export):
+    return export(expressions(REDUCTIONS), noise(4, 5, 6, dtype=request.param), dynamic=True)
+
+
+@pytest.mark.parametrize("length", [1, 3, 8, 17, 33])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_nan_at_every_position(reductions, length, axis):
+    for position in range(length):
+        x = noise(length, 2, 19, dtype=reductions.args[0].dtype)
+        x[position, 1, position % 19] = NAN
+        reductions.check(x.movedim(0, axis).contiguous())
+
+
+@pytest.mark.parametrize("fill", [INF, -INF, NAN, 0.0])
+def test_uniform_tensors(reductions, fill):
+    reductions.check(torch.full((3, 9, 17), fill, dtype=reductions.args[0].dtype))
+
+
+def test_both_infinities_make_no_nan(reductions):
+    x = noise(3, 9, 17, dtype=reductions.args[0].dtype)
+    x[0, 0, 0], x[1, 0, 0], x[0, 1, 0], x[0, 0, 1] = INF, -INF, -INF, -INF
+    reductions.check(x)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int16, torch.int64], ids=str)
+def test_integers(export, dtype):
+    sources = [source for source in REDUCTIONS if dtype != torch.bool or "arg" not in source]
+    export(expressions(sources), (noise(2, 3, 4) * 3).long().to(dtype)).check()

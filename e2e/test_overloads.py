@@ -1,0 +1,72 @@
+"""Do no harm: every overridden overload, in every form that the stock exporter takes."""
+
+import functools
+
+import pytest
+import torch
+
+import onnxscript_nanfix as nanfix
+from e2e.calls import CALLS
+from e2e.harness import Function, export_program, expressions, noise
+
+SHAPE = (2, 4, 6)
+FORMS = {
+    "dynamic-18": (torch.float32, SHAPE, 18),
+    "dynamic-20": (torch.float64, SHAPE, 20),
+    "dynamic-23": (torch.float16, SHAPE, 23),
+    "empty": (torch.float32, (0, 4, 6), 20),
+    "0-d": (torch.float32, (), 23),
+    "integers": (torch.int64, SHAPE, 18),
+}
+
+
+def operands(dtype, shape):
+    x, y = ((noise(*shape, seed=seed) * 3).to(dtype) for seed in (1, 2))
+    # Eager raises on an integer division by zero.
+    return x, y.masked_fill(y == 0, 1)
+
+
+def eager_accepts(call, args):
+    try:
+        expressions([call], "x y")(*args)
+    except (RuntimeError, IndexError, TypeError, ValueError, AssertionError):
+        return False
+    return True
+
+
+@functools.cache
+def accepted_calls(family, form):
+    dtype, shape, _ = FORMS[form]
+    return [call for call in CALLS[family] if eager_accepts(call, operands(dtype, shape))]
+
+
+@pytest.mark.parametrize(
+    ("family", "form"),
+    [(family, form) for family in CALLS for form in FORMS if accepted_calls(family, form)],
+)
+def test_matches_eager(export, family, form):
+    dtype, shape, opset = FORMS[form]
+    dynamic = form.startswith("dynamic")
+    function = expressions(accepted_calls(family, form), "x y")
+    exported = export(function, *operands(dtype, shape), dynamic=dynamic, opset_version=opset)
+    # Accuracy has its own tests. This bound has room for sums and for eager's own error.
+    close = {"ulp": 32, "scale": 1.0}
+    exported.check(**close)
+    if dynamic:
+        exported.check(*operands(dtype, (3, 5, 9)), **close)
+
+
+@pytest.mark.parametrize("family", CALLS)
+def test_eager_accepts_every_call_somewhere(family):
+    accepted = {call for form in FORMS for call in accepted_calls(family, form)}
+    assert accepted == set(CALLS[family])
+
+
+def test_the_calls_reach_every_overload():
+    table = nanfix.translation_table(exact=True)
+    args = operands(torch.float32, SHAPE)
+    calls = [call for family in CALLS.values() for call in family if eager_accepts(call, args)]
+    model = Function(expressions(calls, "x y"))
+    program = export_program(model, args, "table", fixes={"exact": True}, optimize=False)
+    reached = {node.target for node in program.exported_program.graph.nodes}
+    assert not sorted(str(overload) for overload in table if overload not in reached)

@@ -1,0 +1,29 @@
+"""Export PyTorch models to ONNX without changing their answers."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from onnxscript_nanfix.exporter import export, translation_table
+    from onnxscript_nanfix.ops import fixes
+
+__all__ = ["export", "fixes", "translation_table"]
+
+# Loaded on first use, since torch and onnxscript take seconds to import.
+_MODULES = {"export": "exporter", "fixes": "ops", "translation_table": "exporter"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from onnxscript_nanfix import _upstream
+
+    with _upstream.required():
+        module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
+    return getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

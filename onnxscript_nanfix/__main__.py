@@ -1,0 +1,5 @@
+import sys
+
+from onnxscript_nanfix.cli import main
+
+sys.exit(main())

@@ -1,0 +1,75 @@
+"""Small steps that formulas of every family share."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxscript_nanfix.formulas.tracing import FLOAT, HALVES, INT64, Tensor, constant, op
+
+INF = math.inf
+NAN = math.nan
+
+
+def cast(x: Any, dtype: ir.DataType) -> Tensor:
+    """A value or a number in the given dtype, with no node if it has that dtype already."""
+    return x if getattr(x, "dtype", None) == dtype else op.Cast(x, to=dtype)
+
+
+def ints(*values: int) -> Tensor:
+    return constant(values, INT64)
+
+
+def widened(x: Tensor) -> Tensor:
+    """A 16-bit float as float32, in which eager computes it; anything else as it is."""
+    return cast(x, FLOAT) if x.dtype in HALVES else x
+
+
+def rounds_once(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Compute 16-bit floats in float32, and round the result to the first operand's dtype."""
+
+    @functools.wraps(formula)
+    def run(x: Tensor, *others: Any, **attributes: Any) -> Tensor:
+        others = tuple(widened(each) if isinstance(each, ir.Value) else each for each in others)
+        return cast(formula(widened(x), *others, **attributes), x.dtype)
+
+    return run
+
+
+def select(condition: Tensor, a: Any, b: Any, dtype: ir.DataType) -> Tensor:
+    """`Where` for branches that may both be numbers."""
+    return op.Where(condition, cast(a, dtype), cast(b, dtype))
+
+
+def arange(length: Tensor) -> Tensor:
+    """0, 1, ..., length - 1, for a length with one element."""
+    return op.Range(0, op.Squeeze(length), 1)
+
+
+def size_of(x: Tensor, axis: int) -> Tensor:
+    """The length of one axis, as a vector of one element."""
+    return op.Shape(x, start=axis, end=None if axis == -1 else axis + 1)
+
+
+def sliced(x: Tensor, axis: int, start: Any = 0, end: Any = 2**63 - 1, step: int = 1) -> Tensor:
+    """`x[start:end:step]` along one axis. The bounds are integers or vectors of one element."""
+    start, end = (ints(bound) if isinstance(bound, int) else bound for bound in (start, end))
+    return op.Slice(x, start, end, ints(axis), ints(step))
+
+
+def swapped(x: Tensor, rank: int, first: int, second: int) -> Tensor:
+    order = list(range(rank))
+    order[first], order[second] = order[second], order[first]
+    return x if order == sorted(order) else op.Transpose(x, perm=order)
+
+
+def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
+    """c[0] + c[1] x + c[2] x^2 + ..., by Horner's rule."""
+    result = x * coefficients[-1]
+    for coefficient in reversed(coefficients[1:-1]):
+        result = (result + coefficient) * x
+    return result + coefficients[0]

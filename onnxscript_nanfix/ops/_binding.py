@@ -1,0 +1,59 @@
+"""Turns a translation into an entry of the exporter's table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+from onnxscript import evaluator
+
+from onnxscript_nanfix import _upstream
+from onnxscript_nanfix.formulas.tracing import Tracer, op, tracer
+from onnxscript_nanfix.targets import Target
+
+_COMPLEX = (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
+
+
+def stock(overload: str) -> Callable[..., Any]:
+    """The stock translation of an overload, for the opset being exported."""
+    function = _upstream.stock_translation(overload, tracer().opset)
+    if function is None:
+        raise NotImplementedError(f"The installed torchlib has no translation of {overload}.")
+    return function
+
+
+def bind(
+    overload: str, translation: Callable[..., Any] | None, *, target: Target, exact: bool
+) -> Callable[..., Any]:
+    """Wrap a translation, or for None the stock one, so that it runs under a tracer."""
+
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        recorder = evaluator.default()
+        opset = _upstream.recorder_opset(recorder)
+        # Complex tensors bypass the table, but complex numbers and dtypes arrive here.
+        if any(map(_is_complex, (*args, *kwargs.values()))):
+            if function := _upstream.stock_translation(overload, opset):
+                return function(*args, **kwargs)
+            raise NotImplementedError(f"{overload} with a complex argument is not supported.")
+
+        traced: Any = Tracer(recorder, opset=opset, target=target, exact=exact)
+        with evaluator.default_as(traced):
+            result = (translation or stock(overload))(*args, **kwargs)
+            if isinstance(result, Sequence):
+                return tuple(map(_fresh, result))
+            return _fresh(result)
+
+    entry.__name__ = entry.__qualname__ = overload.replace("::", "_").replace(".", "_")
+    return entry
+
+
+def _is_complex(argument: Any) -> bool:
+    return isinstance(argument, complex) or (
+        isinstance(argument, ir.DataType) and argument in _COMPLEX
+    )
+
+
+def _fresh(result: ir.Value) -> ir.Value:
+    # The exporter renames what it is given, which must therefore not be an earlier value.
+    return op.Identity(result) if result.name is not None else result

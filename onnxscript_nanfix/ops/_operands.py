@@ -1,0 +1,91 @@
+"""Torch's rules for the dtypes and axes of operands."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxscript_nanfix import _upstream
+from onnxscript_nanfix.formulas.basics import cast
+from onnxscript_nanfix.formulas.tracing import BOOL, FLOAT, HALVES, INT64, Tensor
+
+_PROMOTION_CAST = "prims.convert_element_type.default"
+
+
+def _kind(dtype: ir.DataType) -> int:
+    return 0 if dtype == BOOL else 2 if dtype.is_floating_point() else 1
+
+
+def _join(a: ir.DataType, b: ir.DataType) -> ir.DataType:
+    if a == b or _kind(a) != _kind(b):
+        return max(a, b, key=_kind)
+    if a.is_floating_point():
+        return FLOAT if a.bitwidth == b.bitwidth else max(a, b, key=lambda dtype: dtype.bitwidth)
+    return ir.DataType.from_numpy(np.promote_types(a.numpy(), b.numpy()))
+
+
+def result_dtype(*operands: Any) -> ir.DataType:
+    """`torch.result_type`: 0-d tensors, then numbers, count only if they are of a higher kind."""
+    tensors = [each for each in operands if isinstance(each, ir.Value)]
+    number_dtypes = {bool: BOOL, int: INT64, float: FLOAT}
+    tiers: list[list[Any]] = [
+        [each.dtype for each in tensors if rank(each) > 0],
+        [each.dtype for each in tensors if rank(each) == 0],
+        [number_dtypes[type(each)] for each in operands if type(each) in number_dtypes],
+    ]
+    return max((functools.reduce(_join, tier) for tier in tiers if tier), key=_kind)
+
+
+def promoted(*operands: Any, to_float: bool = False) -> list[Tensor]:
+    """The operands as tensors of their common dtype. The exporter does this only for some ops."""
+    dtype = result_dtype(*operands)
+    if to_float and not dtype.is_floating_point():
+        dtype = FLOAT
+    return [None if each is None else _cast_operand(each, dtype) for each in operands]
+
+
+def _cast_operand(operand: Any, dtype: ir.DataType) -> Tensor:
+    result = cast(operand, dtype)
+    if isinstance(operand, ir.Value):
+        result.shape = operand.shape
+    return result
+
+
+def rank(x: Tensor) -> int:
+    return len(x.shape)
+
+
+def is_float(x: Tensor) -> bool:
+    return bool(x.dtype.is_floating_point())
+
+
+def reduced_axes(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:
+    """The axes that `dim` names, counted from the front. None and [] name all of them."""
+    dims = [dim] if isinstance(dim, int) else dim or range(rank(x))
+    # A 0-d tensor accepts dim 0 and -1, and has no axis to reduce.
+    return [each % rank(x) for each in dims] if rank(x) else []
+
+
+def is_promotion_cast(x: Tensor) -> bool:
+    """Whether the exporter, not the model, converted this operand."""
+    node = _upstream.fx_node(x)
+    return node is not None and str(node.target) == _PROMOTION_CAST
+
+
+def in_model_dtype(result: Tensor, x: Tensor) -> Tensor:
+    """Round the result of a reduction over x, if the exporter widened x from a 16-bit float.
+
+    The exporter adds that cast itself, but loses it when the reduction is the model's output.
+    """
+    node = _upstream.fx_node(x)
+    if node is None or not is_promotion_cast(x) or len(node.users) != 1:
+        return result
+    readers = list(next(iter(node.users)).users)
+    if len(readers) != 1 or str(readers[0].target) != _PROMOTION_CAST:
+        return result
+    dtype = _upstream.onnx_dtype(readers[0].meta["val"].dtype)
+    return cast(result, dtype) if dtype in HALVES else result

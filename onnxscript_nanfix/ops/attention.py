@@ -1,0 +1,140 @@
+"""Scaled dot-product attention, and through it MultiheadAttention and the Transformer layers."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+import onnxscript
+
+from onnxscript_nanfix.formulas import attention
+from onnxscript_nanfix.formulas.basics import INF, cast, ints, select, size_of, swapped, widened
+from onnxscript_nanfix.formulas.tracing import BOOL, DOUBLE, HALVES, Tensor, op, tracer
+from onnxscript_nanfix.ops._declaration import Witness, declare, translates
+from onnxscript_nanfix.ops._operands import rank
+
+ATTENTION = declare(
+    "attention",
+    "A fully masked row comes out as NaN or as the mean of all values, and a real NaN is hidden.",
+    Witness(
+        "F.scaled_dot_product_attention(x, x, x, attn_mask=mask)",
+        {"x": [[[[1.0, 2.0], [3.0, 4.0]]]], "mask": [[False, False], [False, True]]},
+    ),
+    ulp=16,
+)
+
+
+def _fits_attention_node(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
+    """Whether ONNX's Attention takes these: it doesn't broadcast, and its scale is a float32."""
+    if query.dtype == DOUBLE or not rank(query) == rank(key) == rank(value) == 4:
+        return False
+    batches, heads = ([x.shape[axis] for x in (query, key, value)] for axis in (0, 1))
+
+    def broadcasts(sizes: list[object]) -> bool:
+        return 1 in sizes and any(size != 1 for size in sizes)
+
+    if enable_gqa:
+        return not broadcasts(batches) and heads[1] == heads[2]
+    return not broadcasts(batches) and not broadcasts(heads)
+
+
+def _node_mask(mask: Tensor, dtype: ir.DataType) -> tuple[Tensor, Tensor]:
+    """An additive mask with no row that the Attention node takes for dead, and the dead rows.
+
+    The node zeroes a row whose mask is all -inf or all the lowest finite value, NaN or not. Eager
+    lets a NaN through, and takes the lowest finite value for a number like any other.
+    """
+    bias = select(mask, 0, -INF, dtype) if mask.dtype == BOOL else cast(mask, dtype)
+    top = op.ReduceMax(bias, ints(-1))
+    if mask.dtype != BOOL and dtype in HALVES:
+        # Softmax ignores a shift, and without it the 16-bit sum would swallow the scores.
+        bias = bias - top
+    elif mask.dtype != BOOL:
+        next_lowest = float(np.nextafter(np.float32(dtype.min), np.float32(0)))
+        bias = op.Where(op.Equal(bias, float(dtype.min)), next_lowest, bias)
+    dead = op.Equal(top, -INF)
+    return op.Where(dead, 0, bias), dead
+
+
+def _attention_node(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, is_causal: bool, scale: float | None
+) -> Tensor:
+    if scale is not None and scale <= 0:
+        # The node takes the square root of its scale, and 0 for the default.
+        query, scale = query * scale, 1.0
+    node = onnxscript.values.Opset("", tracer().opset)["Attention"]
+    assert node is not None
+    if mask is None:
+        return node(query, key, value, scale=scale, is_causal=is_causal)[0]
+
+    bias, dead = _node_mask(mask, query.dtype)
+    # The node doesn't broadcast a mask along its last two axes.
+    bias = op.Expand(bias, op.Concat(size_of(query, -2), size_of(key, -2), axis=0))
+    output = node(query, key, value, bias, scale=scale, is_causal=is_causal)[0]
+    # Multiplied, not selected, so that a NaN in a dead row shows.
+    return output * cast(op.Not(dead), query.dtype)
+
+
+def _is_fused_in_eager(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    return rank(query) == rank(key) == rank(value) == 4 and query.shape[-1] == value.shape[-1]
+
+
+@translates(ATTENTION, "scaled_dot_product_attention")
+def aten_scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: Tensor | float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if (
+        tracer().opset >= 23
+        and dropout_p == 0
+        and isinstance(scale, float | int | None)
+        and _fits_attention_node(query, key, value, enable_gqa)
+    ):
+        return _attention_node(query, key, value, attn_mask, is_causal, scale)
+
+    q, k, v = widened(query), widened(key), widened(value)
+    if enable_gqa:
+        k, v = (
+            x if given.shape[-3] == query.shape[-3] else attention.repeat_heads(x, q)
+            for x, given in ((k, key), (v, value))
+        )
+    if scale is None:
+        width = op.Squeeze(size_of(q, -1), ints(0))
+        scale = op.Reciprocal(op.Sqrt(cast(width, q.dtype)))
+    scores = op.MatMul(q * cast(scale, q.dtype), swapped(k, rank(key), -2, -1))
+
+    if attn_mask is not None:
+        is_boolean = attn_mask.dtype == BOOL
+        scores += select(attn_mask, 0, -INF, q.dtype) if is_boolean else cast(attn_mask, q.dtype)
+    if is_causal:
+        visible = attention.causal_mask(q, k)
+        # Eager's fused kernel never reads a later key. Its plain one adds -inf to the score.
+        if _is_fused_in_eager(query, key, value):
+            scores = op.Where(visible, scores, -INF)
+        else:
+            scores += select(visible, 0, -INF, q.dtype)
+
+    weights = op.Softmax(scores, axis=-1)
+    # As in the stock translation, this Dropout is in inference mode.
+    dropped = op.Dropout(weights, float(dropout_p))[0] if dropout_p else weights
+    output = op.MatMul(dropped, v)
+    # Without a mask, only infinite queries or keys can make a row all -inf.
+    if attn_mask is not None or is_causal or tracer().exact:
+        output = attention.zero_dead_rows(output, scores, weights, v)
+    return cast(output, query.dtype)
+
+
+@translates(ATTENTION, "_safe_softmax")
+def aten__safe_softmax(self: Tensor, dim: int, dtype: int | None = None) -> Tensor:
+    """What a program that was decomposed before the export has in place of attention."""
+    x = self if dtype in (None, -1) else op.Cast(self, to=dtype)
+    scores = widened(x) if rank(self) else op.Unsqueeze(widened(x), ints(0))
+    weights = op.Softmax(scores, axis=dim)
+    dead = op.And(op.Equal(op.ReduceSum(scores, ints(dim)), -INF), op.IsNaN(weights))
+    result = cast(op.Where(dead, 0, weights), x.dtype)
+    return result if rank(self) else op.Squeeze(result, ints(0))

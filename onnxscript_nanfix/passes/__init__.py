@@ -1,0 +1,1 @@
+"""Passes over an ONNX model. Nothing here knows of torch."""

@@ -1,0 +1,139 @@
+"""Value-preserving versions of those of onnxscript's rewrite rules that change values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnxscript.rewriter import pattern
+from onnxscript.rewriter.rules import common
+
+_FITS_FLOAT32 = {
+    ir.DataType[name] for name in ("BOOL", "INT8", "UINT8", "INT16", "FLOAT16", "BFLOAT16", "FLOAT")
+}
+
+
+def _scalar(value: ir.Value | None) -> np.ndarray | None:
+    if value is None or value.is_graph_input():
+        return None
+    tensor = ir.convenience.get_const_tensor(value)
+    return tensor.numpy() if tensor is not None and len(tensor.shape) == 0 else None
+
+
+def _no_op(op_type: str, identity: int) -> pattern.RewriteRule:
+    """Remove `x + 0` and its kin when the constant is the identity itself, not merely close."""
+    return pattern.RewriteRule(
+        lambda op, x, operand: getattr(op, op_type)(x, operand),
+        lambda op, x, **_: op.Identity(x),
+        lambda _context, operand, **_: bool(_scalar(operand) == identity),
+        name=f"Exact{op_type}NoOp",
+    )
+
+
+def _bounds(node: ir.Node, dtype: ir.DataType) -> tuple[Any, Any] | None:
+    """The interval onto which a node clamps its first input, if it is known."""
+    low, high = (-np.inf, np.inf) if dtype.is_floating_point() else (dtype.min, dtype.max)
+    given = list(node.inputs[1:])
+    if node.op_type == "Relu":
+        return 0, high
+    if node.op_type == "Min":
+        given.insert(0, None)
+    bounds = [low, high]
+    for side, value in enumerate(given):
+        if value is not None:
+            bound = _scalar(value)
+            if bound is None or bound != bound:
+                return None
+            bounds[side] = bound.item()
+    # With crossed bounds, everything becomes the upper one.
+    return min(bounds), bounds[1]
+
+
+class _MergeClamps(pattern.RewriteRuleClassBase):
+    """Merge two clamps into one Clip: the second clamps the first one's bounds."""
+
+    def __init__(self, first: str, second: str) -> None:
+        super().__init__(f"Merge{first}{second}")
+        self._op_types = (first, second)
+
+    def pattern(self, op: Any, x: Any) -> Any:
+        for op_type, name in zip(self._op_types, ("first", "second"), strict=True):
+            x = getattr(op, op_type)(x, _allow_other_inputs=True, _outputs=[name])
+        return x
+
+    def check(self, context: Any, x: ir.Value, first: Any, second: Any) -> Any:
+        nodes = (first.producer(), second.producer())
+        return x.dtype is not None and all(
+            (node.op_type == "Clip" or len(node.inputs) <= 2) and _bounds(node, x.dtype)
+            for node in nodes
+        )
+
+    def rewrite(self, op: Any, x: Any, first: Any, second: Any) -> Any:
+        inner, outer = (_bounds(value.producer(), x.dtype) for value in (first, second))
+        assert inner is not None and outer is not None
+        merged = (np.array(min(max(end, outer[0]), outer[1]), x.dtype.numpy()) for end in inner)
+        return op.Clip(x, *(op.Constant(value=ir.tensor(end)) for end in merged))
+
+
+_CLAMPS = ("Clip", "Relu", "Max", "Min")
+
+_skip_cast_through_float32 = pattern.RewriteRule(
+    lambda op, x, to: op.Cast(op.Cast(x, to=ir.DataType.FLOAT.value), to=to),
+    lambda op, x, to: op.Cast(x, to=to),
+    lambda _context, x, **_: x.dtype in _FITS_FLOAT32,
+    name="ExactCastCast",
+)
+
+
+def _overwrites_everything(_context: Any, data: Any, indices: Any, updates: Any, out: Any) -> bool:
+    rows = ir.convenience.get_const_tensor(indices)
+    return (
+        out.producer().attributes.get_string("reduction", "none") == "none"
+        and rows is not None
+        and data.shape is not None
+        and data.shape.is_static()
+        and data.shape == updates.shape
+        and rows.numpy().tolist() == [[row] for row in range(data.shape[0])]
+    )
+
+
+_scatter_everything = pattern.RewriteRule(
+    lambda op, data, indices, updates: op.ScatterND(data, indices, updates, _outputs=["out"]),
+    lambda op, updates, **_: op.Identity(updates),
+    _overwrites_everything,
+    name="ExactScatterAll",
+)
+
+RULES = (
+    *_no_op("Add", 0).commute(),
+    *_no_op("Mul", 1).commute(),
+    _no_op("Sub", 0),
+    _no_op("Div", 1),
+    *(
+        _MergeClamps.rule(first, second)
+        for first in _CLAMPS
+        for second in _CLAMPS
+        if (first, second) != ("Relu", "Relu")
+    ),
+    _skip_cast_through_float32,
+    _scatter_everything,
+)
+
+# The stock rules that `RULES` stand in for.
+UNSOUND = (
+    # Match a constant with a tolerance.
+    *(common.add_0_rule, common.sub_0_rule, common.mul_by_1_rule, common.div_by_1_rule),
+    # Go wrong on disjoint intervals, NaN bounds and open sides.
+    *(common.min_min_rule, common.max_max_rule, common.min_max_rule, common.max_min_rule),
+    common.successive_clip_rule,
+    common.successive_clip_relu_rule,
+    common.successive_relu_clip_rule,
+    # Drops a cast that rounds.
+    common.cast_cast_rule,
+    # Ignores the reduction.
+    common.no_op_static_scatter_nd_rule,
+    # Compare only shapes, and so may pair other matrices. They have no stand-in.
+    common.one_reshape_matmul_reshape_rule,
+    common.two_reshapes_matmul_reshape_rule,
+)
