@@ -25,7 +25,7 @@ def ulp_error(actual, expected, scale=0.0):
     with np.errstate(all="ignore"):
         rounded = expected.astype(actual.dtype)
         largest = np.nextafter(np.finfo(actual.dtype).max, actual.dtype.type(0))
-        size = np.minimum(np.maximum(np.abs(rounded), actual.dtype.type(scale)), largest)
+        size = np.minimum(np.maximum(np.abs(rounded), np.asarray(scale, actual.dtype)), largest)
         error = np.abs(actual.astype(np.longdouble) - expected) / np.spacing(size)
         special = ~np.isfinite(rounded) | ~np.isfinite(actual)
         same = (actual == rounded) | (np.isnan(actual) & np.isnan(rounded))

@@ -55,9 +55,7 @@ def export_calls(export, calls, dtype, opset):
 
 
 @pytest.fixture(
-    scope="module",
-    params=[(dtype, opset) for dtype in FLOATS for opset in (18, 23)],
-    ids=str,
+    scope="module", params=[(dtype, opset) for dtype in FLOATS for opset in (18, 23)], ids=str
 )
 def masked(request, export):
     return export_calls(export, CALLS, *request.param)

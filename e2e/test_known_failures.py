@@ -18,6 +18,7 @@ ROWS = t([NAN, 1, 2], [2, 1, NAN], [1, NAN, 2], [1, 2, 3], [INF, -INF, 0], [-INF
 EDGES = t(NAN, -INF, -2, 0, 0.1, 0.5, 1, 2, INF, dtype=F64)
 KEEP = t([0, 0, 0], [0, 1, 0], [0, 1, 1], dtype=torch.bool)
 HEADS = noise(1, 2, 3, 4).abs()
+INDEX = torch.tensor([0, 0, 1])
 ATTEND = "F.scaled_dot_product_attention"
 
 # Each is an expression in x, y and z, then those inputs.
@@ -41,10 +42,35 @@ THROUGH_THE_TABLE = [
     (f"{ATTEND}(x, y, x, z)", HEADS, F.pad(HEADS[..., 1:], (1, 0), value=NAN), KEEP | True),
     ("x.argmax(1)", ROWS),
     ("x.max(1)", ROWS),
+    ("x.log1p()", t(3e-9, 1e-5, -1, INF)),
+    ("x.expm1()", t(3e-9, 1e-5, -INF, INF)),
+    ("F.logsigmoid(x)", t(-120, -19, -16.5, 20)),
+    ("F.binary_cross_entropy_with_logits(x, y, reduction='none')", t(-25, -17, 2), t(1, 1, 0)),
+    ("x.logaddexp(y)", t(95, -150, -INF, INF), t(0, -151, -INF, INF)),
+    ("x.logcumsumexp(0)", t(-INF, 1, 2, 150)),
+    ("torch.special.erfcx(x)", t(5, 12)),
+    ("F.max_pool1d(x, 2)", t([[NAN, 3, 3, NAN, NAN, NAN, -INF, -INF]])),
+    ("x.scatter_reduce(0, y, z, 'amax', include_self=False)", t(0, 0), INDEX[1:], t(-INF, 6)),
+    ("x.diagonal()", t([1, NAN], [INF, 2])),
+    ("torch.baddbmm(x, y, z, beta=0)", t([[NAN]]), t([[2]]), t([[3]])),
+    ("x.atan2(y)", t(0, -0.0, NAN, INF), t(-2, -2, 3, INF)),
+    ("torch.floor_divide(x, y)", t(1, -3), t(0.1, INF)),
+    ("x.remainder(y)", t(1e10, 3), t(7, INF)),
+    ("x.signbit()", t(-0.0, 0.0, -1)),
+    ("x.isinf()", t(1e200, INF, dtype=F64)),
+    ("x.scatter_reduce(0, y, z, 'mean', include_self=False)", t(0, 0), INDEX, t(2, 6, 5)),
+    ("F.avg_pool2d(x, 2, divisor_override=2)", noise(1, 1, 4, 4).abs()),
+    ("torch.where(x.isnan(), x.nanmedian(0).values, x)", ROWS[:4]),
+    ("x.fmax(y)", t(NAN, 1, NAN), t(2, NAN, NAN)),
+    ("x.copysign(y)", t(1, 2), t(-0.0, 0.0)),
+    ("F.softplus(x)", t(-30, 0, 25, 800, dtype=F64)),
 ]
-THROUGH_EXPORT = [
-    ("x.clamp(0, 1).clamp(2, 3)", t(0.5)),
-    ("x.sum(0)", t([1, 2], [3, 4], dtype=F16)),
+THROUGH_EXPORT = [("x.clamp(0, 1).clamp(2, 3)", t(0.5)), ("x.sum(0)", t([1, 2], [3, 4], dtype=F16))]
+
+WITH_EXACT = [
+    ("x.sigmoid().log()", t(-16.5, -19, -30)),
+    ("1 / torch.where(x < 1, x, 1.0)", t(-0.0, 2)),
+    ("x.expand(4_000_000).sum()", t(0.3)),
 ]
 
 
@@ -54,8 +80,31 @@ def cases(table, **options):
 
 @pytest.mark.parametrize(
     ("source", "inputs", "options"),
-    [*cases(THROUGH_THE_TABLE), *cases(THROUGH_EXPORT, door="export")],
+    [
+        *cases(THROUGH_THE_TABLE),
+        *cases(THROUGH_EXPORT, door="export"),
+        *cases(WITH_EXACT, fixes={"exact": True}),
+    ],
 )
 def test_matches_eager(export, source, inputs, options):
     function = expressions([source], " ".join("xyz"[: len(inputs)]))
     export(function, *inputs, **options).check(ulp=4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, F64], ids=str)
+def test_distributions(export, dtype):
+    def function(rate, count, share):
+        distributions = torch.distributions
+        beta = distributions.Beta(rate + 1, count + 1, validate_args=False)
+        gamma = distributions.Gamma(count + 1, rate + 1, validate_args=False)
+        dirichlet = distributions.Dirichlet(count + 1, validate_args=False)
+        return (
+            distributions.Poisson(rate, validate_args=False).log_prob(count),
+            *(each.log_prob(share) for each in (beta, gamma, dirichlet)),
+            *(each.entropy() for each in (beta, gamma, dirichlet)),
+            torch.mvlgamma(count + 2, 3),
+        )
+
+    inputs = t([0, 3, 50], [0, 2, 45], [0.2, 0.3, 0.5], dtype=dtype)
+    # Each result is a difference of terms as large as lgamma(97), about 345.
+    export(function, *(each.clone() for each in inputs)).check(ulp=4, scale=345)

@@ -60,11 +60,16 @@ def translation_table(
         chosen -= _fix_names(exclude, "exclude")
 
     _upstream.check_exporter()
+    # An overload that has an exact fix is exact only through it.
+    upgradable = {overload for fix in ops.fixes() if fix.exact for overload in fix.overloads}
     return {
         _upstream.resolve_overload(overload): _binding.bind(
-            overload, translation, target=runtime, exact=exact or fix.exact
+            overload,
+            translation,
+            target=runtime,
+            exact=fix.exact or (exact and overload not in upgradable),
         )
-        for fix in ops.fixes()
+        for fix in sorted(ops.fixes(), key=lambda fix: fix.exact)
         if fix.name in chosen
         for overload, translation in _declaration.translations(fix).items()
     }

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 _DOUBLE = frozenset({ir.DataType.DOUBLE})
-_FLOATS = _DOUBLE | {ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
+_HALVES = frozenset({ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
+_FLOATS = _HALVES | _DOUBLE | {ir.DataType.FLOAT}
 
 Faults = Mapping[str, frozenset[ir.DataType]]
 
@@ -29,15 +30,33 @@ class Target:
         )
 
 
+def _each(op_types: str, dtypes: frozenset[ir.DataType]) -> Faults:
+    return dict.fromkeys(op_types.split(), dtypes)
+
+
 _ONNXRUNTIME = Target(
     "onnxruntime",
     faults={
         # A missing bound is taken for the largest finite value.
-        "Clip": _FLOATS,
+        **_each("Clip", _FLOATS),
         # A NaN is dropped, depending on its position.
-        **dict.fromkeys(("ArgMax", "ArgMin", "ReduceMax", "ReduceMin"), _FLOATS),
+        **_each("ArgMax ArgMin MaxPool ReduceMax ReduceMin ScatterElements", _FLOATS),
+        **_each("LogSoftmax", _DOUBLE),
+        # Digits are lost in a tail or near a zero.
+        **_each("Cos Sigmoid Sin Tanh", _DOUBLE),
+        # No kernel, or one assembled from float32 constants.
+        **_each("Acos Acosh Asin Asinh Atan Atanh Cosh Erf Sinh Tan", _DOUBLE),
+        **_each("Gelu HardSigmoid HardSwish LeakyRelu Mish PRelu Softplus", _DOUBLE),
+        **_each("ScatterND", _HALVES),
     },
-    costly_faults={},
+    costly_faults={
+        # 0 from about -18 down.
+        **_each("Sigmoid", _FLOATS),
+        # -0.0 becomes 0.0 in the true branch.
+        **_each("Where", _FLOATS),
+        # The error grows with the length.
+        **_each("CumSum ReduceL1 ReduceL2 ReduceMean ReduceSum", _FLOATS - _DOUBLE),
+    },
 )
 
 TARGETS = {target.name: target for target in (_ONNXRUNTIME,)}

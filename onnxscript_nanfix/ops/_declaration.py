@@ -76,6 +76,7 @@ def _claim(fix: Fix, overloads: tuple[str, ...], function: Callable[..., Any] | 
     for overload in overloads:
         name = overload if "::" in overload else f"aten::{overload}"
         for owner in DECLARED.values():
-            if name in owner._translations:
+            # An exact fix may take an overload over from a default one.
+            if name in owner._translations and owner.exact == fix.exact:
                 raise ValueError(f"{name} already belongs to the fix {owner.name!r}.")
         fix._translations[name] = function

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxscript_nanfix import _upstream
-from onnxscript_nanfix.formulas.basics import cast
-from onnxscript_nanfix.formulas.tracing import BOOL, FLOAT, HALVES, INT64, Tensor
+from onnxscript_nanfix.formulas.basics import cast, ints, rounds_once
+from onnxscript_nanfix.formulas.tracing import BOOL, FLOAT, HALVES, INT64, Tensor, op
 
 _PROMOTION_CAST = "prims.convert_element_type.default"
 
@@ -89,3 +89,38 @@ def in_model_dtype(result: Tensor, x: Tensor) -> Tensor:
         return result
     dtype = _upstream.onnx_dtype(readers[0].meta["val"].dtype)
     return cast(result, dtype) if dtype in HALVES else result
+
+
+def static_size(x: Tensor, axis: int) -> int | None:
+    """The length of an axis, or None if it is dynamic."""
+    size = x.shape[axis]
+    return size if isinstance(size, int) else None
+
+
+def as_dtype(x: Tensor, dtype: int | None) -> Tensor:
+    """x in the dtype that a `dtype=` argument asks for. The exporter passes None as -1."""
+    return x if dtype is None or dtype == -1 else _cast_operand(x, ir.DataType(dtype))
+
+
+def at_least_1d(x: Tensor) -> Tensor:
+    """A 0-d tensor as a vector, whose one axis is the dim 0 or -1 that torch accepts for it."""
+    if rank(x):
+        return x
+    vector = op.Unsqueeze(x, ints(0))
+    vector.shape = ir.Shape([1])
+    return vector
+
+
+def in_rank_of(x: Tensor, result: Tensor) -> Tensor:
+    """Undo `at_least_1d(x)` on a result."""
+    return result if rank(x) else op.Squeeze(result)
+
+
+def comparable(x: Tensor) -> Tensor:
+    """x in a dtype that reductions and sorts take at every opset."""
+    return _cast_operand(x, ir.DataType.INT32) if x.dtype in (BOOL, ir.DataType.INT16) else x
+
+
+def elementwise(formula: Callable[..., Tensor], *operands: Any, **attributes: Any) -> Tensor:
+    """Apply a formula as eager does: to floats of one dtype, 16-bit ones computed in float32."""
+    return rounds_once(formula)(*promoted(*operands, to_float=True), **attributes)

@@ -10,7 +10,7 @@ from onnxscript_nanfix.formulas import attention
 from onnxscript_nanfix.formulas.basics import INF, cast, ints, select, size_of, swapped, widened
 from onnxscript_nanfix.formulas.tracing import BOOL, DOUBLE, HALVES, Tensor, op, tracer
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
-from onnxscript_nanfix.ops._operands import rank
+from onnxscript_nanfix.ops._operands import as_dtype, at_least_1d, in_rank_of, rank
 
 ATTENTION = declare(
     "attention",
@@ -132,9 +132,8 @@ def aten_scaled_dot_product_attention(
 @translates(ATTENTION, "_safe_softmax")
 def aten__safe_softmax(self: Tensor, dim: int, dtype: int | None = None) -> Tensor:
     """What a program that was decomposed before the export has in place of attention."""
-    x = self if dtype in (None, -1) else op.Cast(self, to=dtype)
-    scores = widened(x) if rank(self) else op.Unsqueeze(widened(x), ints(0))
+    x = as_dtype(self, dtype)
+    scores = widened(at_least_1d(x))
     weights = op.Softmax(scores, axis=dim)
     dead = op.And(op.Equal(op.ReduceSum(scores, ints(dim)), -INF), op.IsNaN(weights))
-    result = cast(op.Where(dead, 0, weights), x.dtype)
-    return result if rank(self) else op.Squeeze(result, ints(0))
+    return in_rank_of(self, cast(op.Where(dead, 0, weights), x.dtype))

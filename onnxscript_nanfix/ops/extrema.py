@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-import onnx_ir as ir
-
 from onnxscript_nanfix.formulas.basics import NAN, cast, ints
-from onnxscript_nanfix.formulas.tracing import BOOL, INT64, Tensor, constant, op
+from onnxscript_nanfix.formulas.tracing import INT64, Tensor, constant, op
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
-from onnxscript_nanfix.ops._operands import in_model_dtype, rank, reduced_axes
+from onnxscript_nanfix.ops._operands import comparable, in_model_dtype, rank, reduced_axes
 
 _ROWS = {"x": [[NAN, 1.0, 2.0], [1.0, NAN, 2.0], [2.0, 1.0, NAN]]}
 
@@ -28,24 +26,19 @@ ARGMAX = declare(
 )
 
 
-def _comparable(x: Tensor) -> Tensor:
-    """x in a dtype that the reductions take at every opset."""
-    return cast(x, ir.DataType.INT32) if x.dtype in (BOOL, ir.DataType.INT16) else x
-
-
 def _extremum(
     reduce: Callable[..., Tensor], x: Tensor, dim: int | Sequence[int] | None, keepdim: bool
 ) -> Tensor:
     axes = reduced_axes(x, dim)
-    return cast(reduce(_comparable(x), ints(*axes), keepdims=keepdim), x.dtype) if axes else x
+    return cast(reduce(comparable(x), ints(*axes), keepdims=keepdim), x.dtype) if axes else x
 
 
 def _index(locate: Callable[..., Tensor], x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     if rank(x) == 0:
         return constant(0, INT64)
     if dim is not None:
-        return locate(_comparable(x), axis=dim % rank(x), keepdims=keepdim)
-    index = locate(op.Reshape(_comparable(x), ints(-1)), axis=0, keepdims=False)
+        return locate(comparable(x), axis=dim % rank(x), keepdims=keepdim)
+    index = locate(op.Reshape(comparable(x), ints(-1)), axis=0, keepdims=False)
     return op.Reshape(index, ints(*[1] * rank(x))) if keepdim else index
 
 

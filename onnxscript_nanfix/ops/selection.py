@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from onnxscript_nanfix.formulas.basics import INF, NAN, cast, widened
 from onnxscript_nanfix.formulas.tracing import BOOL, Number, Tensor, number_of, op
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
-from onnxscript_nanfix.ops._operands import is_float, promoted
+from onnxscript_nanfix.ops._operands import comparable, is_float, promoted
 
 THRESHOLD = declare(
     "threshold",
@@ -78,3 +79,28 @@ def aten_clamp_max(self: Tensor, max: Tensor | Number) -> Tensor:
 @translates(CLAMP, "hardtanh")
 def aten_hardtanh(self: Tensor, min_val: Number = -1, max_val: Number = 1) -> Tensor:
     return aten_clamp(self, cast(min_val, self.dtype), cast(max_val, self.dtype))
+
+
+FMAX = declare(
+    "fmax",
+    "fmax and fmin don't export.",
+    Witness("torch.fmax(x, y)", {"x": [NAN, 1.0, NAN], "y": [2.0, NAN, NAN]}),
+    ulp=0,
+)
+
+
+def _skipping_nan(beats: Callable[..., Tensor], self: Tensor, other: Tensor) -> Tensor:
+    operands = promoted(self, other)
+    a, b = map(comparable, operands)
+    keeps_a = op.Or(beats(a, b), op.Not(op.Equal(b, b)))
+    return cast(op.Where(keeps_a, a, b), operands[0].dtype)
+
+
+@translates(FMAX, "fmax")
+def aten_fmax(self: Tensor, other: Tensor) -> Tensor:
+    return _skipping_nan(op.Greater, self, other)
+
+
+@translates(FMAX, "fmin")
+def aten_fmin(self: Tensor, other: Tensor) -> Tensor:
+    return _skipping_nan(op.Less, self, other)

@@ -1,0 +1,1 @@
+"""The error of each elementwise fix in ULP, against mpmath."""

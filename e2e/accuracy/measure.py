@@ -1,0 +1,92 @@
+"""Samples, true values and errors."""
+
+import functools
+
+import numpy as np
+import torch
+
+from e2e import contract, harness
+from e2e.accuracy.functions import FUNCTIONS, mp
+
+SAMPLES = 6000
+
+
+def _arguments(dtype, seed):
+    random = np.random.default_rng(seed)
+    if dtype == "float16":
+        everything = np.arange(2**16, dtype=np.uint16).view(np.float16)
+        return random.permutation(everything) if seed else everything
+    info, count = np.finfo(dtype), SAMPLES // 6
+    magnitudes = [
+        np.exp2(random.uniform(np.log2(info.smallest_subnormal), np.log2(info.max) - 1e-3, count)),
+        np.exp2(random.uniform(-30, 10, count)),
+        random.uniform(0, 1.5, count),
+        random.uniform(0, 12, count),
+        random.uniform(0, np.log(info.max) + 20, count),
+        # Zeros, poles and the borders between branches.
+        random.choice([0.5, 1, 1.4616321449683623, 2, 4, 8, np.pi / 2, 3 * np.pi], count)
+        * (1 + random.choice([-1, 1], count) * np.exp2(random.uniform(-info.nmant, -2, count))),
+    ]
+    signed = np.concatenate(magnitudes) * random.choice([-1, 1, 1], 6 * count)
+    special = harness.specials(getattr(torch, dtype)).numpy()
+    values = np.concatenate([signed.astype(dtype), special])
+    return random.permutation(values) if seed else values
+
+
+def _true_value(function, *point):
+    """The true value, or NaN where there is none that is real and finite."""
+    try:
+        value = function.true(*(mp.mpf(float(each)) for each in point))
+    except (ValueError, ZeroDivisionError):
+        return np.nan
+    if isinstance(value, mp.mpc) or not mp.isfinite(value):
+        return np.nan
+    # In two parts, so that the true value has more digits than a float64.
+    head = float(value)
+    return np.longdouble(head) + (float(value - head) if np.isfinite(head) else 0)
+
+
+@functools.cache
+def _reference(name, dtype, quick):
+    function = FUNCTIONS[name]
+    points = [_arguments(dtype, seed) for seed in range(function.arity)]
+    (eager,) = contract.arrays(as_callable(name)(*map(torch.from_numpy, points)))
+    if quick and dtype == "float16":
+        (wide,) = contract.arrays(
+            as_callable(name)(*(torch.from_numpy(p).double() for p in points))
+        )
+        return points, eager, wide
+    true = eager.astype(np.longdouble)
+    # At a zero, an infinity or a NaN, the answer is a convention, and eager's is the one.
+    regular = np.all([np.isfinite(each) & (each != 0) for each in points], axis=0)
+    for index in np.flatnonzero(regular):
+        value = _true_value(function, *(each[index] for each in points))
+        if not np.isnan(value):
+            true[index] = value
+    return points, eager, true
+
+
+def as_callable(name):
+    function = FUNCTIONS[name]
+    return harness.expressions([function.call], "x y" if function.arity == 2 else "x")
+
+
+def errors(name, dtype, provider, *, quick, **options):
+    """The arguments, and at each the larger error with the runtime's optimizer off and on.
+
+    `quick` takes eager's float64 result for the true value of float16, where mpmath needs minutes.
+    """
+    function = FUNCTIONS[name]
+    points, eager, true = _reference(name, dtype, quick)
+    args = map(torch.from_numpy, points)
+    exported = harness.Exported(as_callable(name), *args, provider=provider, **options)
+    scale = np.asarray(function.absolute(*points) if function.absolute else 0, dtype)
+
+    def error(level):
+        (actual,) = exported.run(optimizer=level)
+        assert actual.dtype == eager.dtype
+        # An overflow or underflow that eager shares is no error.
+        shared = (~np.isfinite(eager) | (eager == 0)) & (contract.ulp_error(actual, eager) == 0)
+        return np.where(shared, 0, contract.ulp_error(actual, true, scale))
+
+    return points, np.maximum(error("off"), error("on"))

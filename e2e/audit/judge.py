@@ -1,0 +1,120 @@
+"""Export one operator's samples and compare them with eager."""
+
+import itertools
+
+import numpy as np
+import torch
+
+from e2e import contract, harness
+from e2e.audit.samples import samples_of
+
+# Relative to the element plus the output's scale. ULP budgets are checked in test_accuracy.py.
+TOLERANCE = {"float16": 4e-3, "float32": 1e-5, "float64": 1e-12}
+
+
+def difference(actual, expected, precise, elementwise):
+    """How an output differs from eager's, or None. `precise` is eager's result in float64."""
+    if actual.dtype.kind != "f" or (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+        return contract.difference(actual, expected)
+    got, wanted = actual.astype(np.float64), expected.astype(np.float64)
+    finite = np.isfinite(got) & np.isfinite(wanted)
+    scale = 1.0 if elementwise else np.abs(wanted[finite]).max(initial=1.0)
+    with np.errstate(all="ignore"):
+        tolerance = TOLERANCE[actual.dtype.name]
+        close = np.abs(got - wanted) <= tolerance * np.abs(wanted) + tolerance * scale
+        if precise is not None and precise.shape == got.shape:
+            # Being closer to the true value than eager is no fault.
+            close |= np.abs(got - precise) <= np.abs(wanted - precise)
+    return contract.difference(np.where(finite & close, expected, actual), expected)
+
+
+def _eager(sample, tensors):
+    try:
+        return contract.arrays(sample(*tensors))
+    except Exception:
+        return None
+
+
+def _compare(sample, tensors, actual, expected):
+    if len(actual) != len(expected):
+        return f"{len(actual)} outputs, not {len(expected)}"
+    widened = [each.double() if each.is_floating_point() else each for each in tensors]
+    precise = _eager(sample, widened) or [None] * len(expected)
+    problems = map(difference, actual, expected, precise, itertools.repeat(sample.is_grid))
+    return next(filter(None, problems), None)
+
+
+def _cause(error):
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def _judge_together(samples, door, provider):
+    """One export for all the samples. Raises if it can't be exported, loaded or run."""
+    examples = {number: sample.tensors for number, sample in samples.items()}
+
+    def run_all(*tensors):
+        given = iter(tensors)
+        return [each(*[next(given) for _ in each.tensors]) for each in samples.values()]
+
+    def flat(inputs):
+        return tuple(itertools.chain.from_iterable(inputs.values()))
+
+    program = harness.export_program(harness.Function(run_all), flat(examples), door)
+    model = program.model_proto.SerializeToString()
+    sessions = [harness.open_session(model, provider, level) for level in ("off", "on")]
+    counts = [len(each(*each.tensors)) for each in samples.values()]
+    starts = dict(zip(samples, itertools.accumulate([0, *counts]), strict=False))
+
+    compared, problems = 0, {}
+    for (number, sample), count in zip(samples.items(), counts, strict=True):
+        for label, tensors in sample.variants():
+            if (expected := _eager(sample, tensors)) is None:
+                continue
+            compared += 1
+            for session in sessions:
+                outputs = harness.run_session(session, flat(examples | {number: tensors}))
+                actual = outputs[starts[number] : starts[number] + count]
+                if problem := _compare(sample, tensors, actual, expected):
+                    problems[f"sample {number}, {label}"] = problem
+    return {"compared": compared, "differs": problems, "fails": {}}
+
+
+def judge(name, dtype, door, provider):
+    """How many cases were compared, the cases that differ, and the samples that gave no answer."""
+    torch.set_grad_enabled(False)
+    samples = dict(enumerate(samples_of(name, dtype)))
+    result = {"compared": 0, "differs": {}, "fails": {}}
+    # An export costs far more than a sample, so samples go alone only after a failure.
+    pending = [samples] if samples else []
+    while pending:
+        group = pending.pop(0)
+        try:
+            part = _judge_together(group, door, provider)
+        except Exception as error:
+            if len(group) > 1:
+                pending += [{number: sample} for number, sample in group.items()]
+            else:
+                result["fails"][f"sample {next(iter(group))}"] = _cause(error)
+        else:
+            result["compared"] += part["compared"]
+            result["differs"] |= part["differs"]
+    return result
+
+
+def verdict(result):
+    if result["differs"]:
+        return "differs"
+    return "agrees" if result["compared"] and not result["fails"] else "fails"
+
+
+def harms(stock, fixed):
+    """The cases that the stock export gets right and ours doesn't."""
+    return {
+        case: problem
+        for case, problem in (fixed["differs"] | fixed["fails"]).items()
+        if stock["compared"]
+        and case not in stock["differs"]
+        and case.partition(",")[0] not in stock["fails"]
+    }

@@ -1,0 +1,125 @@
+"""Which operators are audited, and on what inputs."""
+
+import dataclasses
+import functools
+import itertools
+import re
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
+from torch.utils import _pytree as pytree
+
+from e2e.contract import INF, NAN
+from e2e.harness import specials
+
+DTYPES = ("float32", "float16", "float64")
+SAMPLES_PER_OPERATOR = 4
+MAX_ELEMENTS = 20_000
+
+LEFT_OUT = {
+    "random": r"rand.*|bernoulli|cauchy|exponential|geometric|log_normal|multinomial|normal.*"
+    r"|uniform|nn\.functional\.(.*dropout.*|rrelu|fractional_max_pool.*)",
+    "sparse": r"sparse\..*|to_sparse",
+    "complex": r"c(double|float|half)|complex|polar|view_as_complex",
+    "FFT": r"fft\..*|stft",
+    "matrix factorisation": r"cholesky.*|geqrf|logdet|lu.*|matrix_exp|ormqr|pca_lowrank|pinverse|qr"
+    r"|svd.*|triangular_solve|linalg\.(?!cross|diagonal|multi_dot|norm|vander|vec).*",
+    "uninitialised memory": r"(new_)?empty.*|resize_.*",
+    "GPU only, or no NumPy dtype": r"jiterator.*|bmm\.triton.*|bfloat16",
+}
+
+
+@functools.cache
+def operators():
+    left_out = re.compile("|".join(LEFT_OUT.values()))
+    return {info.full_name: info for info in op_db if not left_out.fullmatch(info.full_name)}
+
+
+def dtypes_of(name):
+    return [
+        each for each in DTYPES if operators()[name].supports_dtype(getattr(torch, each), "cpu")
+    ]
+
+
+@dataclasses.dataclass
+class Sample:
+    """One call. Its tensors are the model's inputs; its other arguments are constants."""
+
+    operator: object
+    arguments: tuple
+    is_grid: bool = False
+
+    @property
+    def tensors(self):
+        return [leaf for leaf in pytree.tree_leaves(self.arguments) if torch.is_tensor(leaf)]
+
+    def __call__(self, *tensors):
+        given = iter(tensors)
+        # Cloned, since some operators write to their arguments.
+        args, kwargs = pytree.tree_map_only(
+            torch.Tensor, lambda _: next(given).clone(), self.arguments
+        )
+        return [torch.as_tensor(each) for each in _leaves(self.operator(*args, **kwargs))]
+
+    def variants(self):
+        """The inputs as they are, then with edge values planted, each with a label."""
+        tensors = self.tensors
+        yield "grid" if self.is_grid else "ordinary", tensors
+        floats = [i for i, each in enumerate(tensors) if each.is_floating_point() and each.numel()]
+        for index in [] if self.is_grid else floats[:3]:
+            for label, planted in _planted(tensors[index]):
+                yield (
+                    f"{label} in argument {index}",
+                    [*tensors[:index], planted, *tensors[index + 1 :]],
+                )
+
+
+def _leaves(result):
+    return [leaf for leaf in pytree.tree_leaves(result) if leaf is not None]
+
+
+def _planted(tensor):
+    for value in (NAN, INF, -INF, 0.0):
+        one = tensor.clone()
+        one.view(-1)[tensor.numel() // 2] = value
+        yield f"{value}", one
+        yield f"all {value}", torch.full_like(tensor, value)
+    yield "times 30", tensor * 30
+
+
+def _plain(tensor):
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _eager_accepts(sample):
+    try:
+        return bool(sample(*sample.tensors))
+    except Exception:
+        return False
+
+
+def samples_of(name, dtype):
+    """Evenly spaced OpInfo samples, and for an elementwise operator the grid of special values."""
+    info, dtype = operators()[name], getattr(torch, dtype)
+    torch.manual_seed(0)
+    candidates = [
+        Sample(info.op, pytree.tree_map_only(torch.Tensor, _plain, ((s.input, *s.args), s.kwargs)))
+        for s in itertools.islice(info.sample_inputs("cpu", dtype), 200)
+    ]
+    usable = [each for each in candidates if sum(map(torch.numel, each.tensors)) <= MAX_ELEMENTS]
+    usable = usable or candidates[:1]
+    last, count = len(usable) - 1, SAMPLES_PER_OPERATOR
+    chosen = [
+        usable[i] for i in sorted({round(last * k / (count - 1)) for k in range(count)}) if usable
+    ]
+
+    if chosen and isinstance(info, UnaryUfuncInfo | BinaryUfuncInfo):
+        args, kwargs = chosen[0].arguments
+        values = specials(dtype)
+        grid = [values]
+        if isinstance(info, BinaryUfuncInfo):
+            grid = map(_plain, torch.meshgrid(values, values, indexing="ij"))
+        grid = tuple(grid)
+        chosen.append(Sample(info.op, ((*grid, *args[len(grid) :]), kwargs), is_grid=True))
+    return [sample for sample in chosen if _eager_accepts(sample)]

@@ -1,0 +1,54 @@
+"""Activations, for runtimes that lack them in float64 or compute exp(x) - 1 naively."""
+
+from __future__ import annotations
+
+import math
+
+from onnxscript_nanfix.formulas.basics import INF, rounds_once
+from onnxscript_nanfix.formulas.logarithms import expm1
+from onnxscript_nanfix.formulas.tracing import Tensor, op, replaces
+
+
+@rounds_once
+def elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+    def times(value: Tensor, factor: float) -> Tensor:
+        return value if factor == 1 else value * factor
+
+    # One of the two terms is zero.
+    left = expm1(times(op.Clip(x, -INF, 0), input_scale))
+    return times(op.Clip(x, 0, INF), scale) + times(left, alpha * scale)
+
+
+@replaces("PRelu")
+def prelu(x: Tensor, slope: Tensor) -> Tensor:
+    return op.Where(x > 0, x, x * slope)
+
+
+@replaces("LeakyRelu")
+def leaky_relu(x: Tensor, alpha: float = 0.01) -> Tensor:
+    return prelu(x, alpha)
+
+
+@replaces("HardSigmoid")
+def hard_sigmoid(x: Tensor, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    # Shifted first, which is exact where the result is near 0.
+    return op.Clip((x + beta / alpha) * alpha, 0, 1)
+
+
+@replaces("HardSwish")
+def hard_swish(x: Tensor) -> Tensor:
+    return x * op.Clip(x + 3, 0, 6) / 6
+
+
+@replaces("Mish")
+def mish(x: Tensor) -> Tensor:
+    return x * op.Tanh(op.Softplus(x))
+
+
+@replaces("Gelu")
+def gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    if approximate == "tanh":
+        step = op.Tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))
+    else:
+        step = op.Erf(x * math.sqrt(0.5))
+    return x * 0.5 * (step + 1)

@@ -1,0 +1,55 @@
+"""Polynomial approximations, derived from the function itself when a formula first needs one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import mpmath
+import numpy as np
+
+from onnxscript_nanfix.formulas.basics import cast, polynomial
+from onnxscript_nanfix.formulas.tracing import DOUBLE, Tensor
+
+# A context of our own, so that the user's mpmath precision neither matters nor changes.
+mp: Any = mpmath.MPContext()
+mp.dps = 40
+
+_NODES = 40
+FULL_PRECISION = 2.0**-55
+_SINGLE_PRECISION = 2.0**-29
+
+
+def in_float64(formula: Callable[[Tensor, float], Tensor], x: Tensor) -> Tensor:
+    """Evaluate `formula(x, tolerance)` in float64, as closely as x's own dtype needs."""
+    tolerance = FULL_PRECISION if x.dtype == DOUBLE else _SINGLE_PRECISION
+    return cast(formula(cast(x, DOUBLE), tolerance), x.dtype)
+
+
+class Fit:
+    """The Chebyshev interpolant of a smooth function with no zero on an interval."""
+
+    def __init__(self, function: Callable[[Any], Any], low: float, high: float) -> None:
+        self._function = function
+        self._centre, self._radius = (low + high) / 2, (high - low) / 2
+
+    @functools.cached_property
+    def _series(self) -> tuple[list[Any], Any]:
+        """The Chebyshev coefficients, and the function's smallest magnitude."""
+        angles = [mp.pi * (node + 0.5) / _NODES for node in range(_NODES)]
+        values = [self._function(self._centre + self._radius * mp.cos(a)) for a in angles]
+        series = [
+            mp.fdot(values, [mp.cos(order * a) for a in angles]) * (2 if order else 1) / _NODES
+            for order in range(_NODES)
+        ]
+        return series, min(map(abs, values))
+
+    def __call__(self, x: Tensor, tolerance: float) -> Tensor:
+        """The function at x, by the shortest polynomial within the relative tolerance."""
+        series, smallest = self._series
+        degree = max(k for k, term in enumerate(series) if abs(term) > tolerance * smallest)
+        assert degree < _NODES - 1, "the series has not converged"
+        powers = np.polynomial.chebyshev.cheb2poly(np.array(series[: degree + 1], dtype=object))
+        scaled = [float(term / mp.mpf(self._radius) ** k) for k, term in enumerate(powers)]
+        return polynomial(x - self._centre if self._centre else x, scaled)

@@ -1,0 +1,72 @@
+"""Signs, including that of zero, and the rounding of quotients."""
+
+from __future__ import annotations
+
+from onnxscript_nanfix.formulas.basics import INF, cast, select, widened
+from onnxscript_nanfix.formulas.tracing import Tensor, op, replaces, tracer
+
+
+def is_infinite(x: Tensor) -> Tensor:
+    return op.Equal(op.Abs(x), INF)
+
+
+def signbit(x: Tensor) -> Tensor:
+    """True for negative values and -0.0, whose reciprocal is -inf. A NaN's sign can't be read."""
+    x = widened(x)
+    return op.Or(x < 0, op.Reciprocal(x) < 0)
+
+
+def with_sign_of(magnitude: Tensor, x: Tensor) -> Tensor:
+    # Multiplied, since Where may drop the sign of a zero.
+    return magnitude * select(signbit(x), -1, 1, magnitude.dtype)
+
+
+def keeping_zero_sign(result: Tensor, x: Tensor) -> Tensor:
+    """With `exact=True`, pass -0.0 through a function whose value at zero is that zero."""
+    return op.Where(op.Equal(x, 0), x, result) if tracer().exact else result
+
+
+@replaces("Where")
+def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    # Only the false branch keeps -0.0. Not(...) in place of Xor would be optimized into a swap.
+    needs_no_care = op.Xor(op.And(condition, op.Equal(a, 0)), True)
+    return op.Where(needs_no_care, op.Where(condition, a, b), a)
+
+
+def truncate(x: Tensor) -> Tensor:
+    # One of the two terms is zero.
+    return keeping_zero_sign(op.Floor(op.Clip(x, 0, INF)) + op.Ceil(op.Clip(x, -INF, 0)), x)
+
+
+def fmod(a: Tensor, b: Tensor) -> Tensor:
+    """The remainder with the sign of a."""
+    # Mod takes integers through float64, which doesn't hold every int64.
+    return op.Mod(a, b, fmod=1) if a.dtype.is_floating_point() else a - a / b * b
+
+
+def _rounds_up(rest: Tensor, b: Tensor) -> Tensor:
+    """Whether truncation rounded a quotient up, given its remainder and its divisor."""
+    return op.Or(op.And(rest < 0, b > 0), op.And(rest > 0, b < 0))
+
+
+def remainder(a: Tensor, b: Tensor) -> Tensor:
+    """The remainder with the sign of b. Exact, where a - b * floor(a / b) cancels."""
+    if not a.dtype.is_floating_point():
+        return op.Mod(a, b)
+    rest = fmod(a, b)
+    return op.Where(_rounds_up(rest, b), rest + b, rest)
+
+
+def floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    """The floor of the true quotient, as Python defines it: 1 // 0.1 is 9."""
+    rest = fmod(a, b)
+    step_down = cast(_rounds_up(rest, b), a.dtype)
+    if not a.dtype.is_floating_point():
+        return a / b - step_down
+    # A whole number but for rounding.
+    nearly = (a - rest) / b - step_down
+    floor = op.Floor(nearly)
+    quotient = floor + cast(nearly - floor > 0.5, a.dtype)
+    if tracer().exact:
+        quotient = with_sign_of(op.Abs(quotient), a / b)
+    return op.Where(op.Equal(b, 0), a / b, quotient)

@@ -1,0 +1,170 @@
+"""Circular and hyperbolic functions. Those that replace an operator do so for float64."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from onnxscript_nanfix.formulas.basics import INF, cast, select
+from onnxscript_nanfix.formulas.fitting import FULL_PRECISION, Fit, mp
+from onnxscript_nanfix.formulas.logarithms import expm1, log1p
+from onnxscript_nanfix.formulas.signs import is_infinite, keeping_zero_sign, signbit, with_sign_of
+from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, Tensor, op, replaces, tracer
+
+# Beyond this, x * x may overflow and adding 1 to it changes nothing.
+_LARGE = 2.0**28
+# (tan(r) - r) / r^3 in r^2, to just past (pi/4)^2.
+_TAN_FIT_END = 0.62
+_TAN_EXCESS = Fit(lambda s: (mp.tan(mp.sqrt(s)) / mp.sqrt(s) - 1) / s, 0, _TAN_FIT_END)
+
+
+@functools.cache
+def _half_pi_in_parts() -> list[float]:
+    """pi / 2 as a sum of 32-bit numbers, whose products with a small integer are exact."""
+    parts, rest = [], mp.pi / 2
+    for _ in range(4):
+        fraction, exponent = math.frexp(rest)
+        parts.append(math.ldexp(round(fraction * 2**32), exponent - 32))
+        rest -= parts[-1]
+    return parts
+
+
+def _reduced(x: Tensor) -> tuple[Tensor, Tensor]:
+    """x as quarter turns and a rest in [-pi/4, pi/4], after Cody and Waite.
+
+    A larger x stays whole, since the runtime reduces that one with care.
+    """
+    turns = op.Where(op.Abs(x) < 2.0**20, op.Round(x * (2 / math.pi)), 0)
+    rest = x
+    for part in _half_pi_in_parts():
+        rest = rest - turns * part
+    return turns, rest
+
+
+def _is_odd(whole: Tensor) -> Tensor:
+    return whole > op.Floor(whole / 2) * 2
+
+
+def _bare_sine_and_cosine(x: Tensor) -> tuple[Tensor, Tensor]:
+    with tracer().bare("Sin", "Cos"):
+        return op.Sin(x), op.Cos(x)
+
+
+def _sine_after(turns: Tensor, rest: Tensor) -> Tensor:
+    sine, cosine = _bare_sine_and_cosine(rest)
+    sign = select(_is_odd(op.Floor(turns / 2)), -1, 1, DOUBLE)
+    return op.Where(_is_odd(turns), cosine, sine) * sign
+
+
+@replaces("Sin")
+def sin(x: Tensor) -> Tensor:
+    return keeping_zero_sign(_sine_after(*_reduced(x)), x)
+
+
+@replaces("Cos")
+def cos(x: Tensor) -> Tensor:
+    turns, rest = _reduced(x)
+    return _sine_after(turns + 1, rest)
+
+
+@replaces("Tan")
+def tan(x: Tensor) -> Tensor:
+    turns, rest = _reduced(x)
+    square = rest * rest
+    near = rest + rest * square * _TAN_EXCESS(square, FULL_PRECISION)
+    tangent = op.Where(square < _TAN_FIT_END, near, op.Div(*_bare_sine_and_cosine(rest)))
+    return keeping_zero_sign(op.Where(_is_odd(turns), -op.Reciprocal(tangent), tangent), x)
+
+
+@replaces("Atan")
+def atan(x: Tensor) -> Tensor:
+    """A float32 estimate y, plus the angle that it misses by, which is as good as its tangent."""
+    near = op.Clip(x, -1e30, 1e30)
+    estimate = cast(op.Atan(cast(near, FLOAT)), DOUBLE)
+    sine, cosine = _bare_sine_and_cosine(estimate)
+    return keeping_zero_sign(estimate + (near * cosine - sine) / (cosine + near * sine), x)
+
+
+@replaces("Asin")
+def asin(x: Tensor) -> Tensor:
+    return op.Atan(x / op.Sqrt((1 - x) * (1 + x)))
+
+
+@replaces("Acos")
+def acos(x: Tensor) -> Tensor:
+    return op.Atan(op.Sqrt((1 - x) / (1 + x))) * 2
+
+
+def _ratio(smaller: Tensor, larger: Tensor) -> Tensor:
+    """smaller / larger, with 0 / 0 as 0 and inf / inf as 1."""
+    return op.Where(op.Equal(smaller, larger), cast(larger > 0, larger.dtype), smaller / larger)
+
+
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    """The angle within the first octant, reflected into place."""
+    height, width = op.Abs(y), op.Abs(x)
+    angle = op.Atan(_ratio(op.Min(height, width), op.Max(height, width)))
+    angle = op.Where(height > width, math.pi / 2 - angle, angle)
+    return with_sign_of(op.Where(signbit(x), math.pi - angle, angle), y)
+
+
+def hypot(x: Tensor, y: Tensor) -> Tensor:
+    a, b = op.Abs(x), op.Abs(y)
+    larger = op.Max(a, b)
+    ratio = _ratio(op.Min(a, b), larger)
+    # An infinite side makes the length infinite, even if the other is NaN.
+    return op.Where(op.Or(is_infinite(x), is_infinite(y)), INF, larger * op.Sqrt(ratio * ratio + 1))
+
+
+def _half_exp_if_large(size: Tensor, otherwise: Tensor) -> Tensor:
+    """exp(size) / 2 is finite a little longer than exp(size)."""
+    root = op.Exp(size * 0.5)
+    return op.Where(size > 709, root * 0.5 * root, otherwise)
+
+
+@replaces("Sinh")
+def sinh(x: Tensor) -> Tensor:
+    size = op.Abs(x)
+    grown = expm1(size)
+    return with_sign_of(_half_exp_if_large(size, (grown + grown / (grown + 1)) * 0.5), x)
+
+
+@replaces("Cosh")
+def cosh(x: Tensor) -> Tensor:
+    size = op.Abs(x)
+    power = op.Exp(size)
+    return _half_exp_if_large(size, (power + op.Reciprocal(power)) * 0.5)
+
+
+@replaces("Tanh")
+def tanh(x: Tensor) -> Tensor:
+    grown = expm1(op.Clip(op.Abs(x), 0, 20) * 2)
+    return with_sign_of(grown / (grown + 2), x)
+
+
+@replaces("Asinh")
+def asinh(x: Tensor) -> Tensor:
+    size = op.Abs(x)
+    square = size * size
+    moderate = log1p(size + square / (op.Sqrt(square + 1) + 1))
+    return with_sign_of(op.Where(size > _LARGE, op.Log(size) + math.log(2), moderate), x)
+
+
+@replaces("Acosh")
+def acosh(x: Tensor) -> Tensor:
+    excess = x - 1
+    # Two roots, so that every x below 1 gives NaN.
+    moderate = log1p(excess + op.Sqrt(excess) * op.Sqrt(x + 1))
+    return op.Where(x > _LARGE, op.Log(x) + math.log(2), moderate)
+
+
+@replaces("Atanh")
+def atanh(x: Tensor) -> Tensor:
+    size = op.Abs(x)
+    # The root is 0 up to 1 and NaN beyond, where the quotient could round to a valid -1.
+    return with_sign_of(log1p(size * 2 / (1 - size)) * 0.5 + op.Sqrt(1 - size) * 0, x)
+
+
+def sinc(x: Tensor) -> Tensor:
+    angle = x * math.pi
+    return op.Where(op.Equal(x, 0), 1, op.Sin(angle) / angle)

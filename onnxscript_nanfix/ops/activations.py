@@ -1,0 +1,67 @@
+"""Activation functions."""
+
+from __future__ import annotations
+
+from onnxscript_nanfix.formulas import activations
+from onnxscript_nanfix.formulas.basics import cast, widened
+from onnxscript_nanfix.formulas.tracing import Tensor, op
+from onnxscript_nanfix.ops._declaration import Witness, declare, retraces, translates
+
+ELU = declare(
+    "elu",
+    "elu, selu and celu compute exp(x) - 1, which is 0 for a small x, and fail in float64.",
+    Witness("F.elu(x)", {"x": [-1e-9, -2.0, 3.0]}),
+    ulp=4,
+)
+
+# From Klambauer et al., "Self-Normalizing Neural Networks" (2017).
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
+
+@translates(ELU, "elu")
+def aten_elu(self: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
+    return activations.elu(self, alpha, scale, input_scale)
+
+
+@translates(ELU, "selu")
+def aten_selu(self: Tensor) -> Tensor:
+    return activations.elu(self, _SELU_ALPHA, _SELU_SCALE, 1)
+
+
+@translates(ELU, "celu")
+def aten_celu(self: Tensor, alpha: float = 1) -> Tensor:
+    return activations.elu(self, alpha, 1, 1 / alpha)
+
+
+FLOAT64_ACTIVATIONS = declare(
+    "float64_activations",
+    "In float64, softplus, gelu, mish, leaky_relu and their kin don't load or lose digits.",
+    Witness("F.softplus(x, beta=0.3)", {"x": [-30.0, 0.0, 25.0, 800.0]}, "float64"),
+    ulp=8,
+)
+
+_SIGMOIDS = ("sigmoid", "silu", "glu")
+
+retraces(
+    FLOAT64_ACTIVATIONS,
+    *_SIGMOIDS,
+    *("gelu", "hardsigmoid", "hardswish", "leaky_relu", "mish", "prelu", "_prelu_kernel"),
+)
+
+
+@translates(FLOAT64_ACTIVATIONS, "softplus")
+def aten_softplus(self: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
+    x = widened(self)
+    scaled = x * beta
+    return cast(op.Where(scaled > threshold, x, op.Softplus(scaled) / beta), self.dtype)
+
+
+SIGMOID_TAIL = declare(
+    "sigmoid_tail",
+    "ONNX Runtime's float32 sigmoid is 0 from about -18 down, and so its log is -inf.",
+    Witness("x.sigmoid()", {"x": [-16.5, -19.0, -30.0]}),
+    ulp=4,
+    exact=True,
+)
+
+retraces(SIGMOID_TAIL, *_SIGMOIDS)

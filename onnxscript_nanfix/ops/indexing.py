@@ -1,0 +1,146 @@
+"""Diagonals and scatters."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxscript_nanfix.formulas import signs
+from onnxscript_nanfix.formulas.basics import INF, NAN, arange, cast, ints, size_of, widened
+from onnxscript_nanfix.formulas.tracing import INT64, Number, Tensor, op
+from onnxscript_nanfix.ops._declaration import Witness, declare, retraces, translates
+from onnxscript_nanfix.ops._operands import at_least_1d, comparable, in_rank_of, is_float, rank
+
+DIAGONAL = declare(
+    "diagonal",
+    "diagonal, diag and trace multiply by a 0/1 mask, so a NaN or inf off the diagonal leaks in.",
+    Witness("x.diagonal()", {"x": [[1.0, NAN], [INF, 2.0]]}),
+    ulp=0,
+)
+
+
+def _flattened_matrices(
+    x: Tensor, offset: int, dim1: int, dim2: int
+) -> tuple[Tensor, Tensor, list[int]]:
+    """x with two axes merged into a last one, the diagonal's positions in it, and the order."""
+    pair = [dim1 % rank(x), dim2 % rank(x)]
+    order = [axis for axis in range(rank(x)) if axis not in pair] + pair
+    moved = op.Transpose(x, perm=order)
+    rows, columns = size_of(x, pair[0]), size_of(x, pair[1])
+    shape = op.Concat(op.Shape(moved, end=-2), rows * columns, axis=0)
+    row, column = max(-offset, 0), max(offset, 0)
+    positions = (
+        arange(op.Min(rows - row, columns - column)) * (columns + 1) + columns * row + column
+    )
+    return op.Reshape(moved, shape, allowzero=True), positions, order
+
+
+@translates(DIAGONAL, "diagonal", "diagonal_copy")
+def aten_diagonal(self: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    flat, positions, _ = _flattened_matrices(self, offset, dim1, dim2)
+    return op.Gather(flat, positions, axis=-1)
+
+
+@translates(DIAGONAL, "diagonal_scatter")
+def aten_diagonal_scatter(
+    self: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Tensor:
+    flat, positions, order = _flattened_matrices(self, offset, dim1, dim2)
+    index = op.Expand(positions, op.Shape(src))
+    flat = op.ScatterElements(flat, index, cast(src, self.dtype), axis=-1)
+    moved = op.Reshape(flat, op.Gather(op.Shape(self), ints(*order)), allowzero=True)
+    return op.Transpose(moved, perm=[order.index(axis) for axis in range(len(order))])
+
+
+SCATTER = declare(
+    "scatter",
+    "scatter_reduce overwrites where it should average, and its extrema drop NaN and infinities.",
+    Witness(
+        "x.scatter_reduce(0, i, s, 'mean', include_self=False)",
+        {"x": [0.0, 0.0], "i": [0, 0, 1], "s": [2.0, 6.0, 5.0]},
+    ),
+    ulp=16,
+)
+
+_REDUCTIONS = {
+    "sum": "add",
+    "add": "add",
+    "mean": "add",
+    "prod": "mul",
+    "multiply": "mul",
+    "amax": "max",
+    "amin": "min",
+}
+
+
+def _neutral(reduction: str, dtype: ir.DataType) -> Number:
+    if reduction in ("add", "mul"):
+        return reduction == "mul"
+    if dtype.is_floating_point():
+        return -INF if reduction == "max" else INF
+    return int(dtype.min if reduction == "max" else dtype.max)
+
+
+def _scatter(
+    x: Tensor, dim: int, index: Tensor, updates: Tensor, reduce: str | None, include_self: bool
+) -> Tensor:
+    """Scatter updates of the index's shape into a tensor of rank 1 or more."""
+
+    def into(data: Tensor, values: Any, reduction: str = "none") -> Tensor:
+        if isinstance(values, Number):
+            values = op.Expand(cast(values, data.dtype), op.Shape(index))
+        return op.ScatterElements(data, index, values, axis=dim, reduction=reduction)
+
+    if reduce is None:
+        return into(x, updates)
+    reduction, data = _REDUCTIONS[reduce], widened(comparable(x))
+    if not include_self:
+        data = into(data, _neutral(reduction, data.dtype))
+    result = into(data, cast(updates, data.dtype), reduction)
+    if reduce == "mean":
+        counts = into(op.Expand(cast(include_self, INT64), op.Shape(x)), 1, "add")
+        counts = cast(op.Max(counts, 1), data.dtype)
+        result = result / counts if is_float(x) else signs.floor_divide(result, counts)
+    return cast(result, x.dtype)
+
+
+@translates(SCATTER, "scatter_reduce.two", "scatter.src", "scatter.value")
+@translates(SCATTER, "scatter.reduce", "scatter.value_reduce")
+def aten_scatter_reduce(
+    self: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor | Number,
+    reduce: str | None = None,
+    include_self: bool = True,
+) -> Tensor:
+    if 0 in index.shape:
+        return self
+    index = at_least_1d(index)
+    if isinstance(src, Number) or rank(src) == 0:
+        updates = op.Expand(cast(src, self.dtype), op.Shape(index))
+    elif src.shape == index.shape:
+        updates = src
+    else:
+        # Eager reads the corner of src that the index covers.
+        updates = op.Slice(src, ints(*[0] * rank(src)), op.Shape(index))
+    return in_rank_of(self, _scatter(at_least_1d(self), dim, index, updates, reduce, include_self))
+
+
+@translates(SCATTER, "scatter_add")
+def aten_scatter_add(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    return aten_scatter_reduce(self, dim, index, src, "sum")
+
+
+@translates(SCATTER, "index_reduce")
+def aten_index_reduce(
+    self: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True
+) -> Tensor:
+    source = at_least_1d(source)
+    along_dim = [-1 if axis == dim % rank(source) else 1 for axis in range(rank(source))]
+    index = op.Expand(op.Reshape(index, ints(*along_dim)), op.Shape(source))
+    return in_rank_of(self, _scatter(at_least_1d(self), dim, index, source, reduce, include_self))
+
+
+retraces(SCATTER, "index_put")

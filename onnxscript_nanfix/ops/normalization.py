@@ -1,0 +1,233 @@
+"""Normalization layers. Where the stock nodes are right, they stay, for the runtimes' fusions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from onnxscript_nanfix.formulas.basics import cast, ints, size_of, widened
+from onnxscript_nanfix.formulas.tracing import DOUBLE, INT64, Tensor, constant, op, tracer
+from onnxscript_nanfix.ops._binding import stock
+from onnxscript_nanfix.ops._declaration import Witness, declare, translates
+from onnxscript_nanfix.ops._operands import rank
+
+BATCH_NORM = declare(
+    "batch_norm",
+    "In training mode, batch norm uses its running statistics and not the batch's.",
+    Witness("F.batch_norm(x, m.clone(), m + 1, training=True)", {"x": [[1.0], [4.0]], "m": [0.0]}),
+    ulp=16,
+)
+
+NORMALIZATION = declare(
+    "normalization",
+    "Layer, group, instance and RMS norm fail in float64, or round their epsilon to float32.",
+    Witness("F.group_norm(x, 1)", {"x": [[[1.0, 4.0]]]}, "float64"),
+    ulp=16,
+)
+
+
+def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    mean = op.ReduceMean(x, ints(*axes))
+    deviation = x - mean
+    return mean, op.ReduceMean(deviation * deviation, ints(*axes))
+
+
+def _inverse_deviation(variance: Tensor, eps: float) -> Tensor:
+    return op.Reciprocal(op.Sqrt(variance + eps))
+
+
+def _scaled(
+    x: Tensor, mean: Tensor, scale: Tensor, weight: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    """(x - mean) * scale * weight + bias, gathered as eager does into one factor and one term."""
+    factor = scale if weight is None else scale * weight
+    term = -(mean * factor)
+    return x * factor + (term if bias is None else term + bias)
+
+
+def _by_channel(x: Tensor, *vectors: Tensor | None) -> list[Tensor | None]:
+    """Per-channel vectors, ready to broadcast against x."""
+    shape, dtype = [-1] + [1] * (rank(x) - 2), widened(x).dtype
+    return [None if v is None else op.Reshape(cast(v, dtype), ints(*shape)) for v in vectors]
+
+
+@translates(BATCH_NORM, "_native_batch_norm_legit_functional")
+def aten__native_batch_norm_legit_functional(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    parameters = (weight, bias, running_mean, running_var)
+    dtype = next((each.dtype for each in parameters if each is not None), input.dtype)
+    x, (w, b, mean, variance) = widened(input), _by_channel(input, *parameters)
+    if not training:
+        if input.dtype == DOUBLE:
+            output = _scaled(x, mean, _inverse_deviation(variance, eps), w, b)
+        else:
+            output = stock("aten::native_batch_norm")(input, *parameters, False, momentum, eps)[0]
+        return output, constant([], dtype), constant([], dtype), running_mean, running_var
+
+    def per_channel(statistic: Tensor) -> Tensor:
+        return cast(op.Reshape(statistic, ints(-1)), dtype)
+
+    def updated(running: Tensor | None, batch: Tensor) -> Tensor | None:
+        return None if running is None else per_channel(running * (1 - momentum) + batch * momentum)
+
+    batch_mean, batch_variance = _moments(x, [0, *range(2, rank(input))])
+    scale = _inverse_deviation(batch_variance, eps)
+    count = cast(op.Size(x) / size_of(x, 1), x.dtype)
+    return (
+        cast(_scaled(x, batch_mean, scale, w, b), input.dtype),
+        per_channel(batch_mean),
+        per_channel(scale),
+        updated(mean, batch_mean),
+        updated(variance, batch_variance * (count / (count - 1))),
+    )
+
+
+@translates(BATCH_NORM, "native_batch_norm")
+def aten_native_batch_norm(*args: Any) -> tuple[Tensor, ...]:
+    return aten__native_batch_norm_legit_functional(*args)[:3]
+
+
+@translates(BATCH_NORM, "_native_batch_norm_legit.no_stats")
+def aten__native_batch_norm_legit_no_stats(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    return aten_native_batch_norm(input, weight, bias, None, None, training, momentum, eps)
+
+
+@translates(BATCH_NORM, "_native_batch_norm_legit_no_training")
+def aten__native_batch_norm_legit_no_training(*args: Any) -> tuple[Tensor, ...]:
+    *tensors, momentum, eps = args
+    return aten_native_batch_norm(*tensors, False, momentum, eps)
+
+
+@translates(NORMALIZATION, "native_layer_norm")
+def aten_native_layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    if input.dtype != DOUBLE:
+        output, *moments = stock("aten::native_layer_norm")(
+            input, normalized_shape, weight, bias, eps
+        )
+        return output, *(
+            cast(each, (input if weight is None else weight).dtype) for each in moments
+        )
+    mean, variance = _moments(input, range(-len(normalized_shape), 0))
+    scale = _inverse_deviation(variance, eps)
+    output = (input - mean) * scale
+    output = output if weight is None else output * weight
+    return output if bias is None else output + bias, mean, scale
+
+
+@translates(NORMALIZATION, "layer_norm")
+def aten_layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Tensor:
+    if input.dtype != DOUBLE:
+        return stock("aten::layer_norm")(input, normalized_shape, weight, bias, eps)
+    return aten_native_layer_norm(input, normalized_shape, weight, bias, eps)[0]
+
+
+def _group_norm(
+    input: Tensor, groups: Any, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    x, groups = widened(input), op.Reshape(cast(groups, INT64), ints(1))
+    members = size_of(x, 1) / groups
+    length = op.ReduceProd(op.Shape(x, start=2))
+    grouped_shape = op.Concat(size_of(x, 0), groups, members, length, axis=0)
+    grouped = op.Reshape(x, grouped_shape, allowzero=True)
+    mean, variance = _moments(grouped, (2, 3))
+    scale = _inverse_deviation(variance, eps)
+    by_group = op.Concat(groups, members, ints(1), axis=0)
+    w, b = (v if v is None else op.Reshape(cast(v, x.dtype), by_group) for v in (weight, bias))
+    output = op.Reshape(_scaled(grouped, mean, scale, w, b), op.Shape(x), allowzero=True)
+    dtype = (input if weight is None else weight).dtype
+    mean, scale = (cast(op.Squeeze(each, ints(2, 3)), dtype) for each in (mean, scale))
+    return cast(output, input.dtype), mean, scale
+
+
+@translates(NORMALIZATION, "native_group_norm")
+def aten_native_group_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    N: Any,
+    C: Any,
+    HxW: Any,
+    group: int,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    output, mean, scale = _group_norm(input, group, weight, bias, eps)
+    if input.dtype != DOUBLE:
+        output = stock("aten::native_group_norm")(input, weight, bias, N, C, HxW, group, eps)[0]
+    return output, mean, scale
+
+
+@translates(NORMALIZATION, "group_norm")
+def aten_group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Tensor:
+    if input.dtype != DOUBLE:
+        return stock("aten::group_norm")(input, num_groups, weight, bias, eps)
+    return _group_norm(input, num_groups, weight, bias, eps)[0]
+
+
+@translates(NORMALIZATION, "instance_norm")
+def aten_instance_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
+) -> Tensor:
+    parameters = (weight, bias, running_mean, running_var)
+    if not use_input_stats:
+        return aten_native_batch_norm(input, *parameters, False, momentum, eps)[0]
+    if input.dtype != DOUBLE:
+        return stock("aten::instance_norm")(input, *parameters, True, momentum, eps)
+    return _group_norm(input, size_of(input, 1), weight, bias, eps)[0]
+
+
+@translates(NORMALIZATION, "rms_norm")
+def aten_rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    if tracer().opset >= 23 and input.dtype != DOUBLE:
+        return stock("aten::rms_norm")(input, normalized_shape, weight, eps)
+    x = widened(input)
+    squares = op.ReduceMean(op.Pow(x, cast(2, x.dtype)), ints(*range(-len(normalized_shape), 0)))
+    output = x * _inverse_deviation(squares, float(x.dtype.eps) if eps is None else eps)
+    return cast(output if weight is None else output * cast(weight, x.dtype), input.dtype)

@@ -1,0 +1,138 @@
+"""Sums, norms and distances."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from onnxscript_nanfix.formulas.basics import INF, arange, cast, ints, size_of, swapped, widened
+from onnxscript_nanfix.formulas.tracing import DOUBLE, INT64, Tensor, op
+from onnxscript_nanfix.ops._binding import stock
+from onnxscript_nanfix.ops._declaration import Witness, declare, retraces, translates
+from onnxscript_nanfix.ops._operands import (
+    as_dtype,
+    at_least_1d,
+    in_model_dtype,
+    is_float,
+    rank,
+    reduced_axes,
+    static_size,
+)
+
+NORM = declare(
+    "norm",
+    "Infinity norms drop a NaN, keepdim is ignored without dim, and float64 roots lose digits.",
+    Witness("torch.linalg.vector_norm(x, keepdim=True)", {"x": [[3.0, 4.0]]}),
+    ulp=16,
+)
+
+
+def _norm(x: Tensor, order: float, axes: Sequence[int], keepdim: bool) -> Tensor:
+    def reduce(operator: Callable[..., Tensor], terms: Tensor) -> Tensor:
+        return operator(terms, ints(*axes), keepdims=keepdim)
+
+    if order == 0:
+        return reduce(op.ReduceSum, cast(op.Not(op.Equal(x, 0)), x.dtype))
+    if order in (1, 2):
+        return reduce(op.ReduceL1 if order == 1 else op.ReduceL2, x)
+    if math.isinf(order):
+        return reduce(op.ReduceMax if order > 0 else op.ReduceMin, op.Abs(x))
+    total = reduce(op.ReduceSum, op.Pow(op.Abs(x), cast(order, x.dtype)))
+    return op.Pow(total, cast(1 / order, x.dtype))
+
+
+@translates(NORM, "linalg_vector_norm")
+def aten_linalg_vector_norm(
+    self: Tensor,
+    ord: float = 2,
+    dim: Sequence[int] | None = None,
+    keepdim: bool = False,
+    dtype: int | None = None,
+) -> Tensor:
+    x = at_least_1d(as_dtype(self, dtype))
+    result = _norm(widened(x), ord, reduced_axes(x, dim), keepdim and rank(self) > 0)
+    return cast(result, x.dtype)
+
+
+CDIST = declare(
+    "cdist",
+    "cdist and pdist don't export.",
+    Witness("torch.cdist(x, x, p=1)", {"x": [[0.0, 1.0], [3.0, 5.0]]}),
+    ulp=16,
+)
+
+# Above this many points, eager takes Euclidean distances from a matrix product.
+_MANY_POINTS = 25
+
+
+def _distance(difference: Tensor, p: float) -> Tensor:
+    return _norm(difference, p, [-1], False)
+
+
+@translates(CDIST, "_cdist_forward")
+def aten__cdist_forward(x1: Tensor, x2: Tensor, p: float, compute_mode: int | None) -> Tensor:
+    counts = [static_size(x, -2) for x in (x1, x2)]
+    many = any(x1.dtype != DOUBLE if n is None else n > _MANY_POINTS for n in counts)
+    if p == 2 and (compute_mode == 1 or (not compute_mode and many)):
+        # In float64, which leaves the digits that cancel.
+        a, b = cast(x1, DOUBLE), swapped(cast(x2, DOUBLE), rank(x2), -2, -1)
+        squares = op.ReduceSumSquare(a, ints(-1)) + op.ReduceSumSquare(b, ints(-2))
+        return cast(op.Sqrt(op.Clip(squares - op.MatMul(a, b) * 2, 0, INF)), x1.dtype)
+    difference = op.Unsqueeze(widened(x1), ints(-2)) - op.Unsqueeze(widened(x2), ints(-3))
+    return cast(_distance(difference, p), x1.dtype)
+
+
+@translates(CDIST, "_pdist_forward")
+def aten__pdist_forward(self: Tensor, p: float = 2) -> Tensor:
+    points = arange(size_of(self, 0))
+    pairs = op.NonZero(op.Unsqueeze(points, ints(1)) < points)
+    first, second = (op.Gather(self, op.Gather(pairs, side)) for side in (0, 1))
+    return _distance(first - second, p)
+
+
+SUM_DTYPE = declare(
+    "sum_dtype",
+    "A float16 sum or product that is the model's output comes out as float32.",
+    Witness("x.prod(0)", {"x": [[1.0, 2.0], [3.0, 4.0]]}, "float16"),
+    ulp=16,
+)
+
+LONG_SUMS = declare(
+    "long_sums",
+    "The error of a float32 sum, mean or norm grows with its length, to 1% at a few million.",
+    Witness("x.expand(4_000_000).sum()", {"x": [0.3]}),
+    ulp=16,
+    exact=True,
+)
+
+
+def _reduce(
+    operator: Callable[..., Tensor],
+    self: Tensor,
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+    dtype: int | None = None,
+) -> Tensor:
+    x = as_dtype(self, dtype if dtype not in (None, -1) or is_float(self) else INT64)
+    if axes := reduced_axes(x, dim):
+        terms = x if is_float(x) else cast(x, INT64)
+        x = cast(operator(terms, ints(*axes), keepdims=keepdim), x.dtype)
+    return in_model_dtype(x, self)
+
+
+aten_sum = translates(SUM_DTYPE, "sum", "sum.dim_IntList")(functools.partial(_reduce, op.ReduceSum))
+aten_mean = translates(SUM_DTYPE, "mean", "mean.dim")(functools.partial(_reduce, op.ReduceMean))
+translates(SUM_DTYPE, "prod", "prod.dim_int")(functools.partial(_reduce, op.ReduceProd))
+
+
+@translates(SUM_DTYPE, "cumsum")
+@translates(LONG_SUMS, "cumsum")
+def aten_cumsum(self: Tensor, dim: int, dtype: int | None = None) -> Tensor:
+    return in_model_dtype(stock("aten::cumsum")(self, dim, -1 if dtype is None else dtype), self)
+
+
+translates(LONG_SUMS, "sum", "sum.dim_IntList")(aten_sum)
+translates(LONG_SUMS, "mean", "mean.dim")(aten_mean)
+translates(LONG_SUMS, "linalg_vector_norm")(aten_linalg_vector_norm)
+retraces(LONG_SUMS, "prims::sum", "prims::var")
