@@ -69,7 +69,13 @@ CALLS = {
     ],
     "signs": [
         *("x.signbit()", "x.copysign(y)", "x.copysign(-0.0)", "x.heaviside(y)", "x.isinf()"),
-        *("x.isposinf()", "x.isneginf()", "x.isfinite()", "x.isclose(y, 0.5, 1.0, True)"),
+        *(
+            "x.isposinf()",
+            "x.isneginf()",
+            "x.isfinite()",
+            "aten.allclose(x, y)",
+            "x.isclose(y, 0.5, 1.0, True)",
+        ),
         *("x // y", "x // 2", "x.div(y, rounding_mode='floor')", "x.div(y, rounding_mode='trunc')"),
         *("aten.floor_divide.Scalar(x, 0.5)", "aten.div.Scalar_mode(x, 0.5, rounding_mode=None)"),
         *("x % y", "x % 1.5", "torch.remainder(7.0, y)", "x.fmod(y)", "x.fmod(1.5)"),
@@ -106,7 +112,7 @@ CALLS = {
         *("x.median()", "x.nanmedian()", "x.median(-1)", "x.nanmedian(-1, True)"),
         *("torch.searchsorted(x.sort().values, y)", "torch.searchsorted(x.flatten().sort()[0], 1)"),
         *("torch.bucketize(x, torch.tensor([0, 2]))", "torch.bucketize(1, x.flatten().sort()[0])"),
-        *("torch.isin(x.round(), y.round())", "torch.isin(x, 1, invert=True)", "torch.isin(1, x)"),
+        *("torch.isin(x // 1, y // 1)", "torch.isin(x, 1, invert=True)", "torch.isin(1, x)"),
         *("x.cumprod(-1)", "x.cummax(-1)", "x.cummin(0)"),
     ],
     "pooling": [
@@ -124,10 +130,10 @@ CALLS = {
         *("F.avg_pool2d(x, 3, 2, 1, True, divisor_override=2)", "F.max_pool2d(x, 2, 1, 1, 2)"),
     ],
     "reductions": [
-        *(f"torch.linalg.vector_norm(x, {order}, -1)" for order in (0, 1, 2, 3, -1.5, "inf")),
+        *(f"torch.linalg.vector_norm(x, {order}, -1)" for order in (0, 1, 2, 3, 1.5, "inf")),
         *("torch.linalg.vector_norm(x, keepdim=True)", "torch.cdist(x, y)", "F.pdist(x[0], 1)"),
         *("x.sum()", "x.sum((0, -1), True)", "x.mean()", "x.mean(-1, dtype=torch.float64)"),
-        *("x.sign().prod()", "x.prod(-1)", "x.cumsum(-1)", "x.var(-1) * 2", "prims.sum(x, [1])"),
+        *("x.sign().prod()", "x.prod(-1)", "x.cumsum(-1)", "x.var(1) * 2", "prims.sum(x, [1])"),
     ],
     "normalization": [
         "F.batch_norm(x, x.new_zeros(x.shape[1]), x.new_ones(x.shape[1]), y[0, :, 0], y[0, :, 1])",
@@ -137,7 +143,11 @@ CALLS = {
             "F.layer_norm(x, x.shape[-1:])",
             "torch.native_layer_norm(x, x.shape[1:], y[0], y[1], 0.1)",
         ),
-        *("F.group_norm(x, 1, y[0, :, 0], y[0, :, 1])", "F.instance_norm(x)"),
+        *(
+            "F.group_norm(x, 1, y[0, :, 0], y[0, :, 1])",
+            "F.instance_norm(x)",
+            "torch.native_batch_norm(x, None, None, None, None, True, 0.1, 0.1)",
+        ),
         "torch.native_group_norm(x, None, None, x.shape[0], x.shape[1], x.shape[2], 1, 0.1)",
         *("F.rms_norm(x, x.shape[-1:], eps=0.1)", "F.cross_entropy(x, y.argmax(1))"),
         "F.cross_entropy(x, y.argmax(1), y[0, :, 0].abs(), ignore_index=1, label_smoothing=0.2)",

@@ -5,7 +5,9 @@ import logging
 
 import onnxruntime
 import torch
+import torch._export.utils
 from torch.onnx._internal._lazy_import import onnxscript_apis
+from torch.onnx._internal.exporter import _schemas
 
 import onnxscript_nanfix as nanfix
 from e2e import contract
@@ -18,8 +20,15 @@ _LEVELS = {
 
 @functools.cache
 def speed_up_exports():
-    """List torchlib's functions once: the exporter parses their source anew on every call."""
-    onnxscript_apis.get_torchlib_ops = functools.cache(onnxscript_apis.get_torchlib_ops)
+    """Compute once what the exporter computes anew on every call, which is most of its time."""
+    for module, name in (
+        (onnxscript_apis, "get_torchlib_ops"),
+        (torch._export.utils, "_materialize_cpp_cia_ops"),
+    ):
+        setattr(module, name, functools.cache(getattr(module, name)))
+    _schemas.op_signature_from_function = functools.lru_cache(2048)(
+        _schemas.op_signature_from_function
+    )
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     torch.set_num_threads(1)
 
@@ -130,3 +139,15 @@ def specials(dtype):
 def noise(*shape, dtype=torch.float32, seed=0):
     generator = torch.Generator().manual_seed(seed)
     return torch.randn(shape, generator=generator, dtype=torch.float64).to(dtype)
+
+
+def witness_of(fix):
+    """A fix's witness as a function and its inputs."""
+    witness = fix.witness
+    inputs = [
+        torch.tensor(values, dtype=getattr(torch, witness.dtype))
+        if torch.tensor(values).is_floating_point()
+        else torch.tensor(values)
+        for values in witness.inputs.values()
+    ]
+    return expressions([witness.expression], " ".join(witness.inputs)), inputs

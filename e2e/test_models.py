@@ -1,35 +1,21 @@
 """Pretrained models on padded batches."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
+
+import onnxscript_nanfix as nanfix
+from e2e.pretrained import GPT2, MINILM, Hidden, resnet, text_example, tokens
+from e2e.runtimes import runners
 
 pytestmark = pytest.mark.models
 
 
-class Hidden(torch.nn.Module):
-    def __init__(self, name):
-        import transformers
-
-        super().__init__()
-        self.model = transformers.AutoModel.from_pretrained(name)
-        self.model.config.use_cache = False
-
-    def forward(self, ids, mask):
-        return self.model(input_ids=ids, attention_mask=mask).last_hidden_state
-
-
-def tokens(*shape):
-    return torch.randint(1000, 20000, shape, generator=torch.Generator().manual_seed(0))
-
-
 @pytest.mark.parametrize("door", ["table", "export", "stock"])
-@pytest.mark.parametrize(
-    "name", ["sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"]
-)
+@pytest.mark.parametrize("name", [MINILM, GPT2])
 def test_left_padding_and_an_all_padding_row(export, name, door):
-    example = (tokens(2, 8), torch.ones(2, 8, dtype=torch.int64))
-    exported = export(Hidden(name), *example, door=door, dynamic=True)
+    exported = export(Hidden(name), *text_example(), door=door, dynamic=True)
 
     ids, mask = tokens(3, 12), torch.ones(3, 12, dtype=torch.int64)
     mask[1, :5] = mask[2] = 0
@@ -40,3 +26,62 @@ def test_left_padding_and_an_all_padding_row(export, name, door):
     ]
     print(f"{name} through {door}: largest error {max(errors):.2g}")
     assert [error <= 1e-3 for error in errors] == [door != "stock"] * len(errors)
+
+
+def test_check_finds_the_masked_row_in_stock_minilm():
+    model = Hidden(MINILM).eval()
+    stock = torch.onnx.export(model, text_example(), verbose=False)
+    (finding,) = nanfix.check(model, text_example(), onnx_model=stock).findings
+    assert (finding.op, finding.fix) == ("aten.scaled_dot_product_attention.default", "attention")
+    assert "all-padding row" in finding.input
+
+
+@pytest.mark.parametrize("name", [MINILM, GPT2, "resnet-50"])
+def test_check_has_no_finding_on_our_export(name):
+    model, args = resnet() if name == "resnet-50" else (Hidden(name).eval(), text_example())
+    report = nanfix.check(model, args)
+    print(report)
+    assert report.ok
+
+
+def same_after_repair(model, args):
+    expected = runners.onnxruntime(model)(args)
+    for target in ("onnxruntime", "portable"):
+        repaired = nanfix.repair(model, target=target)
+        onnx.checker.check_model(repaired, full_check=True)
+        (actual,) = runners.onnxruntime(repaired)(args)
+        print(f"{target}: largest difference {np.abs(actual - expected[0]).max():.2g}")
+        np.testing.assert_allclose(actual, expected[0], rtol=0, atol=1e-4)
+    assert repaired != model
+
+
+def test_repair_keeps_a_published_file():
+    from huggingface_hub import hf_hub_download
+
+    model = onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    ids, mask = text_example()
+    same_after_repair(model, (ids, mask, mask * 0))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_repair_keeps_a_torchscript_resnet(tmp_path):
+    model, args = resnet()
+    torch.onnx.export(model, args, tmp_path / "m.onnx", dynamo=False, opset_version=13)
+    same_after_repair(onnx.load(tmp_path / "m.onnx"), args)
+
+
+def test_dynamic_quantization_works_on_our_export(tmp_path):
+    from onnxruntime.quantization import quantize_dynamic
+
+    model, (ids, mask) = Hidden(MINILM).eval(), text_example()
+    nanfix.export(model, (ids, mask), tmp_path / "m.onnx", verbose=False)
+    quantize_dynamic(tmp_path / "m.onnx", tmp_path / "q.onnx")
+    quantized = onnx.load(tmp_path / "q.onnx")
+    assert "MatMulInteger" in {node.op_type for node in quantized.graph.node}
+    mask[1] = 0
+    (actual,) = runners.onnxruntime(quantized)((ids, mask))
+    similarity = torch.cosine_similarity(
+        torch.from_numpy(actual).flatten(1), model(ids, mask).flatten(1)
+    )
+    print(f"cosine similarity with eager: {similarity.tolist()}")
+    assert similarity.min() > 0.9

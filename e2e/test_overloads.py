@@ -49,8 +49,9 @@ def test_matches_eager(export, family, form):
     dynamic = form.startswith("dynamic")
     function = expressions(accepted_calls(family, form), "x y")
     exported = export(function, *operands(dtype, shape), dynamic=dynamic, opset_version=opset)
-    # Accuracy has its own tests. This bound has room for sums and for eager's own error.
-    close = {"ulp": 32, "scale": 1.0}
+    # Accuracy has its own tests. These bounds have room for eager's own error, which in erfcx
+    # grows with x^2, and for sums, whose terms here reach about 32.
+    close = {"ulp": 64 if family == "special" else 32, "scale": 32 if family == "products" else 1}
     exported.check(**close)
     if dynamic:
         exported.check(*operands(dtype, (3, 5, 9)), **close)

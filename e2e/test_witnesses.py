@@ -5,26 +5,23 @@ import torch
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
 import onnxscript_nanfix as nanfix
-from e2e.harness import expressions
+from e2e.harness import witness_of
 
-pytestmark = pytest.mark.parametrize("fix", nanfix.fixes(), ids=lambda fix: fix.name)
+# A fix for other runtimes has its witness tried on those, in e2e/runtimes.
+FIXES = [fix for fix in nanfix.fixes() if fix.target is None]
+pytestmark = pytest.mark.parametrize("fix", FIXES, ids=lambda fix: fix.name)
 
 
 def export_witness(export, fix, **options):
-    witness = fix.witness
-    inputs = [
-        torch.tensor(values, dtype=getattr(torch, witness.dtype))
-        if torch.tensor(values).is_floating_point()
-        else torch.tensor(values)
-        for values in witness.inputs.values()
-    ]
-    return export(expressions([witness.expression], " ".join(witness.inputs)), *inputs, **options)
+    function, inputs = witness_of(fix)
+    return export(function, *inputs, **options)
 
 
 def test_right_with_the_fix_alone(export, fix):
     export_witness(export, fix, fixes={"only": [fix.name]}).check(ulp=fix.budget_ulp)
 
 
+@pytest.mark.upstream
 def test_wrong_without_it(export, fix):
     try:
         stock = export_witness(export, fix, door="stock")

@@ -6,13 +6,34 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from onnxscript_nanfix.checking.checker import assert_matches, check
+    from onnxscript_nanfix.checking.report import Finding, Report
     from onnxscript_nanfix.exporter import export, translation_table
     from onnxscript_nanfix.ops import fixes
+    from onnxscript_nanfix.passes.repair import repair
 
-__all__ = ["export", "fixes", "translation_table"]
+__all__ = [
+    "Finding",
+    "Report",
+    "assert_matches",
+    "check",
+    "export",
+    "fixes",
+    "repair",
+    "translation_table",
+]
 
 # Loaded on first use, since torch and onnxscript take seconds to import.
-_MODULES = {"export": "exporter", "fixes": "ops", "translation_table": "exporter"}
+_MODULES = {
+    "Finding": "checking.report",
+    "Report": "checking.report",
+    "assert_matches": "checking.checker",
+    "check": "checking.checker",
+    "repair": "passes.repair",
+    "export": "exporter",
+    "fixes": "ops",
+    "translation_table": "exporter",
+}
 
 
 def __getattr__(name: str) -> Any:

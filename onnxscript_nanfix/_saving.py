@@ -18,7 +18,7 @@ def check_destination(path: Path) -> None:
         raise FileNotFoundError(f"Cannot write the model to {path}: no directory {path.parent}.")
 
 
-def save_atomically(path: Path, save: Callable[[Path], None]) -> None:
+def save_atomically(path: Path, save: Callable[[Path], object]) -> None:
     """Call `save` with a scratch path of the same name, then move what it wrote into place."""
     with tempfile.TemporaryDirectory(prefix=".nanfix-", dir=path.parent) as scratch:
         new, old = Path(scratch, "new"), Path(scratch, "old")

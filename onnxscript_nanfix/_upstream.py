@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.metadata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     import torch
 
 SUPPORTED = {"torch": ">=2.11,<3", "onnxscript": ">=0.7.2,<0.8"}
+
+# How torch.export names the inputs that hold parameters, buffers and constants.
+_WEIGHT_PREFIXES = ("p_", "b_", "c_")
 
 
 class UnsupportedVersionError(ImportError):
@@ -99,12 +102,12 @@ def fx_node(value: ir.Value) -> torch.fx.Node | None:
 
 def is_model_input(value: ir.Value) -> bool:
     """Whether a value is, while tracing, an input of the model and none of its weights."""
-    # Weights are graph inputs too at this stage. torch.export marks them by a prefix.
+    # Weights are graph inputs too at this stage.
     return (
         value.is_graph_input()
         and value.graph is not None
         and value.graph.name == "main_graph"
-        and not str(value.name).startswith(("p_", "b_", "c_"))
+        and not str(value.name).startswith(_WEIGHT_PREFIXES)
     )
 
 
@@ -154,3 +157,102 @@ def fold_constants_pass() -> ir.passes.PassBase:
         input_size_limit=_constant_folding.DEFAULT_CONSTANT_FOLD_INPUT_SIZE_LIMIT,
         output_size_limit=_constant_folding.DEFAULT_CONSTANT_FOLD_OUTPUT_SIZE_LIMIT,
     )
+
+
+FX_NODE_KEY = "pkg.torch.onnx.fx_node"
+
+
+def is_promotion(node: torch.fx.Node) -> bool:
+    """Whether the exporter inserted this node to give an operand the dtype of its operator."""
+    if not node.name.startswith(("convert_element_type_default", "scalar_tensor_default")):
+        return False
+    # The same kind of cast rounds a widened reduction back, and that one is part of the model.
+    source = node.all_input_nodes[0] if node.all_input_nodes else None
+    widened = source.all_input_nodes[0] if source is not None and source.all_input_nodes else None
+    return not (
+        source is not None
+        and widened is not None
+        and widened.name.startswith("convert_element_type_default")
+        and not is_pointwise(source.target)
+        and widened.all_input_nodes[0].meta["val"].dtype == node.meta["val"].dtype
+    )
+
+
+def is_weight(node: torch.fx.Node) -> bool:
+    return node.op == "placeholder" and node.name.startswith(_WEIGHT_PREFIXES)
+
+
+def is_pointwise(target: Any) -> bool:
+    import torch
+
+    untagged = ("log_sigmoid", "floor_divide", "heaviside", "scalar_tensor", "convert_element_type")
+    name = str(getattr(target, "overloadpacket", "")).rpartition(".")[2]
+    return torch.Tag.pointwise in getattr(target, "tags", ()) or name in untagged
+
+
+def mutates(target: Any) -> bool:
+    return hasattr(target, "_schema") and (
+        # These two write their running statistics without saying so.
+        target._schema.is_mutable
+        or target._schema.name in ("aten::batch_norm", "aten::instance_norm")
+    )
+
+
+def origin(node: torch.fx.Node) -> tuple[str, str]:
+    """The name and the operator of the captured node that a decomposed one came from."""
+    found, sources = (node.name, str(node.target)), node.meta.get("from_node")
+    while sources:
+        if sources[0].target.startswith("aten."):
+            found = sources[0].name, sources[0].target
+        sources = sources[0].from_node
+    return found
+
+
+def capture(
+    model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+) -> torch.export.ExportedProgram:
+    """The exporter's first step."""
+    with required():
+        from torch.onnx._internal.exporter import _capture_strategies, _dynamic_shapes, _flags
+
+        strategy = _flags.set_onnx_exporting_flag(
+            _capture_strategies.TorchExportNonStrictStrategy()
+        )
+        shapes, _ = _dynamic_shapes.convert_str_to_export_dim(dynamic_shapes)
+    result = strategy(model, args, kwargs, shapes)
+    if result.exported_program is None:
+        raise result.exception or RuntimeError("torch.export gave no program")
+    return result.exported_program
+
+
+def decompose(
+    program: torch.export.ExportedProgram, table: Mapping[Any, Any], opset: int
+) -> torch.export.ExportedProgram:
+    """The exporter's second step."""
+    with required():
+        from torch.onnx._internal.exporter import _core, _flags, _registration
+
+        registry = _registration.ONNXRegistry.from_torchlib(opset)
+        prepare = _flags.set_onnx_exporting_flag(_core._prepare_exported_program_for_export)
+    for overload, translation in table.items():
+        registry.register_op(overload, translation)
+    return prepare(program, registry=registry)
+
+
+@contextlib.contextmanager
+def restoring_attributes(module: torch.nn.Module) -> Iterator[None]:
+    """Undo assignments to a module's own attributes and buffers."""
+    saved = [(current, dict(current)) for current in (vars(module), module._buffers)]
+    try:
+        yield
+    finally:
+        for current, before in saved:
+            current.clear()
+            current.update(before)
+
+
+@required()
+def pytree() -> Any:
+    from torch.utils import _pytree
+
+    return _pytree

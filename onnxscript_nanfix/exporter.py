@@ -53,7 +53,11 @@ def translation_table(
     """
     runtime = get_target(target)
     if only is None:
-        chosen = {fix.name for fix in ops.fixes() if exact or not fix.exact}
+        chosen = {
+            fix.name
+            for fix in ops.fixes()
+            if (exact or not fix.exact) and fix.target in (None, target)
+        }
     else:
         chosen = _fix_names(only, "only")
     if exclude is not None:

@@ -1,65 +1,89 @@
-"""What each runtime gets wrong."""
+"""What each runtime gets wrong. e2e/runtimes proves each entry on the runtimes themselves."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import functools
 
 import onnx_ir as ir
 
-_DOUBLE = frozenset({ir.DataType.DOUBLE})
 _HALVES = frozenset({ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
+_DOUBLE = frozenset({ir.DataType.DOUBLE})
 _FLOATS = _HALVES | _DOUBLE | {ir.DataType.FLOAT}
 
-Faults = Mapping[str, frozenset[ir.DataType]]
+
+@dataclasses.dataclass(frozen=True)
+class Fault:
+    """One way in which a runtime fails on one ONNX operator."""
+
+    op_type: str
+    # "nan": a NaN is lost or made. "inf": an infinity is mishandled. "digits": a finite result is
+    # inaccurate. "missing": there is no kernel.
+    symptom: str
+    dtypes: frozenset[ir.DataType]
+    # Whether the cure costs too much to be on without `exact=True`.
+    costly: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """A runtime, as the ONNX operators and dtypes that must be replaced by a formula on it."""
-
     name: str
-    # Wrong results, or no kernel at all.
-    faults: Faults
-    # Faults whose cure costs too much to be on without `exact=True`.
-    costly_faults: Faults
+    faults: tuple[Fault, ...]
 
-    def gets_wrong(self, op_type: str, dtype: ir.DataType | None, *, exact: bool) -> bool:
-        return dtype in self.faults.get(op_type, ()) or (
-            exact and dtype in self.costly_faults.get(op_type, ())
-        )
+    @functools.cached_property
+    def _by_op_type(self) -> dict[str, list[Fault]]:
+        found: dict[str, list[Fault]] = {}
+        for fault in self.faults:
+            found.setdefault(fault.op_type, []).append(fault)
+        return found
+
+    def symptoms(self, op_type: str, dtype: ir.DataType | None, *, exact: bool = False) -> set[str]:
+        faults = self._by_op_type.get(op_type, ())
+        return {f.symptom for f in faults if dtype in f.dtypes and (exact or not f.costly)}
 
 
-def _each(op_types: str, dtypes: frozenset[ir.DataType]) -> Faults:
-    return dict.fromkeys(op_types.split(), dtypes)
+def _faults(
+    op_types: str, symptom: str, dtypes: frozenset[ir.DataType] = _FLOATS, *, costly: bool = False
+) -> tuple[Fault, ...]:
+    return tuple(Fault(op_type, symptom, dtypes, costly) for op_type in op_types.split())
 
 
-_ONNXRUNTIME = Target(
-    "onnxruntime",
-    faults={
-        # A missing bound is taken for the largest finite value.
-        **_each("Clip", _FLOATS),
-        # A NaN is dropped, depending on its position.
-        **_each("ArgMax ArgMin MaxPool ReduceMax ReduceMin ScatterElements", _FLOATS),
-        **_each("LogSoftmax", _DOUBLE),
-        # Digits are lost in a tail or near a zero.
-        **_each("Cos Sigmoid Sin Tanh", _DOUBLE),
-        # No kernel, or one assembled from float32 constants.
-        **_each("Acos Acosh Asin Asinh Atan Atanh Cosh Erf Sinh Tan", _DOUBLE),
-        **_each("Gelu HardSigmoid HardSwish LeakyRelu Mish PRelu Softplus", _DOUBLE),
-        **_each("ScatterND", _HALVES),
-    },
-    costly_faults={
-        # 0 from about -18 down.
-        **_each("Sigmoid", _FLOATS),
-        # -0.0 becomes 0.0 in the true branch.
-        **_each("Where", _FLOATS),
-        # The error grows with the length.
-        **_each("CumSum ReduceL1 ReduceL2 ReduceMean ReduceSum", _FLOATS - _DOUBLE),
-    },
+# The CPU provider.
+_ONNXRUNTIME = (
+    *_faults("ArgMax ArgMin GlobalMaxPool MaxPool ReduceMax ReduceMin ScatterElements", "nan"),
+    *_faults("LogSoftmax", "nan", _DOUBLE),
+    *_faults("Sign", "nan", _HALVES),
+    *_faults("Clip GlobalMaxPool MaxPool", "inf"),
+    *_faults("ThresholdedRelu", "digits", _HALVES),
+    *_faults("Cos Sigmoid Sin Tanh", "digits", _DOUBLE),
+    *_faults(
+        "Acos Acosh Asin Asinh Atan Atanh Cosh Erf Gelu Mish Sinh Softplus Tan", "missing", _DOUBLE
+    ),
+    *_faults(
+        "Elu GlobalMaxPool HardSigmoid HardSwish LeakyRelu PRelu ThresholdedRelu",
+        "missing",
+        _DOUBLE,
+    ),
+    *_faults("ScatterND", "missing", _HALVES),
+    *_faults("Sigmoid Where", "digits", costly=True),
+    *_faults(
+        "CumSum ReduceL1 ReduceL2 ReduceMean ReduceSum", "digits", _FLOATS - _DOUBLE, costly=True
+    ),
 )
 
-TARGETS = {target.name: target for target in (_ONNXRUNTIME,)}
+# Measured on OpenVINO and TVM in float32, and assumed of every float.
+_OTHERS = (
+    *_faults("Clip Elu Exp HardSigmoid Max Min Mul Relu Sign ThresholdedRelu", "nan"),
+    *_faults("LogSoftmax ReduceLogSumExp Softmax TopK", "nan"),
+    *_faults("ArgMax ArgMin ReduceMax ReduceMin", "inf"),
+    # Not in every version of every runtime.
+    *_faults("IsInf IsNaN", "missing"),
+)
+
+TARGETS = {
+    "onnxruntime": Target("onnxruntime", _ONNXRUNTIME),
+    "portable": Target("portable", _ONNXRUNTIME + _OTHERS),
+}
 
 
 def get_target(name: str) -> Target:

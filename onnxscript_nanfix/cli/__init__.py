@@ -4,29 +4,97 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from onnxscript_nanfix import _upstream
+from onnxscript_nanfix._errors import first_line, root_cause
+
+_TARGET_HELP = "onnxruntime (the default) or portable"
+_MODEL_HELP = (
+    "file.py:factory or module:factory, a function that returns (model, args) or "
+    "(model, args, kwargs); or a .pt2 file. Either is code that you must trust"
+)
+
+
+def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help=_MODEL_HELP)
+    parser.add_argument(
+        "--inputs",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a .npz, .npy, .safetensors or .pt file: for check a further input (may be "
+        "repeated), for export the example",
+    )
+    parser.add_argument("--stock", action="store_true", help="use torch's exporter, with no fixes")
+    parser.add_argument("--target", help=_TARGET_HELP)
+    parser.add_argument("--exact", action="store_true", help="add the fixes that cost speed")
+    parser.add_argument("--opset", type=int, help="the ONNX opset (default: torch's)")
+    parser.add_argument("--dynamic", action="store_true", help="make axes dynamic where possible")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="onnxscript-nanfix",
         description="Export PyTorch models to ONNX without changing their answers.",
+        epilog="Exit status: 0 for success or a match, 1 for findings, 2 for an error.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("list", help="print the fixes").set_defaults(module="listing")
+
+    export = commands.add_parser("export", help="export a model")
+    export.set_defaults(module="exporting")
+    _add_model_arguments(export)
+    export.add_argument(
+        "-o", "--output", "--onnx", type=Path, required=True, metavar="FILE", help="where to write"
+    )
+
+    check = commands.add_parser("check", help="compare an export with eager, and place its faults")
+    check.set_defaults(module="checking")
+    _add_model_arguments(check)
+    check.add_argument(
+        "--onnx", type=Path, metavar="FILE", help="check this file, not a new export"
+    )
+    check.add_argument("--provider", default="CPUExecutionProvider", help="default: %(default)s")
+    check.add_argument("--rtol", type=float, help="the relative tolerance (default: by dtype)")
+    check.add_argument("--atol", type=float, help="the absolute tolerance (default: by magnitude)")
+    check.add_argument("--seed", type=int, default=0, help="chooses where values are planted")
+    check.add_argument(
+        "--reproductions", type=Path, metavar="DIR", help="write a script for each finding here"
+    )
+
+    repair = commands.add_parser("repair", help="replace the nodes that a runtime gets wrong")
+    repair.set_defaults(module="repairing")
+    repair.add_argument("model", type=Path, help="an .onnx file of opset 11 or later")
+    repair.add_argument("-o", "--output", type=Path, metavar="FILE", help="where to write")
+    repair.add_argument("--in-place", action="store_true", help="overwrite the model")
+    repair.add_argument("--target", default="onnxruntime", help=_TARGET_HELP)
+    repair.add_argument("--dry-run", action="store_true", help="only report, and write nothing")
+    repair.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):
+        reconfigure(errors="backslashreplace")  # Names in a model need not fit the encoding.
     try:
         # Imported only now, so that --help answers at once.
         with _upstream.required():
             command = importlib.import_module(f"{__name__}.{arguments.module}")
         return int(command.run(arguments))
-    except _upstream.UnsupportedVersionError as error:
-        print(f"onnxscript-nanfix: {error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        message = first_line(error)
+        if type(error).__module__.startswith("torch.onnx"):
+            # The exporter's own message is a page of advice. The cause is at the bottom.
+            message = f"The export failed: {first_line(root_cause(error))}"
+        print(f"onnxscript-nanfix: {message}", file=sys.stderr)
         return 2

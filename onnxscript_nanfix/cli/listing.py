@@ -14,7 +14,8 @@ from onnxscript_nanfix.ops import fixes
 def run(_: argparse.Namespace) -> int:
     console = Console(highlight=False)
     for fix in fixes():
-        note = " (only with exact=True)" if fix.exact else ""
+        condition = "exact=True" if fix.exact else fix.target and f"target={fix.target!r}"
+        note = f" (only with {condition})" if condition else ""
         heading = Text.assemble((fix.name, "bold"), f"{note}: {fix.summary}")
         overloads = Text(", ".join(fix.overloads), "dim")
         if console.is_terminal:

@@ -9,8 +9,9 @@ from onnxscript_nanfix.formulas.logarithms import expm1
 from onnxscript_nanfix.formulas.tracing import Tensor, op, replaces
 
 
+@replaces("Elu")
 @rounds_once
-def elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+def elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
     def times(value: Tensor, factor: float) -> Tensor:
         return value if factor == 1 else value * factor
 
@@ -30,9 +31,10 @@ def leaky_relu(x: Tensor, alpha: float = 0.01) -> Tensor:
 
 
 @replaces("HardSigmoid")
+@rounds_once
 def hard_sigmoid(x: Tensor, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     # Shifted first, which is exact where the result is near 0.
-    return op.Clip((x + beta / alpha) * alpha, 0, 1)
+    return op.Clip((x + beta / alpha) * alpha if alpha else x * alpha + beta, 0, 1)
 
 
 @replaces("HardSwish")

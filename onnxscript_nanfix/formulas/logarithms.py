@@ -9,6 +9,11 @@ from onnxscript_nanfix.formulas.signs import keeping_zero_sign
 from onnxscript_nanfix.formulas.tracing import DOUBLE, Tensor, op, replaces
 
 
+@replaces("Exp")
+def exp(x: Tensor) -> Tensor:
+    return op.Where(op.IsNaN(x), x, op.Exp(x))
+
+
 def log1p(x: Tensor) -> Tensor:
     """log(1 + x): the log of the rounded sum u, less the rounding error of u over u."""
     # Below -0.5 the sum is exact, and far above 1 its error is nothing beside the log.
@@ -76,6 +81,7 @@ def log_to_base(x: Tensor, base: int) -> Tensor:
 
 
 @replaces("LogSoftmax")
+@rounds_once
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     shifted = x - op.ReduceMax(x, ints(axis))
     return shifted - op.Log(op.ReduceSum(op.Exp(shifted), ints(axis)))

@@ -7,23 +7,39 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxscript_nanfix.formulas.basics import INF, NAN, arange, cast, ints
-from onnxscript_nanfix.formulas.tracing import FLOAT, INT64, Tensor, op, replaces
+from onnxscript_nanfix.formulas.tracing import FLOAT, INT64, Tensor, op, replaces, tracer
+
+
+def _kinds(x: Tensor) -> tuple[Tensor, bool]:
+    """1 for NaN, -1 for -inf and otherwise 0; and whether there can be a -inf."""
+    kinds, source = cast(op.IsNaN(x), FLOAT), x.producer()
+    if source is not None and source.op_type == "Relu":
+        return kinds, False
+    return kinds - cast(op.Equal(x, -INF), FLOAT), True
+
+
+def _restored(pooled: Tensor, kind: Tensor, can_be_minus_inf: bool) -> Tensor:
+    pooled = op.Where(kind < 0, -INF, pooled) if can_be_minus_inf else pooled
+    return op.Where(kind > 0, NAN, pooled)
 
 
 @replaces("MaxPool")
 def max_pool(x: Tensor, **attributes: Any) -> tuple[Tensor, Tensor]:
-    """The maxima, with NaN and -inf restored by pooling a mask. The indices are not mended."""
+    """Pool the kinds too: their maximum is 1 if any element is NaN, and -1 if all are -inf."""
+    kinds, can_be_minus_inf = _kinds(x)
     pooled, indices = op.MaxPool(x, **attributes)
-    kinds = cast(op.IsNaN(x), FLOAT)
-    source = x.producer()
-    can_be_minus_inf = source is None or source.op_type != "Relu"
-    if can_be_minus_inf:
-        kinds = kinds - cast(op.Equal(x, -INF), FLOAT)
-    # 1 if any element is NaN, -1 if all are -inf.
-    kind = op.MaxPool(kinds, **attributes)[0]
-    if can_be_minus_inf:
-        pooled = op.Where(kind < 0, -INF, pooled)
-    return op.Where(kind > 0, NAN, pooled), indices
+    kind, kind_indices = op.MaxPool(kinds, **attributes)
+    indices = op.Where(op.Equal(kind, 0), indices, kind_indices)
+    return _restored(pooled, kind, can_be_minus_inf), indices
+
+
+@replaces("GlobalMaxPool")
+def global_max_pool(x: Tensor) -> Tensor:
+    kinds, can_be_minus_inf = _kinds(x)
+    kind = op.GlobalMaxPool(kinds)
+    if tracer().shows("GlobalMaxPool", "missing", x):
+        return op.Reshape(op.ReduceMax(op.Reshape(x, ints(0, 0, -1)), ints(2)), op.Shape(kind))
+    return _restored(op.GlobalMaxPool(x), kind, can_be_minus_inf)
 
 
 @dataclasses.dataclass

@@ -40,6 +40,10 @@ def subtract(a: Tensor, b: Tensor) -> Tensor:
 
 @replaces("Mul", always=True)
 def multiply(a: Tensor, b: Tensor) -> Tensor:
+    for x, factor in ((a, b), (b, a)):
+        # A compiler may take x * 0 for 0.
+        if number_of(factor) == 0 and tracer().shows("Mul", "nan", factor):
+            return op.Where(op.Abs(x) < math.inf, op.Mul(a, b), math.nan)
     if _is_mistaken_for(1, b):
         return op.Neg(op.Mul(a, _negated(b)))
     if _is_mistaken_for(1, a):

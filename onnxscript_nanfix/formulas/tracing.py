@@ -36,6 +36,8 @@ DOUBLE = ir.DataType.DOUBLE
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 _Formula = TypeVar("_Formula", bound=Callable[..., Any])
+# Marks a node inside its own replacement, so that a repair doesn't replace it again.
+GUARDED_FOR = "pkg.onnxscript_nanfix.guarded_for"
 _NUMBER = "pkg.onnxscript_nanfix.number"
 _FIXED_TYPES = {"tensor(bool)": BOOL, "tensor(int64)": INT64}
 _replacements: dict[str, Callable[..., Any]] = {}
@@ -97,6 +99,9 @@ class Tracer:
 
         outputs = self.recorder.eval(schema, args, kwargs)
         _set_dtypes(schema, outputs, dtypes, args, kwargs)
+        if name in self._bare and name not in _always_replaced:
+            first: Tensor = outputs if isinstance(outputs, ir.Value) else outputs[0]
+            first.producer().metadata_props[GUARDED_FOR] = self.target.name
         return outputs
 
     def eval_function(
@@ -108,7 +113,11 @@ class Tracer:
     def _must_replace(self, op_type: str, dtype: ir.DataType | None) -> bool:
         if op_type in _always_replaced:
             return dtype is not None and dtype.is_floating_point()
-        return self.target.gets_wrong(op_type, dtype, exact=self.exact)
+        return bool(self.target.symptoms(op_type, dtype, exact=self.exact))
+
+    def shows(self, op_type: str, symptom: str, x: Tensor) -> bool:
+        """Whether the target has this symptom in this operator, for x's dtype."""
+        return symptom in self.target.symptoms(op_type, x.dtype, exact=self.exact)
 
 
 def tracer() -> Tracer:

@@ -32,6 +32,8 @@ class Fix:
     witness: Witness
     # Whether it is on only with `exact=True`.
     exact: bool = False
+    # The one target that needs it, if not all do.
+    target: str | None = None
     # None stands for the stock translation, run under the tracer.
     _translations: dict[str, Callable[..., Any] | None] = dataclasses.field(
         default_factory=dict, repr=False
@@ -46,10 +48,18 @@ class Fix:
 DECLARED: dict[str, Fix] = {}
 
 
-def declare(name: str, summary: str, witness: Witness, *, ulp: int, exact: bool = False) -> Fix:
+def declare(
+    name: str,
+    summary: str,
+    witness: Witness,
+    *,
+    ulp: int,
+    exact: bool = False,
+    target: str | None = None,
+) -> Fix:
     if name in DECLARED:
         raise ValueError(f"The fix {name!r} is declared twice.")
-    DECLARED[name] = Fix(name, summary, ulp, witness, exact)
+    DECLARED[name] = Fix(name, summary, ulp, witness, exact, target)
     return DECLARED[name]
 
 

@@ -20,8 +20,13 @@ FLOAT64_FUNCTIONS = declare(
 retraces(
     FLOAT64_FUNCTIONS,
     *("acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "sin", "sinh", "tan"),
-    *("tanh", "erf", "special_erf", "deg2rad", "rad2deg"),
+    *("tanh", "erf", "deg2rad", "rad2deg"),
 )
+
+
+@translates(FLOAT64_FUNCTIONS, "special_erf")
+def aten_special_erf(self: Tensor) -> Tensor:
+    return elementwise(op.Erf, self)
 
 
 @translates(FLOAT64_FUNCTIONS, "sinc", "special_sinc")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -105,22 +106,26 @@ _scatter_everything = pattern.RewriteRule(
     name="ExactScatterAll",
 )
 
-RULES = (
+_RULES = (
     *_no_op("Add", 0).commute(),
     *_no_op("Mul", 1).commute(),
     _no_op("Sub", 0),
     _no_op("Div", 1),
-    *(
-        _MergeClamps.rule(first, second)
-        for first in _CLAMPS
-        for second in _CLAMPS
-        if (first, second) != ("Relu", "Relu")
-    ),
     _skip_cast_through_float32,
     _scatter_everything,
 )
 
-# The stock rules that `RULES` stand in for.
+
+def rules_for(model: ir.Model) -> list[pattern.RewriteRule]:
+    # Every rule is tried on every node, so those that can't match are left out.
+    graphs = (model.graph, *model.functions.values())
+    present = {node.op_type for graph in graphs for node in graph.all_nodes()}
+    clamps = [op_type for op_type in _CLAMPS if op_type in present]
+    pairs = [pair for pair in itertools.product(clamps, clamps) if pair != ("Relu", "Relu")]
+    return [*_RULES, *(_MergeClamps.rule(*pair) for pair in pairs)]
+
+
+# The stock rules that ours stand in for.
 UNSOUND = (
     # Match a constant with a tolerance.
     *(common.add_0_rule, common.sub_0_rule, common.mul_by_1_rule, common.div_by_1_rule),

@@ -21,7 +21,10 @@ def _has_float64(model: ir.Model) -> bool:
 @np.errstate(all="ignore")
 def optimize(model: ir.Model) -> None:
     """Optimize a model in place."""
-    rules = [*exact_rules.RULES, *_upstream.default_rewrite_rules(without=exact_rules.UNSOUND)]
+    rules = [
+        *exact_rules.rules_for(model),
+        *_upstream.default_rewrite_rules(without=exact_rules.UNSOUND),
+    ]
     simplify = [
         _upstream.fold_constants_pass(),
         rewriter.RewritePass(rules),

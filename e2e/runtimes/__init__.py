@@ -1,0 +1,1 @@
+"""Single ONNX nodes and exports on real runtimes: ONNX Runtime, OpenVINO and TVM."""

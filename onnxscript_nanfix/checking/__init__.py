@@ -1,0 +1,1 @@
+"""Compare an export with eager, and find the operator and the line at fault."""

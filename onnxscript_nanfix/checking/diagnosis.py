@@ -1,0 +1,182 @@
+"""Turn a suspect into a finding: the one operator, the stage at fault, and a fix that works."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx.reference
+import torch
+from torch.fx import Node
+
+from onnxscript_nanfix import _upstream, exporter, ops
+from onnxscript_nanfix.checking.comparison import to_array
+from onnxscript_nanfix.checking.locating import Suspect, own_error
+from onnxscript_nanfix.checking.program import Run, is_tensor, producer
+from onnxscript_nanfix.checking.report import Finding
+from onnxscript_nanfix.checking.runtime import Session
+from onnxscript_nanfix.checking.snippet import NotPlain, Snippet
+from onnxscript_nanfix.checking.source import innermost_source, module_of
+from onnxscript_nanfix.checking.subject import Subject
+
+_MOST_TRIED_ALONE = 6
+# What a decomposition is glued together with. The operator that was decomposed says more.
+_GLUE = ("aten.where.", "aten.scalar_tensor.", "prims.")
+
+
+class _Trial:
+    """Exports of a few operators alone, compared with eager on the inputs that they had."""
+
+    def __init__(self, nodes: Sequence[Node], run: Run, subject: Subject) -> None:
+        self._nodes, self._run, self._subject = nodes, run, subject
+        self.snippet = Snippet(nodes, run.values)
+
+    def export(self, export: Callable[..., Any] = torch.onnx.export, **options: Any) -> Any:
+        model, args = self.snippet.model(), tuple(self.snippet.args)
+        return export(model, args, opset_version=self._subject.opset, verbose=False, **options)
+
+    def is_right(self, program: Any, *, on_reference: bool = False) -> bool:
+        inputs = zip(program.model.graph.inputs, self.snippet.args, strict=True)
+        feeds = {value.name: to_array(x) for value, x in inputs}
+        if on_reference:
+            with np.errstate(all="ignore"):
+                results: Any = onnx.reference.ReferenceEvaluator(program.model_proto).run(
+                    None, feeds
+                )
+        else:
+            results = Session(program.model, self._subject.provider, optimize=True).run(feeds)
+        return own_error(self._nodes, np.asarray(results[0]), self._run) is None
+
+    def works(self, make: Callable[[], Any], **how: bool) -> bool:
+        """Like `is_right`, but an export that fails, or fails to run, is just wrong."""
+        try:
+            return self.is_right(make(), **how)
+        except Exception:
+            return False
+
+    @functools.cached_property
+    def translated(self) -> Any:
+        return self.export(optimize=False)
+
+
+def _value_without(skipped: Node, nodes: Sequence[Node], run: Run) -> list[Any]:
+    """The last node's value if `skipped` handed on one of its operands, for each of them."""
+    results = []
+    for operand in filter(is_tensor, skipped.all_input_nodes):
+        values = {skipped: run.values[operand]}
+        with contextlib.suppress(RuntimeError, IndexError), torch.no_grad():
+            for node in nodes[nodes.index(skipped) + 1 :]:
+                args, kwargs = torch.fx.map_arg(
+                    (node.args, node.kwargs),
+                    lambda n, new=values: new.get(n, run.values[n]),  # type: ignore[misc]
+                )
+                values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+            results.append(values[nodes[-1]])
+    return results
+
+
+def _deleted(suspect: Suspect) -> Node | None:
+    """The arithmetic whose absence would give what ONNX gave."""
+    index, actual = suspect.mismatch.index, suspect.actual
+    if suspect.mismatch.kind in ("dtype", "shape"):
+        return None
+    for node in suspect.nodes:
+        if str(node.target).startswith(("aten.add.", "aten.sub.", "aten.mul.", "aten.div.")):
+            for value in map(to_array, _value_without(node, suspect.nodes, suspect.run)):
+                if value.shape == actual.shape and np.allclose(
+                    value[index], actual[index], 4 * np.finfo(np.float32).eps, 0, equal_nan=True
+                ):
+                    return node
+    return None
+
+
+def _operators(nodes: Sequence[Node]) -> list[Node]:
+    real = [n for n in nodes if n.target is not operator.getitem and not _upstream.is_promotion(n)]
+    return real or [producer(nodes[-1])]
+
+
+def _culprit(suspect: Suspect, subject: Subject) -> Node:
+    operators = _operators(suspect.nodes)
+    if len(operators) > 1 and suspect.stage is None:
+        if deleted := _deleted(suspect):
+            return deleted
+        for node in list(filter(is_tensor, operators))[-_MOST_TRIED_ALONE:]:
+            trial = _Trial([node], suspect.run, subject)
+            if not trial.works(lambda: trial.translated):  # noqa: B023
+                return node
+    return operators[-1]
+
+
+def _stage(trial: _Trial, suspect: Suspect) -> str:
+    if suspect.mismatch.kind in ("dtype", "shape"):
+        return "translation"
+    if trial.works(lambda: trial.translated):
+        # If the stock export is right even when optimized, the model has a translation of its own.
+        return "translation" if trial.works(trial.export) else "export optimizer"
+    # The nodes mean the right thing if ONNX's reference implementation gets it from them.
+    return "kernel" if trial.works(lambda: trial.translated, on_reference=True) else "translation"
+
+
+def _fix(trial: _Trial, culprit: Node, nodes: Sequence[Node]) -> str | None:
+    """The first remedy that makes the operators right: one fix, or else `export()`."""
+
+    def owners(node: Node) -> list[str]:
+        overload = getattr(node.target, "name", str)()
+        return [fix.name for fix in ops.fixes() if overload in fix.overloads]
+
+    # The operands may be promotion nodes, which lie outside a segment that begins at an anchor.
+    near = [culprit, *filter(_upstream.is_promotion, culprit.all_input_nodes), *nodes]
+    for name in dict.fromkeys(name for node in near for name in owners(node)):
+        table = exporter.translation_table(only=[name])
+        if trial.works(functools.partial(trial.export, custom_translation_table=table)):
+            return name
+    if trial.works(trial.export):
+        return None
+    for remedy, exact in (("export()", False), ("export(exact=True)", True)):
+        if trial.works(functools.partial(trial.export, exporter.export, exact=exact)):
+            return remedy
+    return None
+
+
+def diagnose(
+    suspect: Suspect, subject: Subject, run_eager: Callable[[], object], **shown: Any
+) -> Finding:
+    """`shown` holds the finding's fields that say which input and output showed the fault."""
+    culprit, stage, fix, script = _operators(suspect.nodes)[-1], suspect.stage, None, None
+    with contextlib.suppress(NotPlain), warnings.catch_warnings(action="ignore"):
+        culprit = _culprit(suspect, subject)
+    source = innermost_source(culprit, run_eager)
+    with contextlib.suppress(NotPlain), warnings.catch_warnings(action="ignore"):
+        trial = _Trial(suspect.nodes, suspect.run, subject)
+        stage = stage or _stage(trial, suspect)
+        fix = _fix(trial, culprit, suspect.nodes)
+        if suspect.stage != "runtime optimizer":
+            trial.snippet.shrink_to(suspect.mismatch.index)
+        dtype = suspect.actual.dtype
+        script = trial.snippet.script(
+            where=f"{culprit.target} at {source}",
+            opset=subject.opset,
+            provider=subject.provider,
+            rtol=16 * float(np.finfo(dtype).eps) if dtype.kind == "f" else 0,
+        )
+
+    name = str(culprit.target)
+    if name.startswith(_GLUE):
+        name = _upstream.origin(culprit)[1]
+    return Finding(
+        op=name,
+        source=source,
+        module=module_of(culprit),
+        expected=suspect.mismatch.expected,
+        actual=suspect.mismatch.actual,
+        stage=stage,
+        fix=fix,
+        _mismatch=suspect.mismatch,
+        _script=script,
+        **shown,
+    )

@@ -1,0 +1,69 @@
+"""Running the user's model without leaving a trace on it."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from onnxscript_nanfix import _upstream
+from onnxscript_nanfix.checking.comparison import to_arrays
+from onnxscript_nanfix.checking.inputs import Call
+
+
+@contextlib.contextmanager
+def preserving_random_state() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(devices=list(devices)):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@contextlib.contextmanager
+def preserving(model: torch.nn.Module) -> Iterator[None]:
+    """Restore every module's attributes, among them `training`, and the contents of its state."""
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            stack.enter_context(_upstream.restoring_attributes(module))
+            state = [
+                *filter(torch.is_tensor, vars(module).values()),
+                *module.buffers(recurse=False),
+            ]
+            if getattr(module, "max_norm", None) is not None:
+                state += module.parameters(recurse=False)  # An embedding renormalizes its weight.
+            for tensor in state:
+                stack.callback(_restore, tensor, tensor.detach().clone())
+        yield
+
+
+def _restore(tensor: torch.Tensor, contents: torch.Tensor) -> None:
+    # Only if it changed: an expanded tensor can't be written to.
+    if tensor.layout == torch.strided and not (
+        tensor.shape == contents.shape and torch.allclose(tensor, contents, 0, 0, equal_nan=True)
+    ):
+        tensor.data.resize_as_(contents).copy_(contents)
+
+
+@contextlib.contextmanager
+def _without_fast_path() -> Iterator[None]:
+    # Under no_grad, the Transformer modules take a path that the exporter never sees.
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
+def run(model: torch.nn.Module, call: Call) -> list[np.ndarray]:
+    call = call.copy()
+    with preserving(model), _without_fast_path():
+        return [array.copy() for array in to_arrays(model(*call.args, **call.kwargs))]

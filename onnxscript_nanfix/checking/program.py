@@ -1,0 +1,93 @@
+"""An exported program: where its nodes came from, and running it with some values replaced."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx import Node
+
+from onnxscript_nanfix import _upstream
+from onnxscript_nanfix.checking.comparison import to_arrays
+from onnxscript_nanfix.checking.inputs import Call
+
+
+def producer(node: Node) -> Node:
+    """The operator that computed a value, which for one of several results is not its node."""
+    return node.all_input_nodes[0] if node.target is operator.getitem else node
+
+
+def is_tensor(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def is_elementwise(node: Node) -> bool:
+    """Whether a node sums nothing: it is pointwise, or only makes or moves values."""
+    moves = getattr(node.target, "is_view", False) or node.target is operator.getitem
+    return (
+        moves
+        or _upstream.is_pointwise(node.target)
+        or not any(map(is_tensor, node.all_input_nodes))
+    )
+
+
+def user_outputs(program: torch.export.ExportedProgram) -> list[Any]:
+    returned: Any = program.graph.output_node().args[0]
+    specs = zip(program.graph_signature.output_specs, returned, strict=True)
+    return [node for spec, node in specs if spec.kind.name == "USER_OUTPUT" and node is not None]
+
+
+class Run(torch.fx.Interpreter):
+    """One run of a program in eager, with every value kept.
+
+    `alter` gets each node and its value, and returns the value to go on with.
+    """
+
+    def __init__(
+        self,
+        program: torch.export.ExportedProgram,
+        call: Call,
+        alter: Callable[[Node, Any], Any] = lambda _, value: value,
+    ) -> None:
+        super().__init__(program.graph_module, garbage_collect_values=False)
+        self._alter = alter
+        self.values: dict[Node, Any] = {}
+        # A program that is not yet functional may write to its inputs and to its own values.
+        self._mutates = any(_upstream.mutates(node.target) for node in program.graph.nodes)
+        state = {**program.state_dict, **program.constants}
+        given = iter(call.leaves)
+        inputs = [
+            next(given) if spec.kind.name == "USER_INPUT" else state[str(spec.target)]
+            for spec in program.graph_signature.input_specs
+        ]
+        with torch.no_grad():
+            self.run(*map(self._private, inputs), enable_io_processing=False)
+        self.outputs: list[np.ndarray] = to_arrays(
+            [self.values.get(node, node) for node in user_outputs(program)]
+        )
+
+    def _private(self, value: Any) -> Any:
+        return value.clone() if self._mutates and torch.is_tensor(value) else value
+
+    def run_node(self, n: Node) -> Any:
+        value = self._alter(n, super().run_node(n))
+        self.values[n] = self._private(value)
+        return value
+
+
+def jitter(seed: int) -> Callable[[Node, Any], Any]:
+    """An `alter` that moves computed values by a few ULP, as other rounding would."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def alter(node: Node, value: Any) -> Any:
+        is_computed = node.op == "call_function" and not getattr(node.target, "is_view", False)
+        if not (is_computed and torch.is_tensor(value) and value.is_floating_point()):
+            return value
+        steps = torch.randint(-2, 3, value.shape, generator=generator).to(value)
+        moved = value + value * (steps * torch.finfo(value.dtype).eps)
+        return torch.where(moved.isfinite(), moved, value)
+
+    return alter

@@ -1,0 +1,83 @@
+"""`onnxscript-nanfix check`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from onnxscript_nanfix._errors import printable
+from onnxscript_nanfix.checking import checker
+from onnxscript_nanfix.checking.comparison import Tolerance
+from onnxscript_nanfix.checking.report import Report
+from onnxscript_nanfix.cli import input_files, models
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[str], None]]:
+    console = Console(file=sys.stderr)
+    columns = (SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
+    with Progress(
+        *columns,
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ) as progress:
+        task = progress.add_task("loading the model")
+        yield lambda step: progress.update(task, description=printable(step))
+
+
+def _check(arguments: argparse.Namespace, progress: Callable[[str], None]) -> Report:
+    model, example = models.load(arguments.model)
+    further = [input_files.read(path, example, example.names(model)) for path in arguments.inputs]
+    options = models.export_options(arguments, model, example)
+    onnx_model = arguments.onnx
+    if arguments.stock:
+        progress("exporting")
+        if isinstance(model, torch.nn.Module):
+            model.eval()
+        onnx_model, options = example.export(torch.onnx.export, model, **options), {}
+    return checker.run_check(
+        model,
+        example,
+        further,
+        onnx_model,
+        arguments.provider,
+        Tolerance(arguments.rtol, arguments.atol),
+        arguments.seed,
+        options,
+        progress,
+    )
+
+
+def _save_reproductions(report: Report, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, finding in enumerate(report.findings, 1):
+        try:
+            finding.save_reproduction(folder / f"finding_{number}.py")
+        except ValueError as error:
+            print(f"Finding {number}: {error}", file=sys.stderr)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.onnx and any(
+        (arguments.stock, arguments.target, arguments.exact, arguments.opset)
+    ):
+        raise ValueError("--onnx can't be combined with --stock, --target, --exact or --opset.")
+    with _progress() as progress, models.quietly():
+        report = _check(arguments, progress)
+    if arguments.json:
+        print(report.to_json())
+    else:
+        Console(highlight=False).print(report, soft_wrap=True)
+    if arguments.reproductions:
+        _save_reproductions(report, arguments.reproductions)
+    return 0 if report.ok else 1 if report.findings else 2
