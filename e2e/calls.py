@@ -69,13 +69,7 @@ CALLS = {
     ],
     "signs": [
         *("x.signbit()", "x.copysign(y)", "x.copysign(-0.0)", "x.heaviside(y)", "x.isinf()"),
-        *(
-            "x.isposinf()",
-            "x.isneginf()",
-            "x.isfinite()",
-            "aten.allclose(x, y)",
-            "x.isclose(y, 0.5, 1.0, True)",
-        ),
+        *("x.isposinf()", "x.isneginf()", "x.isfinite()", "x.isclose(y, 0.5, 1.0, True)"),
         *("x // y", "x // 2", "x.div(y, rounding_mode='floor')", "x.div(y, rounding_mode='trunc')"),
         *("aten.floor_divide.Scalar(x, 0.5)", "aten.div.Scalar_mode(x, 0.5, rounding_mode=None)"),
         *("x % y", "x % 1.5", "torch.remainder(7.0, y)", "x.fmod(y)", "x.fmod(1.5)"),
@@ -130,7 +124,8 @@ CALLS = {
         *("F.avg_pool2d(x, 3, 2, 1, True, divisor_override=2)", "F.max_pool2d(x, 2, 1, 1, 2)"),
     ],
     "reductions": [
-        *(f"torch.linalg.vector_norm(x, {order}, -1)" for order in (0, 1, 2, 3, 1.5, "inf")),
+        *(f"torch.linalg.vector_norm(x, {order}, -1)" for order in (0, 1, 2, 3, 1.5)),
+        "torch.linalg.vector_norm(x, inf)",
         *("torch.linalg.vector_norm(x, keepdim=True)", "torch.cdist(x, y)", "F.pdist(x[0], 1)"),
         *("x.sum()", "x.sum((0, -1), True)", "x.mean()", "x.mean(-1, dtype=torch.float64)"),
         *("x.sign().prod()", "x.prod(-1)", "x.cumsum(-1)", "x.var(1) * 2", "prims.sum(x, [1])"),
@@ -152,6 +147,31 @@ CALLS = {
         *("F.rms_norm(x, x.shape[-1:], eps=0.1)", "F.cross_entropy(x, y.argmax(1))"),
         "F.cross_entropy(x, y.argmax(1), y[0, :, 0].abs(), ignore_index=1, label_smoothing=0.2)",
         "F.cross_entropy(x, y.softmax(1), reduction='none')",
+    ],
+    "miscellany": [
+        *("torch.var_mean(x, -1)", "torch.std_mean(x, correction=0, keepdim=True)"),
+        "F.embedding_bag((y[0] > 0).long(), x[0], mode='mean', padding_idx=1)",
+        *(
+            f"aten.{name}(x[0], (y[0, 0] > 0).long(), torch.tensor([0, 2, 2]))[0]"
+            for name in ("embedding_bag", "_embedding_bag_forward_only")
+        ),
+        *("torch.unique(x // 1, return_inverse=True, return_counts=True)", "aten._unique(x)[0]"),
+        *("(x // 4).nonzero()", "x.logit(0.1)", "aten._softmax_backward_data(x, y, -1, x.dtype)"),
+        *("torch.linspace(0.1, 7, 5, dtype=x.dtype)", "torch.linspace(x.max(), y.min(), 3)"),
+        *("torch.linspace(x.max(), 1, 1)", "torch.linspace(1, x.max(), 4)"),
+        *(
+            "torch.arange(x.shape[1])",
+            "torch.arange(1, 3)",
+            "torch.arange(0.1, 2, 0.7).to(x.dtype)",
+        ),
+        *("F.multilabel_margin_loss(x[0], y[0].sign().long())",),
+        *("F.interpolate(x, scale_factor=1.5, mode='linear')",),
+        *(
+            f"F.interpolate(x[None, :, :1, :1] * torch.arange(24).reshape(4, 6), "
+            f"scale_factor=0.6, mode='{mode}', antialias=True)"
+            for mode in ("bilinear", "bicubic")
+        ),
+        "aten._batch_norm_with_update(x, *(y[0, :, i] * 1 for i in range(4)), 0.1, 0.1)[0]",
     ],
     "attention": [
         "F.scaled_dot_product_attention(x[None], y[None], y[None], x[:, :, :1] > 0)",

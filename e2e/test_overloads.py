@@ -71,3 +71,9 @@ def test_the_calls_reach_every_overload():
     program = export_program(model, args, "table", fixes={"exact": True}, optimize=False)
     reached = {node.target for node in program.exported_program.graph.nodes}
     assert not sorted(str(overload) for overload in table if overload not in reached)
+
+
+def test_what_onnx_cannot_express_fails_by_name(export):
+    function = expressions(["F.interpolate(x, scale_factor=0.6, mode='bilinear', antialias=True)"])
+    with pytest.raises(torch.onnx.OnnxExporterError, match="Antialiased bilinear interpolation"):
+        export(function, noise(2, 2, 8, 8), dynamic=True)

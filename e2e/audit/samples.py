@@ -9,6 +9,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from e2e.contract import INF, NAN
 from e2e.harness import specials
@@ -92,9 +93,17 @@ def _plain(tensor):
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
+class _RefuseDropout(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if "bernoulli" in func.name():
+            raise ValueError("the sample is random")
+        return func(*args, **(kwargs or {}))
+
+
 def _eager_accepts(sample):
     try:
-        return bool(sample(*sample.tensors))
+        with _RefuseDropout():
+            return bool(sample(*sample.tensors))
     except Exception:
         return False
 
@@ -107,15 +116,16 @@ def samples_of(name, dtype):
         Sample(info.op, pytree.tree_map_only(torch.Tensor, _plain, ((s.input, *s.args), s.kwargs)))
         for s in itertools.islice(info.sample_inputs("cpu", dtype), 200)
     ]
-    usable = [each for each in candidates if sum(map(torch.numel, each.tensors)) <= MAX_ELEMENTS]
-    usable = usable or candidates[:1]
+    small = [each for each in candidates if sum(map(torch.numel, each.tensors)) <= MAX_ELEMENTS]
+    usable = list(filter(_eager_accepts, small or candidates[:1]))
     last, count = len(usable) - 1, SAMPLES_PER_OPERATOR
     chosen = [
         usable[i] for i in sorted({round(last * k / (count - 1)) for k in range(count)}) if usable
     ]
 
     if chosen and isinstance(info, UnaryUfuncInfo | BinaryUfuncInfo):
-        args, kwargs = chosen[0].arguments
+        # Copied: the exporter takes one tensor that is given twice for one input.
+        args, kwargs = pytree.tree_map_only(torch.Tensor, _plain, chosen[0].arguments)
         values = specials(dtype)
         grid = [values]
         if isinstance(info, BinaryUfuncInfo):

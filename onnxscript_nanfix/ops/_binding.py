@@ -23,6 +23,12 @@ def stock(overload: str) -> Callable[..., Any]:
     return function
 
 
+def untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call a stock function as the exporter would. One with a loop or a branch can't be traced."""
+    with evaluator.default_as(tracer().recorder):
+        return function(*args, **kwargs)
+
+
 def bind(
     overload: str, translation: Callable[..., Any] | None, *, target: Target, exact: bool
 ) -> Callable[..., Any]:

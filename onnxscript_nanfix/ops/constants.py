@@ -9,7 +9,17 @@ import onnx_ir as ir
 
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix.formulas.basics import cast, ints, widened
-from onnxscript_nanfix.formulas.tracing import BOOL, FLOAT, HALVES, Number, Tensor, number_of, op
+from onnxscript_nanfix.formulas.tracing import (
+    BOOL,
+    DOUBLE,
+    FLOAT,
+    HALVES,
+    INT64,
+    Number,
+    Tensor,
+    number_of,
+    op,
+)
 from onnxscript_nanfix.ops._declaration import Witness, declare, retraces, translates
 from onnxscript_nanfix.ops._operands import is_float, is_promotion_cast, promoted, rank
 
@@ -144,8 +154,22 @@ def aten_scalar_tensor(s: Tensor | Number, dtype: int = -1, **_: Any) -> Tensor:
 retraces(
     SCALARS,
     *("full", "full_like", "new_full", "fill.Scalar", "masked_fill.Scalar"),
-    *("pow.Scalar", "constant_pad_nd", "pad"),
+    *("pow.Scalar", "constant_pad_nd", "pad", "arange", "arange.start", "arange.start_step"),
 )
+
+
+@translates(SCALARS, "linspace", "linspace.Tensor_Tensor")
+@translates(SCALARS, "linspace.Tensor_Scalar", "linspace.Scalar_Tensor")
+def aten_linspace(start: Any, end: Any, steps: Any, dtype: int = -1, **_: Any) -> Tensor:
+    result = FLOAT if dtype == -1 else ir.DataType(dtype)
+    # Eager converts the ends to the result's dtype first, and works from the nearer one.
+    wide = FLOAT if result in (FLOAT, *HALVES) else DOUBLE
+    first, last = (cast(cast(each, result), wide) for each in (start, end))
+    count = cast(steps, INT64)
+    index = op.Range(0, count, 1)
+    step = op.Where(count > 1, (last - first) / cast(count - 1, wide), 0)
+    rising, falling = first + step * cast(index, wide), last - step * cast(count - 1 - index, wide)
+    return cast(op.Where(index < op.Max(count / 2, 1), rising, falling), result)
 
 
 @translates(SCALARS, "where.Scalar", "where.ScalarSelf", "where.ScalarOther")

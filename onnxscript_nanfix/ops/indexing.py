@@ -1,16 +1,25 @@
-"""Diagonals and scatters."""
+"""Diagonals, scatters and embedding bags."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import onnx_ir as ir
 
-from onnxscript_nanfix.formulas import signs
-from onnxscript_nanfix.formulas.basics import INF, NAN, arange, cast, ints, size_of, widened
-from onnxscript_nanfix.formulas.tracing import INT64, Number, Tensor, op
+from onnxscript_nanfix.formulas import scans, signs
+from onnxscript_nanfix.formulas.basics import INF, NAN, arange, cast, ints, size_of, sliced, widened
+from onnxscript_nanfix.formulas.tracing import DOUBLE, INT64, Number, Tensor, op
+from onnxscript_nanfix.ops._binding import stock, untraced
 from onnxscript_nanfix.ops._declaration import Witness, declare, retraces, translates
-from onnxscript_nanfix.ops._operands import at_least_1d, comparable, in_rank_of, is_float, rank
+from onnxscript_nanfix.ops._operands import (
+    at_least_1d,
+    comparable,
+    in_rank_of,
+    is_float,
+    rank,
+    static_size,
+)
 
 DIAGONAL = declare(
     "diagonal",
@@ -144,3 +153,52 @@ def aten_index_reduce(
 
 
 retraces(SCATTER, "index_put")
+
+
+EMBEDDING_BAG = declare(
+    "embedding_bag",
+    "A float64 embedding_bag sums in float32.",
+    Witness("F.embedding_bag(i, w)", {"i": [[0, 1]], "w": [[0.1], [0.2]]}, "float64"),
+    ulp=16,
+)
+
+
+def _bags(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Tensor:
+    indices, starts = cast(indices, INT64), cast(offsets, INT64)
+    count = size_of(starts, 0) - int(include_last_offset)
+    bags = (
+        scans.search_sorted(
+            starts, arange(size_of(indices, 0)), static_size(offsets, 0), right=True
+        )
+        - 1
+    )
+    if padding_idx is not None:
+        # Padding goes to one more bag, which is dropped.
+        bags = op.Where(op.Equal(indices, padding_idx), count, bags)
+    rows = op.Gather(weight, indices)
+    if per_sample_weights is not None:
+        rows = rows * op.Unsqueeze(per_sample_weights, ints(1))
+    empty = op.Expand(cast(0, weight.dtype), op.Concat(count + 1, size_of(weight, 1), axis=0))
+    index = op.Expand(op.Unsqueeze(bags, ints(1)), op.Shape(rows))
+    return sliced(_scatter(empty, 0, index, rows, ("sum", "mean", "amax")[mode], False), 0, 0, -1)
+
+
+def aten_embedding_bag(
+    overload: str, weight: Tensor, *args: Any, **kwargs: Any
+) -> tuple[Tensor, ...]:
+    output, *others = untraced(stock(f"aten::{overload}"), weight, *args, **kwargs)
+    return (_bags(weight, *args, **kwargs) if weight.dtype == DOUBLE else output), *others
+
+
+for _overload in ("embedding_bag", "embedding_bag.padding_idx", "_embedding_bag_forward_only"):
+    translates(EMBEDDING_BAG, _overload)(functools.partial(aten_embedding_bag, _overload))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from onnxscript_nanfix.formulas import logarithms, scans
-from onnxscript_nanfix.formulas.basics import INF, NAN, cast, widened
+from onnxscript_nanfix.formulas.basics import INF, NAN, cast, ints, widened
 from onnxscript_nanfix.formulas.tracing import Number, Tensor, op
 from onnxscript_nanfix.ops._declaration import Witness, declare, retraces, translates
 from onnxscript_nanfix.ops._operands import (
@@ -143,3 +143,32 @@ def aten_log_softmax(self: Tensor, dim: int, dtype: int | None = None) -> Tensor
 
 
 retraces(SOFTMAX, "_log_softmax")
+
+
+@translates(SOFTMAX, "_softmax_backward_data")
+def aten__softmax_backward_data(
+    grad_output: Tensor, output: Tensor, dim: int, input_dtype: int
+) -> Tensor:
+    grad, weights = (widened(at_least_1d(each)) for each in (grad_output, output))
+    result = (grad - op.ReduceSum(grad * weights, ints(dim))) * weights
+    return in_rank_of(output, op.Cast(result, to=input_dtype))
+
+
+LOGIT = declare(
+    "logit",
+    "logit with eps turns a NaN into the upper bound.",
+    Witness("torch.logit(x, 0.2)", {"x": [NAN, 0.0, 0.7]}),
+    ulp=4,
+)
+
+
+@translates(LOGIT, "logit")
+def aten_logit(self: Tensor, eps: float | None = None) -> Tensor:
+    def formula(x: Tensor) -> Tensor:
+        if eps is not None and eps >= 0:
+            low = cast(eps, x.dtype)
+            # With crossed bounds the lower one wins, unlike in Clip.
+            x = op.Where(x < low, low, op.Where(x > 1 - low, 1 - low, x))
+        return op.Log(x / (1 - x))
+
+    return elementwise(formula, self)

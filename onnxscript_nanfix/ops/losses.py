@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxscript_nanfix.formulas.basics import cast, ints, select, size_of, widened
+from onnxscript_nanfix.formulas.basics import NAN, cast, ints, select, size_of, widened
 from onnxscript_nanfix.formulas.tracing import DOUBLE, INT64, Tensor, op
 from onnxscript_nanfix.ops._binding import stock
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
@@ -63,3 +63,34 @@ def aten_cross_entropy_loss(
     counts = select(ignored, 0, 1 if weight is None else op.Gather(weight, labels), costs.dtype)
     count = op.ReduceSum(counts, keepdims=False)
     return cast(_reduced(op.Where(ignored, 0, losses), reduction, count), self.dtype)
+
+
+MARGIN_LOSS = declare(
+    "margin_loss",
+    "multilabel_margin_loss gives NaN where eager passes over it.",
+    Witness("F.multilabel_margin_loss(x, y)", {"x": [[1.0, NAN, 2.0]], "y": [[0, -1, 0]]}),
+    ulp=16,
+)
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x if rank(x) == 2 else op.Reshape(x, ints(1, -1))
+
+
+@translates(MARGIN_LOSS, "multilabel_margin_loss_forward")
+def aten_multilabel_margin_loss_forward(
+    self: Tensor, target: Tensor, reduction: int
+) -> tuple[Tensor, Tensor]:
+    x, labels = _rows(self), _rows(target)
+    # A row's labels end at its first negative one.
+    listed = op.Equal(op.CumSum(cast(labels < 0, INT64), 1), 0)
+    labels = op.Where(listed, labels, 0)
+    is_target = op.ScatterElements(labels * 0, labels, cast(listed, INT64), axis=1, reduction="max")
+    margins = op.Unsqueeze(1 - op.GatherElements(x, labels, axis=1), ints(2)) + op.Unsqueeze(
+        x, ints(1)
+    )
+    counts = op.And(op.Unsqueeze(listed, ints(2)), op.Unsqueeze(is_target < 1, ints(1)))
+    terms = op.Where(op.And(counts, margins > 0), margins, 0)
+    losses = op.ReduceSum(terms, ints(1, 2), keepdims=False) / cast(size_of(x, 1), x.dtype)
+    losses = losses if rank(self) == 2 else op.Squeeze(losses)
+    return _reduced(losses, reduction), op.Reshape(cast(is_target, x.dtype), op.Shape(target))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import onnx_ir as ir
+
 from onnxscript_nanfix.formulas.basics import cast, ints, size_of, widened
 from onnxscript_nanfix.formulas.tracing import DOUBLE, INT64, Tensor, constant, op, tracer
 from onnxscript_nanfix.ops._binding import stock
@@ -90,7 +92,6 @@ def aten__native_batch_norm_legit_functional(
     )
 
 
-@translates(BATCH_NORM, "native_batch_norm")
 def aten_native_batch_norm(*args: Any) -> tuple[Tensor, ...]:
     return aten__native_batch_norm_legit_functional(*args)[:3]
 
@@ -179,7 +180,7 @@ def aten_native_group_norm(
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     output, mean, scale = _group_norm(input, group, weight, bias, eps)
-    if input.dtype != DOUBLE:
+    if input.dtype != DOUBLE and 0 not in input.shape:
         output = stock("aten::native_group_norm")(input, weight, bias, N, C, HxW, group, eps)[0]
     return output, mean, scale
 
@@ -193,7 +194,7 @@ def aten_group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Tensor:
-    if input.dtype != DOUBLE:
+    if input.dtype != DOUBLE and 0 not in input.shape:
         return stock("aten::group_norm")(input, num_groups, weight, bias, eps)
     return _group_norm(input, num_groups, weight, bias, eps)[0]
 
@@ -231,3 +232,10 @@ def aten_rms_norm(
     squares = op.ReduceMean(op.Pow(x, cast(2, x.dtype)), ints(*range(-len(normalized_shape), 0)))
     output = x * _inverse_deviation(squares, float(x.dtype.eps) if eps is None else eps)
     return cast(output if weight is None else output * cast(weight, x.dtype), input.dtype)
+
+
+@translates(BATCH_NORM, "_batch_norm_with_update_functional")
+def aten__batch_norm_with_update_functional(*args: Any) -> tuple[Tensor, ...]:
+    *tensors, momentum, eps = args
+    results = aten__native_batch_norm_legit_functional(*tensors, True, momentum, eps)  # type: ignore[call-arg]
+    return *results[:3], constant([], ir.DataType.UINT8), *results[3:]

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxscript_nanfix.formulas import scans
 from onnxscript_nanfix.formulas.basics import INF, NAN, cast, ints, size_of, sliced
-from onnxscript_nanfix.formulas.tracing import INT64, Number, Tensor, op
+from onnxscript_nanfix.formulas.tracing import BOOL, INT64, Number, Tensor, op
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 from onnxscript_nanfix.ops._operands import (
     at_least_1d,
@@ -79,7 +79,9 @@ def aten_median_dim(self: Tensor, dim: int, keepdim: bool = False) -> tuple[Tens
 
 @translates(SORT, "nanmedian.dim")
 def aten_nanmedian_dim(self: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, ...]:
-    return _order_statistic(self, dim, keepdim, op.Max(_count_of_numbers(self, dim) - 1, 0) / 2)
+    numbers = _count_of_numbers(self, dim)
+    count = op.Where(numbers > 0, numbers, size_of(at_least_1d(self), dim))
+    return _order_statistic(self, dim, keepdim, (count - 1) / 2)
 
 
 def _flat_with_a_nan_if_empty(x: Tensor) -> Tensor:
@@ -152,3 +154,43 @@ def aten_isin(
     nearest = op.Gather(op.Pad(ordered, [0, 1]), found)
     is_in = op.And(found < op.Shape(tests), op.Equal(nearest, queries))
     return op.Reshape(op.Not(is_in) if invert else is_in, op.Shape(values), allowzero=True)
+
+
+UNIQUE = declare(
+    "unique",
+    "unique loses values next to a NaN, and nonzero fails in float64 and on a 0-d tensor.",
+    Witness("torch.unique(x)", {"x": [NAN, 2.0, 1.0, NAN, 2.0]}),
+    ulp=0,
+)
+
+
+@translates(UNIQUE, "_unique2")
+def aten__unique2(
+    self: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    ordered, order = _sorted(_flat(self), 0)
+    # No NaN equals its neighbour, so each stays, as in eager.
+    repeats = op.Equal(sliced(ordered, 0, 1), sliced(ordered, 0, 0, -1))
+    is_first = sliced(op.Not(op.Pad(repeats, [1, 0])), 0, 0, op.Shape(order))
+    starts = op.Squeeze(op.NonZero(is_first), ints(0))
+    groups = op.CumSum(cast(is_first, INT64), 0) - 1
+    inverse = op.Reshape(op.ScatterElements(groups, order, groups), op.Shape(self), allowzero=True)
+    counts = sliced(op.Concat(starts, op.Shape(order), axis=0), 0, 1) - starts
+    return (
+        op.Gather(ordered, starts),
+        inverse if return_inverse else ints(),
+        counts if return_counts else ints(),
+    )
+
+
+@translates(UNIQUE, "_unique")
+def aten__unique(
+    self: Tensor, sorted: bool = True, return_inverse: bool = False
+) -> tuple[Tensor, ...]:
+    return aten__unique2(self, sorted, return_inverse)[:2]
+
+
+@translates(UNIQUE, "nonzero")
+def aten_nonzero(self: Tensor) -> Tensor:
+    positions = op.Transpose(op.NonZero(cast(at_least_1d(self), BOOL)), perm=[1, 0])
+    return positions if rank(self) else sliced(positions, 1, 0, 0)

@@ -5,8 +5,19 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from onnxscript_nanfix.formulas.basics import INF, arange, cast, ints, size_of, swapped, widened
+from onnxscript_nanfix.formulas import signs
+from onnxscript_nanfix.formulas.basics import (
+    INF,
+    NAN,
+    arange,
+    cast,
+    ints,
+    size_of,
+    swapped,
+    widened,
+)
 from onnxscript_nanfix.formulas.tracing import DOUBLE, INT64, Tensor, op
 from onnxscript_nanfix.ops._binding import stock
 from onnxscript_nanfix.ops._declaration import Witness, declare, retraces, translates
@@ -67,6 +78,8 @@ _MANY_POINTS = 25
 
 
 def _distance(difference: Tensor, p: float) -> Tensor:
+    if p == 0:
+        return op.ReduceSum(op.Clip(op.Ceil(op.Abs(difference)), 0, 1), ints(-1), keepdims=False)
     return _norm(difference, p, [-1], False)
 
 
@@ -80,6 +93,9 @@ def aten__cdist_forward(x1: Tensor, x2: Tensor, p: float, compute_mode: int | No
         squares = op.ReduceSumSquare(a, ints(-1)) + op.ReduceSumSquare(b, ints(-2))
         return cast(op.Sqrt(op.Clip(squares - op.MatMul(a, b) * 2, 0, INF)), x1.dtype)
     difference = op.Unsqueeze(widened(x1), ints(-2)) - op.Unsqueeze(widened(x2), ints(-3))
+    if p == INF:
+        # Unlike its norm, eager's cdist passes over a NaN.
+        difference = op.Where(op.IsNaN(difference), 0, difference)
     return cast(_distance(difference, p), x1.dtype)
 
 
@@ -122,8 +138,14 @@ def _reduce(
 
 
 aten_sum = translates(SUM_DTYPE, "sum", "sum.dim_IntList")(functools.partial(_reduce, op.ReduceSum))
-aten_mean = translates(SUM_DTYPE, "mean", "mean.dim")(functools.partial(_reduce, op.ReduceMean))
 translates(SUM_DTYPE, "prod", "prod.dim_int")(functools.partial(_reduce, op.ReduceProd))
+
+
+@translates(SUM_DTYPE, "mean", "mean.dim")
+def aten_mean(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    mean = _reduce(op.ReduceMean, self, *args, **kwargs)
+    # ReduceMean of nothing gives 0. If an axis that stays is the empty one, so is the result.
+    return mean + NAN if 0 in self.shape else mean
 
 
 @translates(SUM_DTYPE, "cumsum")
@@ -135,4 +157,53 @@ def aten_cumsum(self: Tensor, dim: int, dtype: int | None = None) -> Tensor:
 translates(LONG_SUMS, "sum", "sum.dim_IntList")(aten_sum)
 translates(LONG_SUMS, "mean", "mean.dim")(aten_mean)
 translates(LONG_SUMS, "linalg_vector_norm")(aten_linalg_vector_norm)
-retraces(LONG_SUMS, "prims::sum", "prims::var")
+retraces(LONG_SUMS, "prims::sum")
+
+VARIANCE = declare(
+    "variance",
+    "var and std give a finite or negative result when the correction leaves no degree of freedom.",
+    Witness("x.var(0, correction=3)", {"x": [1.0, 3.0]}),
+    ulp=16,
+)
+
+
+def _count(x: Tensor, axes: Tensor) -> Tensor:
+    return cast(op.ReduceProd(op.Gather(op.Shape(x), axes), keepdims=False), x.dtype)
+
+
+def _variance(x: Tensor, axes: Tensor, correction: float | None, keepdim: bool) -> Tensor:
+    deviation = x - op.ReduceMean(x, axes)
+    freedom = op.Clip(_count(x, axes) - (1 if correction is None else correction), 0, INF)
+    return op.ReduceSum(deviation * deviation, axes, keepdims=keepdim) / freedom
+
+
+@translates(VARIANCE, "prims::var")
+@translates(LONG_SUMS, "prims::var")
+def prims_var(
+    inp: Tensor,
+    dims: Sequence[int] | None,
+    correction: float | None = 1,
+    output_dtype: int | None = None,
+) -> Tensor:
+    x = at_least_1d(inp)
+    return as_dtype(_variance(x, ints(*reduced_axes(x, dims)), correction, False), output_dtype)
+
+
+@translates(VARIANCE, "var_mean.correction")
+def aten_var_mean(
+    self: Tensor,
+    dim: Sequence[int] | None = None,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> tuple[Tensor, Tensor]:
+    vector = at_least_1d(self)
+    x, dims, keepdim = widened(vector), reduced_axes(vector, dim), keepdim and rank(self) > 0
+    axes = ints(*dims)
+    # Eager keeps a running mean, which any element after an infinity turns into NaN.
+    infinite = cast(signs.is_infinite(x), INT64)
+    last = op.Slice(infinite, ints(*[-1] * len(dims)), ints(*[2**62] * len(dims)), axes)
+    spoiled = op.ReduceSum(infinite, axes, keepdims=keepdim) > op.ReduceSum(
+        last, axes, keepdims=keepdim
+    )
+    mean = op.Where(spoiled, NAN, op.ReduceSum(x, axes, keepdims=keepdim) / _count(x, axes))
+    return cast(_variance(x, axes, correction, keepdim), self.dtype), cast(mean, self.dtype)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from onnxscript_nanfix.formulas import signs
 from onnxscript_nanfix.formulas.basics import INF, cast, rounds_once
-from onnxscript_nanfix.formulas.tracing import FLOAT, INT64, Number, Tensor, op
+from onnxscript_nanfix.formulas.tracing import FLOAT, Number, Tensor, op
 from onnxscript_nanfix.ops._declaration import Witness, declare, retraces, translates
 from onnxscript_nanfix.ops._operands import comparable, is_float, promoted
 from onnxscript_nanfix.ops.constants import aten_div, aten_where
@@ -77,12 +75,6 @@ def aten_isclose(
     within = op.And(error < INF, error <= op.Abs(b * rtol) + atol)
     close = op.Or(op.Equal(self, other), within)
     return op.Or(close, op.And(op.IsNaN(a), op.IsNaN(b))) if equal_nan else close
-
-
-@translates(ISINF, "allclose")
-def aten_allclose(self: Tensor, other: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    apart = cast(op.Not(aten_isclose(self, other, *args, **kwargs)), INT64)
-    return op.Equal(op.ReduceSum(apart, keepdims=False), 0)
 
 
 DIVISION = declare(

@@ -118,7 +118,7 @@ _RULES = (
 
 def rules_for(model: ir.Model) -> list[pattern.RewriteRule]:
     # Every rule is tried on every node, so those that can't match are left out.
-    graphs = (model.graph, *model.functions.values())
+    graphs = (model.graph, *(function.graph for function in model.functions.values()))
     present = {node.op_type for graph in graphs for node in graph.all_nodes()}
     clamps = [op_type for op_type in _CLAMPS if op_type in present]
     pairs = [pair for pair in itertools.product(clamps, clamps) if pair != ("Relu", "Relu")]
