@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxscript_nanfix.formulas.basics import INF, arange, ints, size_of, sliced
-from onnxscript_nanfix.formulas.tracing import Tensor, op
+from onnxscript_nanfix.formulas.tracing import Tensor, op, tracer
 
 
 def causal_mask(query: Tensor, key: Tensor) -> Tensor:
@@ -25,9 +25,10 @@ def zero_dead_rows(output: Tensor, scores: Tensor, weights: Tensor, value: Tenso
     case is the row's sum -inf, so one read of the scores tells a dead row from a real NaN, and the
     selection is made on the much smaller output.
     """
-    dead = op.And(
-        op.Equal(op.ReduceSum(scores, ints(-1)), -INF),
-        op.IsNaN(op.ReduceSum(sliced(weights, -1, 0, 1), ints(-1))),
-    )
-    # Zero weights still let a NaN or an infinity among the values through, as NaN.
-    return op.Where(dead, op.ReduceSum(value * 0.0, ints(-2)), output)
+    with tracer().bare("ReduceSum", "Where"):
+        dead = op.And(
+            op.Equal(op.ReduceSum(scores, ints(-1)), -INF),
+            op.IsNaN(op.ReduceSum(sliced(weights, -1, 0, 1), ints(-1))),
+        )
+        # Zero weights still let a NaN or an infinity among the values through, as NaN.
+        return op.Where(dead, op.ReduceSum(value * 0.0, ints(-2)), output)

@@ -25,10 +25,19 @@ def _reduce(op_type: str, x: Tensor, axes: Any = None, **attributes: int) -> Ten
     if tracer().shows(op_type, "inf", x):
         start = -INF if op_type == "ReduceMax" else INF
         result = op.Where(_any(op.Not(op.Equal(x, start)), axes, **attributes), result, start)
-    return op.Where(_any(op.IsNaN(x), axes, **attributes), NAN, result)
+    if tracer().shows("Clip", "nan", x):
+        return op.Where(_any(op.IsNaN(x), axes, **attributes), NAN, result)
+    # Twice as fast as a mask. Clipped, the elements can't sum to inf - inf.
+    with tracer().bare("ReduceSum"):
+        probe = op.ReduceSum(op.Clip(x, 0, 1), axes, **attributes)
+    return op.Where(op.IsNaN(probe), NAN, result)
 
 
 def _locate(op_type: str, x: Tensor, axis: int = 0, keepdims: int = 1, **ties: int) -> Tensor:
+    if not (tracer().shows("TopK", "nan", x) or any(ties.values())):
+        # TopK ranks a NaN first, and of equal elements the earliest.
+        index = op.TopK(x if op_type == "ArgMax" else -x, ints(1), axis=axis)[1]
+        return index if keepdims else op.Squeeze(index, ints(axis))
     nans = op.IsNaN(x)
     if tracer().shows(op_type, "inf", x):
         # If the extremum is NaN, nothing equals it, and the NaNs alone remain.

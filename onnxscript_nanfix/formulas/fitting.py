@@ -30,9 +30,18 @@ def in_float64(formula: Callable[[Tensor, float], Tensor], x: Tensor) -> Tensor:
 class Fit:
     """The Chebyshev interpolant of a smooth function with no zero on an interval."""
 
-    def __init__(self, function: Callable[[Any], Any], low: float, high: float) -> None:
+    def __init__(
+        self,
+        function: Callable[[Any], Any],
+        low: float,
+        high: float,
+        *,
+        around: float | None = None,
+    ) -> None:
+        """The polynomial is in powers of x - `around`, by default the interval's centre."""
         self._function = function
         self._centre, self._radius = (low + high) / 2, (high - low) / 2
+        self._origin = self._centre if around is None else around
 
     @functools.cached_property
     def _series(self) -> tuple[list[Any], Any]:
@@ -51,5 +60,10 @@ class Fit:
         degree = max(k for k, term in enumerate(series) if abs(term) > tolerance * smallest)
         assert degree < _NODES - 1, "the series has not converged"
         powers = np.polynomial.chebyshev.cheb2poly(np.array(series[: degree + 1], dtype=object))
-        scaled = [float(term / mp.mpf(self._radius) ** k) for k, term in enumerate(powers)]
-        return polynomial(x - self._centre if self._centre else x, scaled)
+        # Horner's rule on polynomials substitutes t = (u + origin - centre) / radius.
+        t = np.array([mp.mpf(self._origin) - self._centre, mp.one]) / self._radius
+        in_u = powers[-1:]
+        for term in powers[-2::-1]:
+            in_u = np.convolve(in_u, t)
+            in_u[0] += term
+        return polynomial(x - self._origin if self._origin else x, list(map(float, in_u)))

@@ -5,8 +5,19 @@ from __future__ import annotations
 import math
 
 from onnxscript_nanfix.formulas.basics import INF, cast, ints, rounds_once
+from onnxscript_nanfix.formulas.fitting import FULL_PRECISION, Fit, mp
 from onnxscript_nanfix.formulas.signs import keeping_zero_sign
-from onnxscript_nanfix.formulas.tracing import DOUBLE, Tensor, op, replaces
+from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, Tensor, op, replaces
+
+# By dtype: the values of exp(x) between which exp(x) - 1 would magnify the error of Exp beyond the
+# budget, and expm1(x) / x there.
+_EXPM1 = {
+    dtype: (ends, tolerance, Fit(lambda x: mp.expm1(x) / x, *map(math.log, ends), around=0))
+    for dtype, ends, tolerance in (
+        (FLOAT, (0.875, 1.25), 2.0**-25),
+        (DOUBLE, (0.5, 2), FULL_PRECISION),
+    )
+}
 
 
 @replaces("Exp")
@@ -29,11 +40,14 @@ def log1p_of_fraction(x: Tensor) -> Tensor:
 
 
 def expm1(x: Tensor) -> Tensor:
-    """exp(x) - 1. With u the rounded exp(x), the digits that it lost are u * (x - log(u))."""
-    # Away from 0 nothing cancels, and the error of log(u) would outgrow the correction.
-    power, near = op.Exp(x), op.Clip(x, -0.5, 0.5)
-    near_power = op.Exp(near)
-    return keeping_zero_sign(power - 1 + near_power * (near - op.Log(near_power)), x)
+    """exp(x) - 1: a polynomial near 0, plus by how much exp(x) goes beyond that interval.
+
+    Added, the two parts need no selection, which is slow.
+    """
+    ends, tolerance, fit = _EXPM1[x.dtype]
+    near, power = op.Clip(x, *map(math.log, ends)), op.Exp(x)
+    beyond = power - op.Clip(power, *ends)
+    return keeping_zero_sign(near * fit(near, tolerance) + beyond, x)
 
 
 def _softplus_tail(x: Tensor) -> Tensor:

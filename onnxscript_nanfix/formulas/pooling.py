@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnxscript_nanfix.formulas.basics import INF, NAN, arange, cast, ints
@@ -23,6 +24,24 @@ def _restored(pooled: Tensor, kind: Tensor, can_be_minus_inf: bool) -> Tensor:
     return op.Where(kind > 0, NAN, pooled)
 
 
+def _can_average(x: Tensor, attributes: Mapping[str, Any]) -> bool:
+    """Whether AveragePool has the same windows and a kernel, and Min and Clip keep a NaN."""
+    plain = not attributes.get("ceil_mode") and set(attributes.get("dilations") or [1]) == {1}
+    return plain and x.dtype == FLOAT and not tracer().shows("Clip", "nan", x)
+
+
+def _restored_by_average(
+    pooled: Tensor, x: Tensor, can_be_minus_inf: bool, attributes: Mapping[str, Any]
+) -> Tensor:
+    """The same as `_restored` with fewer passes, since an average keeps a NaN by itself."""
+    windows = {key: attributes.get(key) for key in ("auto_pad", "kernel_shape", "pads", "strides")}
+    if not can_be_minus_inf:
+        return pooled + op.Clip(op.AveragePool(x, **windows), 0, 0)
+    # -1 for -inf and 0 for every other number, so the average is -1 only if all are -inf.
+    share = op.AveragePool(op.Clip(x + float(FLOAT.max), -1, 0), **windows)
+    return op.Min(pooled, (share + (1 - 0.5 / math.prod(attributes["kernel_shape"]))) * INF)
+
+
 @replaces("MaxPool")
 def max_pool(x: Tensor, **attributes: Any) -> tuple[Tensor, Tensor]:
     """Pool the kinds too: their maximum is 1 if any element is NaN, and -1 if all are -inf."""
@@ -30,6 +49,8 @@ def max_pool(x: Tensor, **attributes: Any) -> tuple[Tensor, Tensor]:
     pooled, indices = op.MaxPool(x, **attributes)
     kind, kind_indices = op.MaxPool(kinds, **attributes)
     indices = op.Where(op.Equal(kind, 0), indices, kind_indices)
+    if _can_average(x, attributes):
+        return _restored_by_average(pooled, x, can_be_minus_inf, attributes), indices
     return _restored(pooled, kind, can_be_minus_inf), indices
 
 

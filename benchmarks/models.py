@@ -1,0 +1,79 @@
+"""Whole models: run time, peak memory and export time against the stock export."""
+
+import functools
+import logging
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks import timing
+from e2e import contract, harness, pages, pretrained
+
+MODELS = {
+    "MiniLM, 2x128": lambda: (
+        pretrained.Hidden(pretrained.MINILM),
+        pretrained.text_example(2, 128),
+    ),
+    "distilgpt2, 2x128": lambda: (
+        pretrained.Hidden(pretrained.GPT2),
+        pretrained.text_example(2, 128),
+    ),
+    "ResNet-50": pretrained.resnet,
+    "Whisper-tiny encoder": pretrained.whisper_encoder,
+}
+RUN_ONCE = """
+import sys, numpy, onnxruntime
+session = onnxruntime.InferenceSession(sys.argv[1], providers=["CPUExecutionProvider"])
+names = [each.name for each in session.get_inputs()]
+session.run(None, dict(zip(names, numpy.load(sys.argv[2]).values())))
+"""
+
+
+def peak(program, args):
+    with tempfile.TemporaryDirectory() as folder:
+        model, inputs = Path(folder, "m.onnx"), Path(folder, "inputs.npz")
+        program.save(model, external_data=True)
+        np.savez(inputs, *contract.arrays(args))
+        return timing.peak_megabytes(RUN_ONCE, model, inputs)[0]
+
+
+def measure(model, args):
+    programs = {}
+
+    def export(name):
+        door = "stock" if name == "Stock" else "export"
+        programs[name] = harness.export_program(model, args, door, timing.VARIANTS.get(name))
+
+    exports = timing.interleaved({n: functools.partial(export, n) for n in ("Stock", "Default")}, 2)
+    export("Portable"), export("Exact")
+    runs = {name: timing.runner(program, args) for name, program in programs.items()}
+    times = timing.interleaved(runs | {"Eager": torch.no_grad()(lambda: model(*args))}, 25)
+    export_ratio = sum(exports["Default"]) / sum(exports["Stock"])
+    return [
+        *(timing.milliseconds(times, each) for each in ("Eager", "Stock")),
+        *(timing.ratio(times, each) for each in timing.VARIANTS),
+        " → ".join(f"{peak(programs[each], args):.0f}" for each in ("Stock", "Default")),
+        f"{export_ratio:.2f} of {statistics.mean(exports['Stock']):.1f} s",
+    ]
+
+
+def main(only):
+    # Not speed_up_exports(): the export time is to be the one that users see.
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    torch.set_num_threads(1)
+    rows = []
+    for name, make in MODELS.items():
+        if not only or name.startswith(tuple(only)):
+            rows.append([name, *measure(*make())])
+            print(*rows[-1], sep="  ", flush=True)
+    if not only:
+        header = ["Model", "Eager, ms", "Stock, ms", *timing.VARIANTS, "Peak MB", "Export time"]
+        pages.write_section("performance.md", "models", pages.table(header, rows))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

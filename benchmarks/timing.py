@@ -1,0 +1,57 @@
+"""Interleaved timing, and the peak memory of a fresh process."""
+
+import functools
+import statistics
+import subprocess
+import sys
+import time
+
+from e2e import harness
+
+# The exports that are timed against the stock one.
+VARIANTS = {"Default": {}, "Portable": {"target": "portable"}, "Exact": {"exact": True}}
+
+
+def interleaved(runs, rounds):
+    """The seconds of each run in each round. The order rotates, so that drift favours none."""
+    names = list(runs)
+    times = {name: [] for name in names}
+    for round_number in range(-1, rounds):
+        start = round_number % len(names)
+        for name in names[start:] + names[:start]:
+            before = time.perf_counter()
+            runs[name]()
+            if round_number >= 0:  # The first round warms up.
+                times[name].append(time.perf_counter() - before)
+    return times
+
+
+def quartiles(times, name):
+    """Of the ratios to stock within each round."""
+    ratios = [ours / stock for ours, stock in zip(times[name], times["Stock"], strict=True)]
+    return statistics.quantiles(ratios, n=4)
+
+
+def ratio(times, name):
+    low, median, high = quartiles(times, name)
+    return f"{median:.2f} ({low:.2f}-{high:.2f})"
+
+
+def milliseconds(times, name):
+    return f"{statistics.median(times[name]) * 1000:.3g}"
+
+
+def runner(program, args, provider="CPUExecutionProvider"):
+    session = harness.open_session(program.model_proto.SerializeToString(), provider, "on")
+    return functools.partial(harness.run_session, session, args)
+
+
+def peak_megabytes(code, *arguments):
+    """Run Python code in a process of its own. Gives its peak resident memory and its output."""
+    # VmHWM, since getrusage would count what the parent held when it forked.
+    report = "\nprint(next(l for l in open('/proc/self/status') if 'VmHWM' in l).split()[1])"
+    command = [sys.executable, "-c", code + report, *map(str, arguments)]
+    *output, peak = subprocess.run(
+        command, check=True, stdout=subprocess.PIPE, text=True
+    ).stdout.splitlines()
+    return int(peak) / 1024, output
