@@ -64,7 +64,7 @@ from torch.utils._pytree import tree_map
 
 
 def sound(value):
-    return -(value * -2) / 2 if value.is_floating_point() else value
+    return value / -2 * -2 if value.is_floating_point() else value
 
 
 class Model(torch.nn.Module):

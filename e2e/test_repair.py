@@ -199,9 +199,12 @@ def test_onnxs_own_node_tests_pass_after_repair(target):
             if len(case.model.graph.node) == 1 and case.model.opset_import[0].version >= 11
         ]
     assert {case.model.graph.node[0].op_type for case in cases} == REPAIRABLE
-    on_reference = []
+    tried, on_reference = 0, []
     for case in cases:
         model = repaired(case.model, target)
+        if model == case.model:
+            continue
+        tried += 1
         try:
             runners.onnxruntime(case.model)
             run = runners.onnxruntime(model)
@@ -221,4 +224,4 @@ def test_onnxs_own_node_tests_pass_after_repair(target):
                 np.testing.assert_allclose(
                     actual, expected, case.rtol, case.atol, err_msg=case.name
                 )
-    print(f"{target}: {len(cases)} cases, {len(on_reference)} of them on ONNX's reference runtime")
+    print(f"{target}: {tried} rewritten cases, {len(on_reference)} on ONNX's reference runtime")

@@ -136,7 +136,7 @@ def _describe(output: str, mismatch: Mismatch) -> str:
     if mismatch.kind in ("dtype", "shape"):
         return f"output {output!r} has {mismatch.kind} {mismatch.actual}, not {mismatch.expected}"
     return (
-        f"output {output!r} differs in {mismatch.count} places: at {list(mismatch.index)} "
+        f"output {output!r} differs in {mismatch.count} of its elements: at {list(mismatch.index)} "
         f"it is {mismatch.actual:.8g}, not {mismatch.expected:.8g}"
     )
 

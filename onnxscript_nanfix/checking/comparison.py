@@ -18,7 +18,7 @@ _DEFAULT_RTOL = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-11}
 class Mismatch:
     """The most telling element at which two tensors differ."""
 
-    # "dtype", "shape", "special" (a NaN or an infinity is out of place) or "value".
+    # "dtype", "shape", "special" (a NaN or an infinity is out of place) "value" or "zero".
     kind: str
     expected: Any
     actual: Any
@@ -99,6 +99,17 @@ def compare(actual: np.ndarray, expected: np.ndarray, allowed: Any) -> Mismatch 
     index = tuple(map(int, np.unravel_index(worst, wrong.shape)))
     kind = "special" if special.any() else "value"
     return Mismatch(kind, expected[index].item(), actual[index].item(), index, int(wrong.sum()))
+
+
+def zero_of_other_sign(actual: np.ndarray, expected: np.ndarray) -> Mismatch | None:
+    """No fault by itself, but it is one where a later operator tells the two zeros apart."""
+    wrong = np.asarray(
+        (actual == 0) & (expected == 0) & (np.signbit(actual) != np.signbit(expected))
+    )
+    if not wrong.any():
+        return None
+    index = tuple(map(int, np.argwhere(wrong)[0]))
+    return Mismatch("zero", expected[index].item(), actual[index].item(), index, int(wrong.sum()))
 
 
 def compare_all(

@@ -32,9 +32,10 @@ _GLUE = ("aten.where.", "aten.scalar_tensor.", "prims.")
 class _Trial:
     """Exports of a few operators alone, compared with eager on the inputs that they had."""
 
-    def __init__(self, nodes: Sequence[Node], run: Run, subject: Subject) -> None:
-        self._nodes, self._run, self._subject = nodes, run, subject
-        self.snippet = Snippet(nodes, run.values)
+    def __init__(self, nodes: Sequence[Node], suspect: Suspect, subject: Subject) -> None:
+        self._nodes, self._run, self._subject = nodes, suspect.run, subject
+        self._zeros_matter = suspect.mismatch.kind == "zero"
+        self.snippet = Snippet(nodes, suspect.run.values)
 
     def export(self, export: Callable[..., Any] = torch.onnx.export, **options: Any) -> Any:
         model, args = self.snippet.model(), tuple(self.snippet.args)
@@ -50,7 +51,8 @@ class _Trial:
                 )
         else:
             results = Session(program.model, self._subject.provider, optimize=True).run(feeds)
-        return own_error(self._nodes, np.asarray(results[0]), self._run) is None
+        error = own_error(self._nodes, np.asarray(results[0]), self._run)
+        return error is None or (error.kind == "zero" and not self._zeros_matter)
 
     def works(self, make: Callable[[], Any], **how: bool) -> bool:
         """Like `is_right`, but an export that fails, or fails to run, is just wrong."""
@@ -106,7 +108,7 @@ def _culprit(suspect: Suspect, subject: Subject) -> Node:
         if deleted := _deleted(suspect):
             return deleted
         for node in list(filter(is_tensor, operators))[-_MOST_TRIED_ALONE:]:
-            trial = _Trial([node], suspect.run, subject)
+            trial = _Trial([node], suspect, subject)
             if not trial.works(lambda: trial.translated):  # noqa: B023
                 return node
     return operators[-1]
@@ -152,7 +154,7 @@ def diagnose(
         culprit = _culprit(suspect, subject)
     source = innermost_source(culprit, run_eager)
     with contextlib.suppress(NotPlain), warnings.catch_warnings(action="ignore"):
-        trial = _Trial(suspect.nodes, suspect.run, subject)
+        trial = _Trial(suspect.nodes, suspect, subject)
         stage = stage or _stage(trial, suspect)
         fix = _fix(trial, culprit, suspect.nodes)
         if suspect.stage != "runtime optimizer":
@@ -162,6 +164,7 @@ def diagnose(
             where=f"{culprit.target} at {source}",
             opset=subject.opset,
             provider=subject.provider,
+            zeros_matter=suspect.mismatch.kind == "zero",
             rtol=16 * float(np.finfo(dtype).eps) if dtype.kind == "f" else 0,
         )
 

@@ -28,6 +28,7 @@ from onnxscript_nanfix.checking.subject import Subject, Unplaceable
 # Rounding in one operator, in units of the dtype's epsilon.
 _POINTWISE_ROUNDING = 16
 _SUM_ROUNDING = {"float16": 16, "float32": 512, "float64": 512}
+_GRAVITY = ("dtype", "shape", "special", "value", "zero")
 # How far past the effect of jitter an error must be to be more than rounding.
 _JITTER_MARGIN = 16
 # Runtimes approximate these to an absolute error, which matters only where a model magnifies it.
@@ -70,7 +71,8 @@ def own_error(
         units = _SUM_ROUNDING[expected.dtype.name]
         size = np.maximum(size, size[size < float(info.max) / 4].max(initial=0))
     relative = min(units * float(info.eps), max(rtol or np.inf, float(info.eps)))
-    return compare(actual, expected, np.maximum(relative * size, comparison.resolution(expected)))
+    allowed = np.maximum(relative * size, comparison.resolution(expected))
+    return compare(actual, expected, allowed) or comparison.zero_of_other_sign(actual, expected)
 
 
 class Locator:
@@ -104,15 +106,21 @@ class Locator:
         def is_right(outputs: list[np.ndarray]) -> bool:
             return self.is_rounding(call, outputs, expected)
 
-        if is_right(actual):
+        # What the saturating functions lose has been found harmless above.
+        lenient = dataclasses.replace(self._tolerance, least_scale=1.0)
+        if is_right(actual) or not comparison.compare_all(actual, expected, lenient):
             return None
+        if not is_right(run.outputs):
+            raise Unplaceable("the program that was exported already differs from this model")
         if is_right(self._subject.unoptimized_session.run(self._subject.feeds(call))):
             return self._fused_wrongly(call, run, is_right, actual, expected)
-        if self._tolerance.is_default:
-            return None
-        raise Unplaceable(
-            "no operator errs by more than rounding, which the tolerance doesn't allow"
+        # Between float16 operators, ONNX Runtime keeps what eager rounds away or overflows on.
+        halves = (
+            value.dtype == torch.float16 for value in run.values.values() if torch.is_tensor(value)
         )
+        if self._tolerance.is_default and any(halves):
+            return None
+        raise Unplaceable("no single operator errs by more than rounding")
 
     def is_rounding(self, call: Call, actual: list[np.ndarray], expected: list[np.ndarray]) -> bool:
         """Whether eager's own outputs move about as far when its values are jittered."""
@@ -172,7 +180,7 @@ class Locator:
                 if node.op == "call_function" and (mismatch := own_error(nodes, actual, run)):
                     suspects.append(Suspect(nodes, actual, mismatch, run, "decomposition"))
                     # What follows a small error may yet hold an error of its own.
-                    if mismatch.kind != "value":
+                    if mismatch.kind not in ("value", "zero"):
                         tainted.add(node)
         return suspects
 
@@ -183,6 +191,8 @@ class Locator:
             groups[suspect.key].append(suspect)
         known = not self._convicted.isdisjoint(groups)
         new = [group for key, group in groups.items() if key not in self._convicted]
+        # The gravest of a group speaks for it.
+        new = [sorted(group, key=lambda s: _GRAVITY.index(s.mismatch.kind)) for group in new]
         guilty = [group[0] for group in new if self._spoils_outputs(group, call)]
         self._convicted.update(suspect.key for suspect in guilty)
         return known, guilty

@@ -51,6 +51,9 @@ session = onnxruntime.InferenceSession(
 feeds = {{each.name: arg.numpy() for each, arg in zip(session.get_inputs(), args)}}
 (actual,) = session.run(None, feeds)
 expected = model(*args).numpy()
+if {zeros_matter}:  # The sign of a zero is what differs, and its reciprocal shows it.
+    with np.errstate(divide="ignore"):
+        actual, expected = 1 / actual, 1 / expected
 print("eager:", repr(expected))
 print("onnx: ", repr(actual))
 same = (actual.dtype, actual.shape) == (expected.dtype, expected.shape) and np.allclose(
@@ -118,7 +121,11 @@ class Snippet:
         if node.target is operator.getitem:
             return f"{args[0]}[{args[1]}]"
         args += [f"{key}={self._argument(each)}" for key, each in node.kwargs.items()]
-        return f"{_function(node.target)}({', '.join(args)})"
+        function = _function(node.target)
+        if any(map(_upstream.is_promotion, node.all_input_nodes)):
+            # Promotion may have changed the overload, so torch picks it anew.
+            function = function.rpartition(".")[0]
+        return f"{function}({', '.join(args)})"
 
     def _argument(self, argument: Any) -> str:
         if isinstance(argument, list | tuple):
@@ -154,7 +161,9 @@ class Snippet:
                 x.expand(shape)[index].reshape(1).clone() if x.dim() else x for x in self.args
             ]
 
-    def script(self, *, where: str, opset: int, provider: str, rtol: float) -> str:
+    def script(
+        self, *, where: str, opset: int, provider: str, rtol: float, zeros_matter: bool
+    ) -> str:
         args = "".join(f"    {_tensor(x)},\n" for x in self.args)
         return _SCRIPT.format(
             where=where,
@@ -163,4 +172,5 @@ class Snippet:
             opset=opset,
             provider=provider,
             rtol=rtol,
+            zeros_matter=zeros_matter,
         )

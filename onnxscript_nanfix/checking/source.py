@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 import traceback
 from collections.abc import Callable, Sequence
@@ -45,7 +46,7 @@ class _Calls(torch.overrides.TorchFunctionMode):
         if getattr(func, "__name__", None) == self._function:
             frames = [
                 (f.f_code.co_filename, line, f.f_code.co_name)
-                for f, line in traceback.walk_stack(None)
+                for f, line in traceback.walk_stack(inspect.currentframe())
             ]
             forwards = _users([frame[:2] for frame in frames if frame[2] == "forward"])
             if forwards[:1] == [self._below]:

@@ -98,4 +98,7 @@ def log_to_base(x: Tensor, base: int) -> Tensor:
 @rounds_once
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     shifted = x - op.ReduceMax(x, ints(axis))
-    return shifted - op.Log(op.ReduceSum(op.Exp(shifted), ints(axis)))
+    # The maximum's own 1 stays out of the sum, so that a log probability near 0 keeps its digits.
+    is_top = cast(op.Equal(shifted, 0), x.dtype)
+    others = op.ReduceSum(op.Exp(shifted) - is_top, ints(axis))
+    return shifted - log1p(others + (op.ReduceSum(is_top, ints(axis)) - 1))
