@@ -38,6 +38,11 @@ CALLS = {
         *("x.clamp_min(0)", "x.clamp_max(0)", "x.clamp_min(y)", "x.clamp_max(y)", "F.hardtanh(x)"),
         *("aten.clamp_min.default(x, 0.5)", "aten.clamp_max.default(x, 0.5)", "x.clamp(max=0.5)"),
     ],
+    "portable": [
+        *("x.relu()", "F.relu6(x)", "x.maximum(y)", "x.minimum(y)", "x.isnan()", "x.exp()"),
+        *("prims.exp(x)", "(x * 1.0).logsumexp(-1)", "aten._softmax(x, -1, False)"),
+        *("x.topk(2).values", "x.histc(4, -9.1, 9.2)"),
+    ],
     "extrema": [
         *("x.amax(-1)", "x.amin(-1, True)", "x.max()", "x.min()", "x.max(-1)", "x.min(-1, True)"),
         *("x.aminmax(dim=-1)", "x.argmax(-1)", "x.argmin()", "prims.amax(x, [1])"),

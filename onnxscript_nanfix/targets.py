@@ -48,7 +48,7 @@ def _faults(
     return tuple(Fault(op_type, symptom, dtypes, costly) for op_type in op_types.split())
 
 
-# The CPU provider.
+# The CPU provider of version 1.32. Earlier ones also misplace a NaN in TopK.
 _ONNXRUNTIME = (
     *_faults("ArgMax ArgMin GlobalMaxPool MaxPool ReduceMax ReduceMin ScatterElements", "nan"),
     *_faults("LogSoftmax", "nan", _DOUBLE),
@@ -75,9 +75,9 @@ _ONNXRUNTIME = (
 _OTHERS = (
     *_faults("Clip Elu Exp HardSigmoid Max Min Mul Relu Sign ThresholdedRelu", "nan"),
     *_faults("LogSoftmax ReduceLogSumExp Softmax TopK", "nan"),
-    *_faults("ArgMax ArgMin ReduceMax ReduceMin", "inf"),
+    *_faults("ArgMax ArgMin IsInf ReduceMax ReduceMin", "inf"),
     # Not in every version of every runtime.
-    *_faults("IsInf IsNaN", "missing"),
+    *_faults("IsNaN", "missing"),
 )
 
 TARGETS = {

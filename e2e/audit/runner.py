@@ -35,7 +35,8 @@ class Runner:
     def __init__(self, folder, provider):
         self.folder, self.provider = Path(folder), provider
         method = [Path(module.__file__) for module in (judge, samples, harness, contract)]
-        package = sorted(Path(onnxscript_nanfix.__file__).parent.rglob("*.py"))
+        sources = Path(onnxscript_nanfix.__file__).parent.rglob("*.py")
+        package = sorted(path for path in sources if path.parent.name not in ("checking", "cli"))
         # A result is reused only while everything that produced it is unchanged.
         self._keys = {"stock": self._key(method), "export": self._key(method + package)}
 

@@ -87,12 +87,6 @@ def windows(x):
     return np.lib.stride_tricks.sliding_window_view(x, 3, -1)[..., ::2, :]
 
 
-def top_two(x):
-    # Ascending with NaN last and ties by falling index, then reversed.
-    indices = 16 - np.argsort(x[..., ::-1], kind="stable")[..., :-3:-1]
-    return np.take_along_axis(x, indices, -1), indices
-
-
 _POOL = {"kernel_shape": [3], "strides": [2]}
 _ALPHA = float(np.float32(0.3))
 
@@ -121,7 +115,6 @@ NODES = {
     ),
     "Softmax": Node("Softmax", lambda x: np.exp(log_softmax(x)), {"axis": 2}),
     "LogSoftmax": Node("LogSoftmax", log_softmax, {"axis": 2}),
-    "TopK": Node("TopK", top_two, constants=([2],)),
     "Clip, a NaN bound": Node("Clip", lambda x: np.minimum(x, 0.5), constants=(NAN, 0.5)),
     "ReduceMax, all axes": Node("ReduceMax", lambda x: x.max(), {"keepdims": 0}),
     "ReduceMin, an outer axis": Node("ReduceMin", lambda x: x.min(1), {"keepdims": 0}, ([1],)),

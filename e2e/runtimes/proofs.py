@@ -25,6 +25,7 @@ _PROOFS = {
         [1],
         [2],
     ),
+    "TopK nan": ("k = Constant<value_ints = [1]>()  y, i = TopK(x, k)", [1, NAN, 2], [NAN]),
     "PRelu missing": ("y = PRelu(x, x)", [-2], [4]),
     "Cos digits": ("y = Cos(x)", [3.5 * np.pi] * 8, [np.cos(3.5 * np.pi)] * 8),
     "Sin digits": ("y = Sin(x)", [3 * np.pi] * 8, [np.sin(3 * np.pi)] * 8),

@@ -28,6 +28,11 @@ class _Checker:
         self._findings: dict[Any, Finding] = {}
         self._notes: dict[str, list[str]] = collections.defaultdict(list)
         self._compared = 0
+        if subject.load_error:
+            effect = (
+                f"With its graph optimizer on, {subject.load_error} It was checked with it off."
+            )
+            self._add_unplaced(subject.example, effect)
 
     def compare(self, call: Call) -> None:
         feeds = self._subject.feeds(call)
@@ -126,10 +131,14 @@ class _Checker:
         )
 
 
-def _rank(finding: Finding) -> tuple[bool, bool]:
-    """Faults on finite inputs come first, and among those the ones that are more than a value."""
+def _rank(finding: Finding) -> tuple[bool, ...]:
+    """Placed faults first, then those on finite inputs, then those that are more than a value."""
     needs_special_input = any(not x.isfinite().all() for x in finding.inputs.values())
-    return needs_special_input, getattr(finding._mismatch, "kind", None) == "value"
+    return (
+        finding.op is None,
+        needs_special_input,
+        getattr(finding._mismatch, "kind", None) == "value",
+    )
 
 
 def _describe(output: str, mismatch: Mismatch) -> str:

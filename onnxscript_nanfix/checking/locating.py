@@ -135,25 +135,30 @@ class Locator:
         program = self._subject.captured if isinstance(program, Unplaceable) else program
         if isinstance(program, Unplaceable):
             return False
-        jittered = [Run(program, call, jitter(seed)).outputs for seed in range(2)]
+        plain, *jittered = (
+            Run(program, call, *how).outputs for how in ([], [jitter(0)], [jitter(1)])
+        )
         return all(
-            self._within_jitter(actual[i], expected[i], [outputs[i] for outputs in jittered])
+            self._within_jitter(actual[i], expected[i], plain[i], [each[i] for each in jittered])
             for i in wrong
         )
 
     def _within_jitter(
-        self, actual: np.ndarray, expected: np.ndarray, jittered: list[np.ndarray]
+        self,
+        actual: np.ndarray,
+        expected: np.ndarray,
+        plain: np.ndarray,
+        jittered: list[np.ndarray],
     ) -> bool:
-        jittered = [each for each in jittered if each.shape == expected.shape]
-        unstable = np.zeros(expected.shape, bool)
+        if any(each.shape != expected.shape for each in (plain, *jittered)):
+            return False
         allowed: Any = 0
         if expected.dtype.kind == "f":
             with np.errstate(all="ignore"):
-                moves = np.abs(np.array(jittered, np.float64) - expected)
+                moves = np.abs(np.array(jittered, np.float64) - plain)
             farthest = moves[np.isfinite(moves)].max(initial=0)
             allowed = self._tolerance.allowed(expected) + _JITTER_MARGIN * farthest
-        for each in jittered:
-            unstable |= comparison.wrong_elements(each, expected, allowed)
+        unstable = np.any([comparison.wrong_elements(each, plain, allowed) for each in jittered], 0)
         return not (comparison.wrong_elements(actual, expected, allowed) & ~unstable).any()
 
     def _suspects(self, own: Mapping[Node, np.ndarray], run: Run) -> list[Suspect]:

@@ -87,7 +87,7 @@ def jitter(seed: int) -> Callable[[Node, Any], Any]:
         if not (is_computed and torch.is_tensor(value) and value.is_floating_point()):
             return value
         steps = torch.randint(-2, 3, value.shape, generator=generator).to(value)
-        moved = value + value * (steps * torch.finfo(value.dtype).eps)
+        moved = value * (1 + steps * torch.finfo(value.dtype).eps)
         return torch.where(moved.isfinite(), moved, value)
 
     return alter

@@ -58,7 +58,12 @@ class Subject:
                 f"not {type(onnx_model).__name__}."
             )
         self.inputs = self._match_inputs()
-        self.session = Session(self.model, provider, optimize=True)
+        # Set if the model loads only with the runtime's graph optimizer off.
+        self.load_error = None
+        try:
+            self.session = Session(self.model, provider, optimize=True)
+        except ValueError as error:
+            self.session, self.load_error = self.unoptimized_session, str(error)
 
     @property
     def opset(self) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxscript_nanfix.formulas.basics import INF, NAN, cast, ints, rounds_once
+from onnxscript_nanfix.formulas.basics import INF, NAN, cast, ints, rounds_once, widened
 from onnxscript_nanfix.formulas.tracing import INT64, Tensor, op, replaces, tracer
 
 
@@ -36,7 +36,8 @@ def _reduce(op_type: str, x: Tensor, axes: Any = None, **attributes: int) -> Ten
 def _locate(op_type: str, x: Tensor, axis: int = 0, keepdims: int = 1, **ties: int) -> Tensor:
     if not (tracer().shows("TopK", "nan", x) or any(ties.values())):
         # TopK ranks a NaN first, and of equal elements the earliest.
-        index = op.TopK(x if op_type == "ArgMax" else -x, ints(1), axis=axis)[1]
+        keys = widened(x)
+        index = op.TopK(keys if op_type == "ArgMax" else -keys, ints(1), axis=axis)[1]
         return index if keepdims else op.Squeeze(index, ints(axis))
     nans = op.IsNaN(x)
     if tracer().shows(op_type, "inf", x):

@@ -13,6 +13,11 @@ from onnxscript_nanfix import _upstream
 from onnxscript_nanfix.formulas.basics import cast, ints, rounds_once
 from onnxscript_nanfix.formulas.tracing import BOOL, FLOAT, HALVES, INT64, Tensor, op
 
+_COMPARABLE = {
+    BOOL: ir.DataType.INT32,
+    ir.DataType.INT16: ir.DataType.INT32,
+    ir.DataType.BFLOAT16: FLOAT,
+}
 _PROMOTION_CAST = "prims.convert_element_type.default"
 
 
@@ -118,7 +123,7 @@ def in_rank_of(x: Tensor, result: Tensor) -> Tensor:
 
 def comparable(x: Tensor) -> Tensor:
     """x in a dtype that reductions and sorts take at every opset."""
-    return _cast_operand(x, ir.DataType.INT32) if x.dtype in (BOOL, ir.DataType.INT16) else x
+    return _cast_operand(x, _COMPARABLE.get(x.dtype, x.dtype))
 
 
 def elementwise(formula: Callable[..., Tensor], *operands: Any, **attributes: Any) -> Tensor:

@@ -27,7 +27,7 @@ OLDEST_OPSET = 11
 _BFLOAT16_OPSET = 16
 REPAIRABLE = frozenset(
     "ArgMax ArgMin Clip Elu Exp GlobalMaxPool HardSigmoid IsInf IsNaN LogSoftmax Max MaxPool Min "
-    "ReduceLogSumExp ReduceMax ReduceMin Relu Sign Softmax ThresholdedRelu TopK".split()
+    "ReduceLogSumExp ReduceMax ReduceMin Relu Sign Softmax ThresholdedRelu".split()
 )
 _OUTPUT_HAS_ANOTHER_DTYPE = ("ArgMax", "ArgMin", "IsInf", "IsNaN")
 

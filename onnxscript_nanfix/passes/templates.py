@@ -77,8 +77,8 @@ def _call(op_type: str, inputs: list[Any], attributes: dict[str, Any], opset: in
 
 
 def operand_count(node: onnx.NodeProto) -> int:
-    """How many of a node's inputs have its dtype. The others are axes or a count."""
-    return 1 if node.op_type.startswith(("Reduce", "TopK")) else len(node.input)
+    """How many of a node's inputs have its dtype. The others are axes."""
+    return 1 if node.op_type.startswith("Reduce") else len(node.input)
 
 
 def trace(node: onnx.NodeProto, dtype: ir.DataType, opset: int, target: Target) -> Template:
