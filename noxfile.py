@@ -1,47 +1,168 @@
-"""Checks and measurements. `nox` alone runs lint, tests and e2e; `nox -l` lists the rest."""
+"""Checks and measurements. `nox` alone runs lint, tests, e2e and harm; `nox -l` lists the rest."""
 
+import functools
 import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "tests", "e2e"]
+nox.options.sessions = ["lint", "tests", "e2e", "harm"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
+# nox hands the whole environment on, and with it the HF_HUB_* settings.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+PINNED = ("-c", "constraints.txt")
+DEFAULT_MARKS = "not (models or slow or runtimes)"
+COMPAT = {
+    "oldest": ("torch==2.11.0", "onnxscript==0.7.2", "onnxruntime==1.32.0"),
+    "newest": ("--upgrade", "torch", "onnxscript", "onnxruntime"),
+}
 
-def install(session, *packages):
-    """Install the project and further packages, in their tested versions."""
-    session.install("-c", "constraints.txt", "-e", ".[cpu,test]", *packages)
+
+def python(session):
+    # With --no-venv, the environment is nox's own.
+    return sys.executable if session.venv_backend == "none" else "python"
+
+
+def module(session, *arguments, **options):
+    session.run(python(session), "-m", *arguments, **options)
+
+
+def pip_install(session, *arguments):
+    session.run_install(python(session), "-m", "pip", "install", *arguments, silent=True)
+
+
+def install(session, *packages, runtime="cpu", pins=PINNED):
+    pip_install(session, *pins, "-e", f".[{runtime},test]", *packages)
+
+
+def pytest(session, *arguments, **options):
+    module(session, "pytest", "-q", "-n", "auto", *arguments, *session.posargs, **options)
 
 
 @nox.session
 def lint(session):
     """Run ruff on all code and mypy on the package."""
     install(session, "ruff", "mypy")
-    session.run("ruff", "check", ".")
-    session.run("ruff", "format", "--check", ".")
-    session.run("mypy")
+    module(session, "ruff", "check", ".")
+    module(session, "ruff", "format", "--check", ".")
+    module(session, "mypy")
 
 
 @nox.session
 def tests(session):
-    """Run the unit tests."""
+    """Run the unit tests and the docs' examples."""
     install(session)
-    session.run("pytest", "-q", "-n", "auto", "tests", *session.posargs)
+    pytest(session, "tests")
 
 
 @nox.session
 def e2e(session):
-    """Export, run on ONNX Runtime, and compare with eager."""
+    """Export, run on ONNX Runtime's CPU provider, and compare with eager."""
     install(session)
-    session.run("pytest", "-q", "-n", "auto", "e2e", *session.posargs)
+    pytest(session, "e2e")
+
+
+@nox.session
+def harm(session):
+    """Audit the operators that the table overrides."""
+    install(session)
+    module(session, "e2e.audit", "--overridden", *session.posargs)
+
+
+@nox.session
+def audit(session):
+    """Audit every OpInfo operator, stock beside fixed, and write docs/conformance.md."""
+    install(session)
+    module(session, "e2e.audit", *session.posargs)
+
+
+@nox.session
+def accuracy(session):
+    """Measure the elementwise fixes against mpmath, and write docs/accuracy.md."""
+    install(session, "matplotlib")
+    module(session, "e2e.accuracy")
+
+
+@nox.session
+def slow(session):
+    """Run check() on every known failure, and ONNX's own node tests after repair."""
+    install(session)
+    pytest(session, "-m", "slow", "e2e")
 
 
 @nox.session
 def models(session):
-    """Compare pretrained models with eager. Downloads them from Hugging Face."""
+    """Export, check and repair pretrained models. Downloads them from Hugging Face."""
     install(session, "transformers")
-    hub = {name: value for name, value in os.environ.items() if name.startswith("HF_")}
-    session.run("pytest", "-q", "-s", "-m", "models", "e2e", *session.posargs, env=hub)
+    pytest(session, "-rP", "-m", "models", "e2e")
+
+
+@nox.session
+def runtimes(session):
+    """Run the portable target on OpenVINO and TVM, and write docs/runtimes.md."""
+    install(session, "apache-tvm", "apache-tvm-ffi")
+    # Without its dependencies, one of which is its telemetry.
+    pip_install(session, *PINNED, "--no-deps", "openvino")
+    pytest(session, "-m", "runtimes", "e2e")
+    module(session, "e2e.runtimes")
+
+
+@nox.session(name="e2e-cuda")
+def e2e_cuda(session):
+    """Run the e2e suite on ONNX Runtime's CUDA provider. Needs a GPU."""
+    install(session, runtime="gpu")
+    provider = ("--provider", "CUDAExecutionProvider")
+    module(session, "pytest", "-q", *provider, "e2e/test_provider.py")
+    # The faults of upstream that the tests show are those of the CPU provider.
+    marks = f"{DEFAULT_MARKS} and not upstream"
+    module(session, "pytest", "-q", *provider, "-m", marks, "e2e", *session.posargs)
+
+
+@nox.session
+def bench(session):
+    """Measure speed and memory, and write docs/performance.md. Name some parts, or run all."""
+    install(session, "transformers")
+    for part in session.posargs or ("operators", "models", "checking", "repairing"):
+        module(session, f"benchmarks.{part}")
+
+
+@nox.session
+@nox.parametrize("versions", list(COMPAT), ids=list(COMPAT))
+def compat(session, versions):
+    """Run the e2e suite on the oldest and the newest supported versions. Downloads gigabytes."""
+    install(session, *COMPAT[versions], pins=())
+    session.run("python", "-c", "from e2e.audit.runner import versions; print(versions())")
+    pytest(session, "-m", f"{DEFAULT_MARKS} and not upstream", "e2e")
+    session.log("A failure below is no fault: it names a fix that upstream has made needless.")
+    pytest(session, "--tb=no", "-m", "upstream", "e2e", success_codes=[0, 1])
+
+
+@nox.session(reuse_venv=False)
+@nox.parametrize("source", ["wheel", "git"], ids=["wheel", "git"])
+def package(session, source):
+    """Install the wheel, or from a git URL, into a clean environment and use it from outside."""
+    checkout, folder = Path.cwd(), Path(session.create_tmp()).resolve()
+    requirement = f"onnxscript-nanfix[cpu] @ git+{checkout.as_uri()}"
+    if source == "wheel":
+        session.install("build")
+        # The wheel is built from the sdist, which proves both.
+        module(session, "build", "--outdir", folder, silent=True)
+        requirement = f"{next(folder.glob('*.whl'))}[cpu]"
+    session.install(*PINNED, requirement)
+
+    with tempfile.TemporaryDirectory() as outside, session.chdir(outside):
+        for example in (checkout / "examples").glob("*.py"):
+            shutil.copy(example, outside)
+        session.run("python", "side_by_side.py")
+        command = functools.partial(session.run, "onnxscript-nanfix", silent=True)
+        command("list")
+        command("export", "embedder.py:make", "-o", "fixed.onnx")
+        command("check", "embedder.py:make", "--onnx", "fixed.onnx")
+        command("check", "embedder.py:make", "--stock", success_codes=[1])
+        command("repair", "fixed.onnx", "-o", "portable.onnx", "--target", "portable")

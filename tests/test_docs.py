@@ -1,0 +1,62 @@
+"""The docs' examples run, and their generated parts are current."""
+
+import re
+import runpy
+import shlex
+import shutil
+
+import pytest
+
+from e2e import operator_page
+from e2e.pages import DOCS
+from onnxscript_nanfix.cli import main
+from onnxscript_nanfix.ops import _declaration
+
+ROOT = DOCS.parent
+README = (ROOT / "README.md").read_text("utf-8")
+BLOCK = re.compile(r"```(python|console)\n(.*?)```", re.DOTALL)
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(DOCS.glob("*.md")))
+    if BLOCK.search(page.read_text("utf-8"))
+]
+
+
+def without_digits(text):
+    return re.sub(r"[-\d.]+", "0", text).strip()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples(page, tmp_path, monkeypatch, capsys):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    # The example of a new fix declares one, over an overload that a real fix might own.
+    if page.name == "contributing.md":
+        monkeypatch.setattr(_declaration, "DECLARED", {})
+    scope = {}
+    for kind, code in BLOCK.findall(page.read_text("utf-8")):
+        if kind == "python":
+            exec(code, scope)
+            continue
+        for command, shown in re.findall(
+            r"^\$ onnxscript-nanfix (.*)\n((?:(?!\$ ).*\n)*)", code, re.MULTILINE
+        ):
+            capsys.readouterr()
+            assert main(shlex.split(command)) == ("differs" in shown), command
+            printed = capsys.readouterr().out.replace(f"{tmp_path}/", "")
+            assert not shown or without_digits(printed) == without_digits(shown)
+
+
+def test_the_readme_shows_what_the_example_prints(capsys):
+    runpy.run_path(str(ROOT / "examples/side_by_side.py"), run_name="__main__")
+    assert capsys.readouterr().out in README
+
+
+def test_ci_runs_the_readmes_command():
+    assert (ROOT / ".ci/run").read_text().splitlines()[-1] in README
+
+
+def test_the_table_of_fixes_is_current():
+    assert operator_page.text() in (DOCS / "operators.md").read_text("utf-8"), (
+        "python -m e2e.operator_page"
+    )
