@@ -147,9 +147,24 @@ def test_keyword_and_nested_inputs_and_masks():
     args = ({"ids": torch.tensor([[1, 2, 3], [4, 0, 2]]), "table": noise(5, 4)},)
     kwargs = {"scale": 2.0, "attention_mask": torch.ones(2, 3, dtype=torch.int64)}
     program = torch.onnx.export(Attend().eval(), args, kwargs=kwargs, verbose=False)
-    (finding,) = nanfix.check(Attend(), args, kwargs=kwargs, onnx_model=program).findings
+    reordered = dict(reversed(kwargs.items()))
+    options = {"kwargs": reordered, "onnx_model": program, "inputs": [{"batch": args[0], **kwargs}]}
+    (finding,) = nanfix.check(Attend(), args, **options).findings
     assert finding.fix == "attention"
     nanfix.assert_matches(Attend(), args, kwargs=kwargs)
+
+
+def test_a_dict_as_the_last_argument():
+    model = Function(lambda batch: batch["a"].amax(1))
+    assert [each.fix for each in nanfix.check(model, ({"a": X},), only=[]).findings] == ["amax"]
+
+
+def test_a_fault_inside_a_branch_is_placed_at_it():
+    def function(x):
+        return torch.cond(x[0, 0] > 0, lambda x: x.amax(1), lambda x: x.amin(1), (x,))
+
+    (finding,) = check_stock(function, X).findings
+    assert finding.op == "cond"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
@@ -227,7 +242,7 @@ def test_leaves_everything_as_it_was():
     [
         ({"inputs": [noise(5, 4)]}, r"inputs\[0\]: 'input' has shape \[5, 4\]"),
         ({"inputs": [X.double()]}, "has dtype torch.float64"),
-        ({"inputs": [{"y": X}]}, "keywords"),
+        ({"inputs": [(X, X)]}, "has 2 values, not 1"),
         ({"provider": "TPU"}, "'TPU' is not available"),
         ({"rtol": -1}, "0 or more"),
         ({"onnx_model": onnx.ModelProto()}, "can't load"),

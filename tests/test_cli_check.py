@@ -35,6 +35,11 @@ X = np.arange(6, dtype="float32").reshape(2, 3)
 EXAMPLE = Call("the example", (torch.zeros(2, 3),), {})
 
 
+class Identity(torch.nn.Module):
+    def forward(self, x):
+        return x
+
+
 @pytest.fixture
 def factory(tmp_path):
     (tmp_path / "my módel.py").write_text(MODEL)
@@ -95,10 +100,10 @@ WRITERS = {
 def test_input_files(tmp_path, name):
     path = tmp_path / name
     WRITERS[name](path)
-    assert input_files.read(path, EXAMPLE, ["x"]).args[0].tolist() == X.tolist()
+    assert input_files.read(path, EXAMPLE, Identity()).args[0].tolist() == X.tolist()
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(ValueError, match="can't be read"):
-        input_files.read(path, EXAMPLE, ["x"])
+        input_files.read(path, EXAMPLE, Identity())
 
 
 class Touch:
@@ -119,7 +124,7 @@ def test_no_pickle_runs(tmp_path, ending):
     }
     writers[ending]()
     with pytest.raises(ValueError, match="can't be read"):
-        input_files.read(path, EXAMPLE, ["x"])
+        input_files.read(path, EXAMPLE, Identity())
     assert not payload.path.exists()
 
 

@@ -34,10 +34,13 @@ class _Checker:
             )
             self._add_unplaced(subject.example, effect)
 
+    def _eager(self, call: Call) -> list[np.ndarray]:
+        return eager.run(self._model, call, len(self._subject.model.graph.outputs))
+
     def compare(self, call: Call) -> None:
         feeds = self._subject.feeds(call)
         try:
-            expected = eager.run(self._model, call)
+            expected = self._eager(call)
         except Exception as error:
             self._notes[f"Skipped, since eager rejects it ({first_line(error)})"].append(call.label)
             return
@@ -73,7 +76,7 @@ class _Checker:
             self._notes["Eager gives NaN too, so it is the model's own NaN"].append(call.label)
 
     def _random_outputs(self, call: Call, expected: list[np.ndarray]) -> list[int]:
-        return list(compare_all(eager.run(self._model, call), expected, self._tolerance))
+        return list(compare_all(self._eager(call), expected, self._tolerance))
 
     def _explain(
         self,
@@ -100,7 +103,7 @@ class _Checker:
             finding = diagnosis.diagnose(
                 suspect,
                 self._subject,
-                lambda: eager.run(self._model, call),
+                lambda: self._eager(call),
                 effect=effect,
                 **self._shown(call),
             )
@@ -182,8 +185,10 @@ def check(
         seed: Chooses where special values are planted.
         **export_options: For `export()`, such as `dynamic_shapes`, `opset_version` or `exact`.
     """
-    example = Call.of("the example", args, kwargs)
-    further = [Call.of(f"inputs[{position}]", each) for position, each in enumerate(inputs)]
+    if not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
+        raise TypeError(f"The model must be a Module or an ExportedProgram, not {type(model)}.")
+    example = Call.of("the example", model, args, kwargs)
+    further = [Call.of(f"inputs[{position}]", model, each) for position, each in enumerate(inputs)]
     tolerance = Tolerance(rtol, atol)
     return run_check(model, example, further, onnx_model, provider, tolerance, seed, export_options)
 
@@ -200,21 +205,17 @@ def run_check(
     progress: Callable[[str], None] = lambda _: None,
 ) -> Report:
     """`check()`, with labelled inputs and a report of its progress."""
-    module: torch.nn.Module
+    module = model
     if isinstance(model, torch.export.ExportedProgram):
         module = model.module()
         if not example.leaves and model.example_inputs is not None:
             example = Call(example.label, tuple(model.example_inputs[0]), model.example_inputs[1])
-    elif isinstance(model, torch.nn.Module):
-        module = model
-    else:
-        raise TypeError(f"The model must be a Module or an ExportedProgram, not {type(model)}.")
     if onnx_model is not None and (unused := set(export_options) - {"dynamic_shapes"}):
         raise TypeError(f"{', '.join(sorted(unused))} can't be given with onnx_model.")
     if any(limit is not None and not limit >= 0 for limit in (tolerance.rtol, tolerance.atol)):
         raise ValueError("rtol and atol must be 0 or more.")
     runtime.require_provider(provider)
-    further = [call.like(example, example.names(model)) for call in further]
+    further = [call.like(example, model) for call in further]
 
     notes = []
     with eager.preserving_random_state(), eager.preserving(module):

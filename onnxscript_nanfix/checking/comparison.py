@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnxscript_nanfix import _upstream
-
 _DEFAULT_RTOL = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-11}
 
 
@@ -63,12 +61,6 @@ def to_array(value: Any) -> np.ndarray:
         raise TypeError("bfloat16 can't be checked: ONNX Runtime's Python API has no such arrays.")
     tensor = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
     return tensor.numpy(force=True)
-
-
-def to_arrays(result: Any) -> list[np.ndarray]:
-    """The tensors in a nested result. The exporter leaves None and plain constants out, too."""
-    leaves = _upstream.pytree().tree_leaves(result)
-    return [to_array(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor | int | float)]
 
 
 def wrong_elements(actual: np.ndarray, expected: np.ndarray, allowed: Any) -> np.ndarray:

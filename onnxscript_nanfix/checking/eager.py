@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from onnxscript_nanfix import _upstream
-from onnxscript_nanfix.checking.comparison import to_arrays
+from onnxscript_nanfix.checking.comparison import to_array
 from onnxscript_nanfix.checking.inputs import Call
 
 
@@ -63,7 +63,12 @@ def _without_fast_path() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(before)
 
 
-def run(model: torch.nn.Module, call: Call) -> list[np.ndarray]:
+def run(model: torch.nn.Module, call: Call, count: int) -> list[np.ndarray]:
+    """The outputs, of which the export has `count`: it keeps a number only if that is a size."""
     call = call.copy()
     with preserving(model), _without_fast_path():
-        return [array.copy() for array in to_arrays(model(*call.args, **call.kwargs))]
+        leaves = _upstream.pytree().tree_leaves(model(*call.args, **call.kwargs))
+        outputs = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor | int | float)]
+        if len(outputs) != count:
+            outputs = list(filter(torch.is_tensor, outputs))
+        return [to_array(each).copy() for each in outputs]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 import math
@@ -12,6 +13,11 @@ from typing import Any
 import torch
 
 from onnxscript_nanfix import _upstream
+
+
+def _signature(model: Any) -> inspect.Signature:
+    is_program = isinstance(model, torch.export.ExportedProgram)
+    return inspect.signature((model.module() if is_program else model).forward)
 
 
 def leaf_names(arguments: Mapping[str, Any]) -> list[str]:
@@ -30,11 +36,13 @@ class Call:
     kwargs: dict[str, Any]
 
     @classmethod
-    def of(cls, label: str, args: Any, kwargs: Mapping[str, Any] | None = None) -> Call:
-        """Read arguments as `torch.onnx.export` does: a dict in last place holds the keywords."""
+    def of(cls, label: str, model: Any, args: Any, kwargs: Mapping[str, Any] | None = None) -> Call:
+        """As in `torch.onnx.export`, a last dict holds keywords, but only if the model has them."""
         args = tuple(args) if isinstance(args, tuple | list) else (args,)
         if not kwargs and args and isinstance(args[-1], dict):
-            args, kwargs = args[:-1], args[-1]
+            with contextlib.suppress(TypeError):
+                _signature(model).bind(*args[:-1], **args[-1])
+                args, kwargs = args[:-1], args[-1]
         return cls(label, args, dict(kwargs or {}))
 
     @property
@@ -46,7 +54,7 @@ class Call:
         if isinstance(model, torch.export.ExportedProgram):
             specs = model.graph_signature.input_specs
             return [spec.arg.name for spec in specs if spec.kind.name == "USER_INPUT"]
-        bound = inspect.signature(model.forward).bind_partial(*self.args).arguments
+        bound = _signature(model).bind_partial(*self.args).arguments
         return leaf_names(bound) + leaf_names(self.kwargs)
 
     def dynamic_shapes(self, model: torch.nn.Module, axes: Mapping[int, Iterable[int]]) -> Any:
@@ -74,14 +82,18 @@ class Call:
         tensors = {i: x.detach().clone() for i, x in enumerate(self.leaves) if torch.is_tensor(x)}
         return self.with_leaves(self.label, tensors)
 
-    def like(self, example: Call, names: list[str]) -> Call:
-        """This call with its keywords in the example's order. Raises if it fits no export of it."""
-        if set(self.kwargs) != set(example.kwargs):
+    def like(self, example: Call, model: Any) -> Call:
+        """This call, arranged like the example. Raises if it is of another kind."""
+        signature, names = _signature(model), example.names(model)
+        positional = list(signature.bind_partial(*example.args).arguments)[len(self.args) :]
+        moved = [self.kwargs[name] for name in positional if name in self.kwargs]
+        keywords = set(self.kwargs) - set(positional)
+        if keywords != set(example.kwargs):
             raise ValueError(
-                f"{self.label} has the keywords {sorted(self.kwargs)}, "
+                f"{self.label} has the keywords {sorted(keywords)}, "
                 f"but the example has {sorted(example.kwargs)}."
             )
-        call = Call(self.label, self.args, {key: self.kwargs[key] for key in example.kwargs})
+        call = Call(self.label, (*self.args, *moved), {k: self.kwargs[k] for k in example.kwargs})
         if len(call.leaves) != len(names):
             raise ValueError(f"{self.label} has {len(call.leaves)} values, not {len(names)}.")
         for name, given, wanted in zip(names, call.leaves, example.leaves, strict=True):

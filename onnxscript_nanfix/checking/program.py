@@ -6,12 +6,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch.fx import Node
 
 from onnxscript_nanfix import _upstream
-from onnxscript_nanfix.checking.comparison import to_arrays
+from onnxscript_nanfix.checking.comparison import to_array
 from onnxscript_nanfix.checking.inputs import Call
 
 
@@ -37,7 +36,9 @@ def is_elementwise(node: Node) -> bool:
 def user_outputs(program: torch.export.ExportedProgram) -> list[Any]:
     returned: Any = program.graph.output_node().args[0]
     specs = zip(program.graph_signature.output_specs, returned, strict=True)
-    return [node for spec, node in specs if spec.kind.name == "USER_OUTPUT" and node is not None]
+    return [
+        node for spec, node in specs if spec.kind.name == "USER_OUTPUT" and isinstance(node, Node)
+    ]
 
 
 class Run(torch.fx.Interpreter):
@@ -58,16 +59,17 @@ class Run(torch.fx.Interpreter):
         # A program that is not yet functional may write to its inputs and to its own values.
         self._mutates = any(_upstream.mutates(node.target) for node in program.graph.nodes)
         state = {**program.state_dict, **program.constants}
-        given = iter(call.leaves)
+        # The program takes its keywords in the order that it was exported with.
+        order = list((program.example_inputs or ((), {}))[1])
+        keywords = {key: call.kwargs[key] for key in order if key in call.kwargs} | call.kwargs
+        given = iter(Call(call.label, call.args, keywords).leaves)
         inputs = [
             next(given) if spec.kind.name == "USER_INPUT" else state[str(spec.target)]
             for spec in program.graph_signature.input_specs
         ]
         with torch.no_grad():
             self.run(*map(self._private, inputs), enable_io_processing=False)
-        self.outputs: list[np.ndarray] = to_arrays(
-            [self.values.get(node, node) for node in user_outputs(program)]
-        )
+        self.outputs = [to_array(self.values[node]) for node in user_outputs(program)]
 
     def _private(self, value: Any) -> Any:
         return value.clone() if self._mutates and torch.is_tensor(value) else value

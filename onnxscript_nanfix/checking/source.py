@@ -43,7 +43,8 @@ class _Calls(torch.overrides.TorchFunctionMode):
         self.lines: list[str] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", None) == self._function:
+        # A branch compiles its bodies, and the compiler can't follow a look at the stack.
+        if not torch.compiler.is_compiling() and getattr(func, "__name__", None) == self._function:
             frames = [
                 (f.f_code.co_filename, line, f.f_code.co_name)
                 for f, line in traceback.walk_stack(inspect.currentframe())

@@ -37,7 +37,7 @@ def _progress() -> Iterator[Callable[[str], None]]:
 
 def _check(arguments: argparse.Namespace, progress: Callable[[str], None]) -> Report:
     model, example = models.load(arguments.model)
-    further = [input_files.read(path, example, example.names(model)) for path in arguments.inputs]
+    further = [input_files.read(path, example, model) for path in arguments.inputs]
     options = models.export_options(arguments, model, example)
     onnx_model = arguments.onnx
     if arguments.stock:

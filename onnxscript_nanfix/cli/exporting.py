@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
         for path in arguments.inputs:
             if isinstance(model, torch.export.ExportedProgram):
                 raise ValueError("--inputs can't change a program that is exported already.")
-            example = input_files.read(path, example, example.names(model))
+            example = input_files.read(path, example, model)
         if isinstance(model, torch.nn.Module):
             model.eval()
         export = torch.onnx.export if arguments.stock else exporter.export

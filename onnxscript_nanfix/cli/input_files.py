@@ -57,7 +57,7 @@ _READERS = {
 }
 
 
-def read(path: Path, example: Call, names: list[str]) -> Call:
+def read(path: Path, example: Call, model: Any) -> Call:
     """The example, with its tensors replaced by those in a file: by name, or else in order."""
     _loading.require_file(path)
     if path.suffix.lower() not in _READERS:
@@ -67,6 +67,7 @@ def read(path: Path, example: Call, names: list[str]) -> Call:
     except Exception as error:
         raise ValueError(f"{path} can't be read: {first_line(error)}") from error
 
+    names = example.names(model)
     wanted = {names[i]: i for i, leaf in enumerate(example.leaves) if torch.is_tensor(leaf)}
     if isinstance(contents, Mapping):
         leaves = zip(
@@ -87,4 +88,4 @@ def read(path: Path, example: Call, names: list[str]) -> Call:
             )
         given = dict(zip(wanted, tensors, strict=True))
     call = example.with_leaves(str(path), {wanted[name]: given[name] for name in wanted})
-    return call.like(example, names)
+    return call.like(example, model)

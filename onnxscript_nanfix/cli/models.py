@@ -86,7 +86,7 @@ def load(name: str) -> tuple[Any, Call]:
     models = torch.nn.Module | torch.export.ExportedProgram
     if not (isinstance(made, tuple | list) and len(made) in (2, 3) and isinstance(made[0], models)):
         raise ValueError(f"{name} must return (model, args) or (model, args, kwargs).")
-    return made[0], Call.of("the example", *made[1:])
+    return made[0], Call.of("the example", *made)
 
 
 def export_options(arguments: argparse.Namespace, model: Any, example: Call) -> dict[str, Any]:
