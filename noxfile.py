@@ -42,7 +42,19 @@ def install(session, *packages, runtime="cpu", pins=PINNED):
 
 
 def pytest(session, *arguments, **options):
-    module(session, "pytest", "-q", "-n", "auto", *arguments, *session.posargs, **options)
+    # pytest's log capture would switch on torch's structured tracing, which is slow.
+    module(
+        session,
+        "pytest",
+        "-q",
+        "-n",
+        "auto",
+        "-p",
+        "no:logging",
+        *arguments,
+        *session.posargs,
+        **options,
+    )
 
 
 @nox.session

@@ -161,7 +161,11 @@ CALLS = {
             for name in ("embedding_bag", "_embedding_bag_forward_only")
         ),
         *("torch.unique(x // 1, return_inverse=True, return_counts=True)", "aten._unique(x)[0]"),
-        *("(x // 4).nonzero()", "x.logit(0.1)", "aten._softmax_backward_data(x, y, -1, x.dtype)"),
+        *(
+            "(x // 4).nonzero()",
+            "x.logit(0.1)",
+            "aten._softmax_backward_data(x, y.softmax(-1), -1, x.dtype)",
+        ),
         *("torch.linspace(0.1, 7, 5, dtype=x.dtype)", "torch.linspace(x.max(), y.min(), 3)"),
         *("torch.linspace(x.max(), 1, 1)", "torch.linspace(1, x.max(), 4)"),
         *(

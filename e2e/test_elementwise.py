@@ -79,3 +79,18 @@ def test_mixed_dtypes(export):
     x = torch.tensor([NAN, 0, 0.5, INF, 2])
     inputs = (torch.tensor([0, -2, 1, 3, 0]), x, x.double().flip(0))
     export(expressions(sources, "i x d"), *inputs).check(ulp=4)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_exact_keeps_the_sign_of_zero(export, dtype):
+    sources = [f"x.{name}()" for name in ("log1p", "expm1", "sin", "tan", "atan", "sinh", "erfinv")]
+    sources += [
+        "F.elu(x)",
+        "x + 0.0",
+        "x // 2",
+        "x.div(2, rounding_mode='trunc')",
+        "x.clamp(max=1)",
+    ]
+    sources += ["torch.where(x < 1, x, 1.0)", "x.masked_fill(x < 1, -0.0)", "x.copysign(-x)"]
+    x = torch.tensor([-0.0, 0.0, -0.5, 0.5], dtype=dtype)
+    export(expressions(sources), x, fixes={"exact": True}).check(ulp=4, signed_zeros=True)

@@ -31,6 +31,7 @@ GROUPS = {
     "pools": (
         [
             "F.max_pool2d(x, 2, 1, 1)",
+            "F.max_pool2d(x.relu(), 3, 2, 1)",
             "F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True)",
             "F.adaptive_max_pool2d(x, (2, 3), return_indices=True)",
             "F.avg_pool2d(x, 2, 1, 1, divisor_override=4)",

@@ -28,14 +28,17 @@ def keeping_zero_sign(result: Tensor, x: Tensor) -> Tensor:
 
 @replaces("Where")
 def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    chosen = op.Where(condition, a, b)
+    inverse = op.Where(condition, op.Reciprocal(widened(a)), op.Reciprocal(widened(b)))
+    is_negative_zero = op.And(op.Equal(chosen, 0), inverse < 0)
     # Only the false branch keeps -0.0. Not(...) in place of Xor would be optimized into a swap.
-    needs_no_care = op.Xor(op.And(condition, op.Equal(a, 0)), True)
-    return op.Where(needs_no_care, op.Where(condition, a, b), a)
+    return op.Where(op.Xor(is_negative_zero, True), chosen, -0.0)
 
 
 def truncate(x: Tensor) -> Tensor:
     # One of the two terms is zero.
-    return keeping_zero_sign(op.Floor(op.Clip(x, 0, INF)) + op.Ceil(op.Clip(x, -INF, 0)), x)
+    whole = op.Floor(op.Clip(x, 0, INF)) + op.Ceil(op.Clip(x, -INF, 0))
+    return with_sign_of(op.Abs(whole), x) if tracer().exact else whole
 
 
 def fmod(a: Tensor, b: Tensor) -> Tensor:

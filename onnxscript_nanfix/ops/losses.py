@@ -36,7 +36,8 @@ def aten_cross_entropy_loss(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    if not (label_smoothing or is_float(target) or self.dtype == DOUBLE or rank(self) == 1):
+    fits_node = self.dtype != DOUBLE and rank(self) > 1 and 0 not in self.shape
+    if fits_node and not (label_smoothing or is_float(target)):
         return stock("aten::cross_entropy_loss")(self, target, weight, reduction, ignore_index)
 
     axis = min(1, rank(self) - 1)

@@ -132,6 +132,8 @@ def _reduce(
 ) -> Tensor:
     x = as_dtype(self, dtype if dtype not in (None, -1) or is_float(self) else INT64)
     if axes := reduced_axes(x, dim):
+        if isinstance(dim, Sequence) and dim and 0 not in x.shape:
+            axes = list(dim)  # As they were given: the fusions of RMS norm look for -1.
         terms = x if is_float(x) else cast(x, INT64)
         x = cast(operator(terms, ints(*axes), keepdims=keepdim), x.dtype)
     return in_model_dtype(x, self)
