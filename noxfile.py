@@ -160,7 +160,9 @@ def compat(session, versions):
 def package(session, source):
     """Install the wheel, or from a git URL, into a clean environment and use it from outside."""
     checkout, folder = Path.cwd(), Path(session.create_tmp()).resolve()
-    requirement = f"onnxscript-nanfix[cpu] @ git+{checkout.as_uri()}"
+    # Older versions of pip want a host in the URL.
+    url = checkout.as_uri().replace("file://", "git+file://localhost", 1)
+    requirement = f"onnxscript-nanfix[cpu] @ {url}"
     if source == "wheel":
         session.install("build")
         # The wheel is built from the sdist, which proves both.
