@@ -107,6 +107,11 @@ def as_dtype(x: Tensor, dtype: int | None) -> Tensor:
     return x if dtype is None or dtype == -1 else _cast_operand(x, ir.DataType(dtype))
 
 
+def as_accumulator(x: Tensor, dtype: int | None) -> Tensor:
+    """`as_dtype` for a sum or a product, which by default takes integers as int64."""
+    return as_dtype(x, INT64 if dtype in (None, -1) and not is_float(x) else dtype)
+
+
 def at_least_1d(x: Tensor) -> Tensor:
     """A 0-d tensor as a vector, whose one axis is the dim 0 or -1 that torch accepts for it."""
     if rank(x):

@@ -9,7 +9,7 @@ from onnxscript_nanfix.formulas.basics import NAN, arange, cast, ints, size_of
 from onnxscript_nanfix.formulas.tracing import INT64, Tensor, constant, op
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 from onnxscript_nanfix.ops._operands import (
-    as_dtype,
+    as_accumulator,
     comparable,
     in_model_dtype,
     is_float,
@@ -27,7 +27,7 @@ CUMULATIVE = declare(
 
 @translates(CUMULATIVE, "cumprod")
 def aten_cumprod(self: Tensor, dim: int, dtype: int | None = None) -> Tensor:
-    x = as_dtype(self, dtype if dtype not in (None, -1) or is_float(self) else INT64)
+    x = as_accumulator(self, dtype)
     if rank(x) == 0:
         return in_model_dtype(x, self)
     if not is_float(x):

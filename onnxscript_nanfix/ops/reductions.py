@@ -22,6 +22,7 @@ from onnxscript_nanfix.formulas.tracing import DOUBLE, INT64, Tensor, op
 from onnxscript_nanfix.ops._binding import stock
 from onnxscript_nanfix.ops._declaration import Witness, declare, retraces, translates
 from onnxscript_nanfix.ops._operands import (
+    as_accumulator,
     as_dtype,
     at_least_1d,
     in_model_dtype,
@@ -130,7 +131,7 @@ def _reduce(
     keepdim: bool = False,
     dtype: int | None = None,
 ) -> Tensor:
-    x = as_dtype(self, dtype if dtype not in (None, -1) or is_float(self) else INT64)
+    x = as_accumulator(self, dtype)
     if axes := reduced_axes(x, dim):
         if isinstance(dim, Sequence) and dim and 0 not in x.shape:
             axes = list(dim)  # As they were given: the fusions of RMS norm look for -1.
