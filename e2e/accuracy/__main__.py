@@ -11,7 +11,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
 from e2e import harness, pages
 from e2e.accuracy.functions import FUNCTIONS
-from e2e.accuracy.measure import errors
+from e2e.accuracy.measure import SAMPLES, errors
 
 DTYPES = ("float16", "float32", "float64")
 PLOTTED = ("log1p", "expm1", "logsigmoid", "erfc")
@@ -43,7 +43,7 @@ def plot(results):
     figure, axes = plt.subplots(1, len(PLOTTED), figsize=(11, 3), sharey=True, layout="constrained")
     for name, panel in zip(PLOTTED, axes, strict=True):
         x, stock, fixed = results[name]["float32"]
-        shown = (np.abs(x) > 1e-9) & (np.abs(x) < 100)
+        shown = (np.abs(x) > 1e-9) & (np.abs(x) < 100) & (np.arange(len(x)) < SAMPLES)
         for error, label in ((stock, "stock"), (fixed, "fixed")):
             panel.plot(x[shown], np.clip(error[shown], 0.1, 1e8), ".", markersize=2, label=label)
         panel.set(title=name, xlabel="x", yscale="log")

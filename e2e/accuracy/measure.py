@@ -9,14 +9,16 @@ from e2e import contract, harness
 from e2e.accuracy.functions import FUNCTIONS, mp
 
 SAMPLES = 6000
+# An error at the top of its range turns up about once in 100,000 arguments.
+DENSE_SAMPLES = 600_000
 
 
-def _arguments(dtype, seed):
+def _arguments(dtype, seed, samples):
     random = np.random.default_rng(seed)
     if dtype == "float16":
         everything = np.arange(2**16, dtype=np.uint16).view(np.float16)
         return random.permutation(everything) if seed else everything
-    info, count = np.finfo(dtype), SAMPLES // 6
+    info, count = np.finfo(dtype), samples // 6
     magnitudes = [
         np.exp2(random.uniform(np.log2(info.smallest_subnormal), np.log2(info.max) - 1e-3, count)),
         np.exp2(random.uniform(-30, 10, count)),
@@ -46,24 +48,30 @@ def _true_value(function, *point):
     return np.longdouble(head) + (float(value - head) if np.isfinite(head) else 0)
 
 
-@functools.cache
+def _eager(name, points, dtype):
+    args = (torch.from_numpy(each.astype(dtype)) for each in points)
+    return contract.arrays(as_callable(name)(*args))[0]
+
+
+@functools.lru_cache(1)
 def _reference(name, dtype, quick):
     function = FUNCTIONS[name]
-    points = [_arguments(dtype, seed) for seed in range(function.arity)]
-    (eager,) = contract.arrays(as_callable(name)(*map(torch.from_numpy, points)))
-    if quick and dtype == "float16":
-        (wide,) = contract.arrays(
-            as_callable(name)(*(torch.from_numpy(p).double() for p in points))
-        )
-        return points, eager, wide
-    true = eager.astype(np.longdouble)
+    points = [_arguments(dtype, seed, SAMPLES) for seed in range(function.arity)]
     # At a zero, an infinity or a NaN, the answer is a convention, and eager's is the one.
     regular = np.all([np.isfinite(each) & (each != 0) for each in points], axis=0)
-    for index in np.flatnonzero(regular):
-        value = _true_value(function, *(each[index] for each in points))
-        if not np.isnan(value):
-            true[index] = value
-    return points, eager, true
+    if dtype == "float32":
+        points = [
+            np.concatenate([each, _arguments(dtype, 2 + seed, DENSE_SAMPLES)])
+            for seed, each in enumerate(points)
+        ]
+    true = _eager(name, points, "float64")
+    if dtype == "float64" or not quick:
+        true = true.astype(np.longdouble)
+        for index in np.flatnonzero(regular):
+            value = _true_value(function, *(each[index] for each in points))
+            if not np.isnan(value):
+                true[index] = value
+    return points, _eager(name, points, dtype), true
 
 
 def as_callable(name):
@@ -74,7 +82,8 @@ def as_callable(name):
 def errors(name, dtype, provider, *, quick, **options):
     """The arguments, and at each the larger error with the runtime's optimizer off and on.
 
-    `quick` takes eager's float64 result for the true value of float16, where mpmath needs minutes.
+    The true value is mpmath's. Eager's float64 result stands in for the dense float32 samples, and
+    with `quick` for all of float16 and float32.
     """
     function = FUNCTIONS[name]
     points, eager, true = _reference(name, dtype, quick)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from onnxscript_nanfix.formulas.basics import INF, rounds_once
-from onnxscript_nanfix.formulas.logarithms import expm1
+from onnxscript_nanfix.formulas.logarithms import expm1, left_expm1
 from onnxscript_nanfix.formulas.tracing import Tensor, op, replaces
 
 
@@ -16,7 +16,9 @@ def elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -
         return value if factor == 1 else value * factor
 
     # One of the two terms is zero.
-    left = expm1(times(op.Clip(x, -INF, 0), input_scale))
+    is_scaled = (alpha * scale, input_scale) != (1, 1)
+    minus_one = left_expm1 if is_scaled and input_scale > 0 else expm1
+    left = minus_one(times(op.Clip(x, -INF, 0), input_scale))
     return times(op.Clip(x, 0, INF), scale) + times(left, alpha * scale)
 
 

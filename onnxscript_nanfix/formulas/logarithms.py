@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from onnxscript_nanfix.formulas.basics import INF, cast, ints, rounds_once
@@ -10,14 +11,20 @@ from onnxscript_nanfix.formulas.signs import keeping_zero_sign
 from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, Tensor, op, replaces
 
 # By dtype: the values of exp(x) between which exp(x) - 1 would magnify the error of Exp beyond the
-# budget, and expm1(x) / x there.
-_EXPM1 = {
-    dtype: (ends, tolerance, Fit(lambda x: mp.expm1(x) / x, *map(math.log, ends), around=0))
-    for dtype, ends, tolerance in (
-        (FLOAT, (0.875, 1.25), 2.0**-25),
-        (DOUBLE, (0.5, 2), FULL_PRECISION),
-    )
-}
+# budget.
+_EXPM1_ENDS = {FLOAT: (0.875, 1.25), DOUBLE: (0.5, 2)}
+_TOLERANCE = {FLOAT: 2.0**-25, DOUBLE: FULL_PRECISION}
+
+
+@functools.cache
+def _expm1_over_x(low: float, high: float) -> Fit:
+    return Fit(lambda x: mp.expm1(x) / x, low, high, around=0)
+
+
+@functools.cache
+def _atanh_remainder(limit: float) -> Fit:
+    """R(z) in 2 atanh(s) = 2s + s z R(z), for z = s^2 and |s| up to the limit."""
+    return Fit(lambda z: 2 * (mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 1) / z, 0, limit**2, around=0)
 
 
 @replaces("Exp")
@@ -39,19 +46,51 @@ def log1p_of_fraction(x: Tensor) -> Tensor:
     return op.Log(rounded) - (rounded - 1 - x)
 
 
-def expm1(x: Tensor) -> Tensor:
-    """exp(x) - 1: a polynomial near 0, plus by how much exp(x) goes beyond that interval.
+def _log1p_series(x: Tensor, limit: float) -> Tensor:
+    """`log1p` in float32 within 1 ULP, where 1 + x is within a factor of 1 + limit from 1.
+
+    log(1 + x) = 2 atanh(s) for s = x / (2 + x), and 2s = x - sx, so all that is rounded is small
+    beside x. The arrangement is that of fdlibm's e_log.c.
+    """
+    s, largest = x / (x + 2), limit / (limit + 2)
+    square = s * s
+    # The remainder is at most z / 3 of the result.
+    remainder = _atanh_remainder(largest)(square, _TOLERANCE[FLOAT] * 3 / largest**2)
+    return x - s * (x - square * remainder)
+
+
+def refined_log(log: Tensor, excess: Tensor) -> Tensor:
+    """Improve log(1 + excess) for use in a product: near 1, float32 Log errs by 3.5 ULP."""
+    if log.dtype != FLOAT:
+        return log
+    beyond = log - op.Clip(log, -math.log(1.5), math.log(1.5))
+    return _log1p_series(op.Clip(excess, -1 / 3, 0.5), 0.5) + beyond
+
+
+def _expm1(x: Tensor, ends: tuple[float, float]) -> Tensor:
+    """A polynomial while exp(x) is between the ends, plus by how much exp(x) goes beyond them.
 
     Added, the two parts need no selection, which is slow.
     """
-    ends, tolerance, fit = _EXPM1[x.dtype]
-    near, power = op.Clip(x, *map(math.log, ends)), op.Exp(x)
+    low, high = map(math.log, ends)
+    near, power = op.Clip(x, low, high), op.Exp(x)
     beyond = power - op.Clip(power, *ends)
-    return keeping_zero_sign(near * fit(near, tolerance) + beyond, x)
+    return near * _expm1_over_x(low, high)(near, _TOLERANCE[x.dtype]) + beyond
+
+
+def expm1(x: Tensor) -> Tensor:
+    return keeping_zero_sign(_expm1(x, _EXPM1_ENDS[x.dtype]), x)
+
+
+def left_expm1(x: Tensor) -> Tensor:
+    """`expm1` with digits to spare for x <= 0."""
+    return keeping_zero_sign(_expm1(x, (0.5, 1)), x)
 
 
 def _softplus_tail(x: Tensor) -> Tensor:
-    return log1p_of_fraction(op.Exp(-op.Abs(x)))
+    power = op.Exp(-op.Abs(x))
+    # The errors of Exp and Log together would be over the budget in float32.
+    return _log1p_series(power, 1) if x.dtype == FLOAT else log1p_of_fraction(power)
 
 
 @replaces("Softplus")

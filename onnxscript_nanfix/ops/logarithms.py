@@ -33,12 +33,16 @@ def _times_log(x: Tensor, y: Tensor, log: Callable[[Tensor], Tensor]) -> Tensor:
 # The special_xlogy overloads decompose into these.
 @translates(XLOGY, "xlogy.Tensor", "xlogy.Scalar_Self", "xlogy.Scalar_Other")
 def aten_xlogy(self: Tensor | Number, other: Tensor | Number) -> Tensor:
-    return elementwise(_times_log, self, other, log=op.Log)
+    return elementwise(
+        _times_log, self, other, log=lambda y: logarithms.refined_log(op.Log(y), y - 1)
+    )
 
 
 @translates(XLOGY, "special_xlog1py", "special_xlog1py.self_scalar", "special_xlog1py.other_scalar")
 def aten_special_xlog1py(self: Tensor | Number, other: Tensor | Number) -> Tensor:
-    return elementwise(_times_log, self, other, log=logarithms.log1p)
+    return elementwise(
+        _times_log, self, other, log=lambda y: logarithms.refined_log(logarithms.log1p(y), y)
+    )
 
 
 LOG1P = declare(
