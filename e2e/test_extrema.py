@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from e2e.contract import FLOATS, INF, NAN
-from e2e.harness import expressions, noise
+from e2e.harness import expressions, noise, specials
 
 REDUCTIONS = [
     *(f"x.{name}({dim})" for name in ("amax", "amin", "max", "min") for dim in ("", 0, 1, -1)),
@@ -43,3 +43,14 @@ def test_both_infinities_make_no_nan(reductions):
 def test_integers(export, dtype):
     sources = [source for source in REDUCTIONS if dtype != torch.bool or "arg" not in source]
     export(expressions(sources), (noise(2, 3, 4) * 3).long().to(dtype)).check()
+
+
+@pytest.mark.parametrize("channels", [3, 32])  # ONNX Runtime changes the layout for the second.
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_max_pool_tells_the_lowest_value_from_minus_infinity(export, dtype, channels):
+    pools = ["F.max_pool2d(x, 3, 2, 1)", "F.max_pool2d(x, 2)", "F.max_pool2d(x, 7)"]
+    exported = export(expressions(pools), noise(1, channels, 7, 7, dtype=dtype))
+    for value in specials(dtype):
+        x = torch.full_like(exported.args[0], -INF)
+        x[:, 0], x[:, 1, 3, 4] = value, value
+        exported.check(x)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from onnxscript_nanfix.formulas.basics import INF, arange, ints, size_of, sliced
+import onnx_ir as ir
+
+from onnxscript_nanfix.formulas.basics import INF, arange, cast, ints, size_of, sliced
 from onnxscript_nanfix.formulas.tracing import Tensor, op, tracer
 
 
@@ -10,6 +12,11 @@ def causal_mask(query: Tensor, key: Tensor) -> Tensor:
     """True where a query may see a key, aligned at the top left."""
     rows = op.Unsqueeze(arange(size_of(query, -2)), ints(1))
     return rows >= arange(size_of(key, -2))
+
+
+def additive_mask(mask: Tensor, dtype: ir.DataType) -> Tensor:
+    """0 where a boolean mask is true and -inf elsewhere, in a fraction of the time of `Where`."""
+    return 1 - op.Reciprocal(cast(mask, dtype))
 
 
 def repeat_heads(x: Tensor, query: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from onnxscript_nanfix.formulas.fitting import Fit, in_float64, mp
+from onnxscript_nanfix.formulas.fitting import FULL_PRECISION, Fit, in_float64, mp
 from onnxscript_nanfix.formulas.logarithms import log1p
 from onnxscript_nanfix.formulas.tracing import Tensor, op, replaces
 
@@ -43,8 +43,11 @@ def _erfcx_of_size(size: Tensor, tolerance: float) -> Tensor:
     return _ERFCX((near - _PIVOT) / (near + _PIVOT), tolerance) / (size + 0.5)
 
 
-def _exp_of_square(x: Tensor, factor: float) -> Tensor:
+def _exp_of_square(x: Tensor, factor: float, tolerance: float) -> Tensor:
     """exp(factor * x^2) for a power of two, without the rounding of x^2, which exp magnifies."""
+    if tolerance > FULL_PRECISION:
+        # x was a float32, whose square is exact here.
+        return op.Exp(x * x * factor)
     near = op.Clip(x, -40, 40)
     head = op.Round(near * 2.0**20) / 2.0**20
     # The second exponent is below 1e-4, so three terms give it in full.
@@ -54,11 +57,11 @@ def _exp_of_square(x: Tensor, factor: float) -> Tensor:
 
 def erfcx(x: Tensor, tolerance: float) -> Tensor:
     right = _erfcx_of_size(op.Abs(x), tolerance)
-    return op.Where(x < 0, _exp_of_square(x, 1) * 2 - right, right)
+    return op.Where(x < 0, _exp_of_square(x, 1, tolerance) * 2 - right, right)
 
 
 def erfc(x: Tensor, tolerance: float) -> Tensor:
-    right = _erfcx_of_size(op.Abs(x), tolerance) * _exp_of_square(x, -1)
+    right = _erfcx_of_size(op.Abs(x), tolerance) * _exp_of_square(x, -1, tolerance)
     return op.Where(x < 0, 2 - right, right)
 
 
@@ -77,7 +80,7 @@ def log_ndtr(x: Tensor, tolerance: float) -> Tensor:
     """The log of the standard normal distribution function."""
     scaled_tail = _erfcx_of_size(op.Abs(x) * math.sqrt(0.5), tolerance) * 0.5
     left = op.Log(scaled_tail) - x * 0.5 * x
-    return op.Where(x < 0, left, log1p(-(scaled_tail * _exp_of_square(x, -0.5))))
+    return op.Where(x < 0, left, log1p(-(scaled_tail * _exp_of_square(x, -0.5, tolerance))))
 
 
 def _erfinv(x: Tensor, complement: Tensor, tolerance: float) -> Tensor:

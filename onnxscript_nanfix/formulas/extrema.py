@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxscript_nanfix.formulas.basics import INF, NAN, cast, ints, rounds_once, widened
-from onnxscript_nanfix.formulas.tracing import INT64, Tensor, op, replaces, tracer
+from onnxscript_nanfix.formulas.tracing import BOOL, FLOAT, INT64, Tensor, op, replaces, tracer
 
 
 def _mask(condition: Tensor) -> Tensor:
@@ -17,6 +17,10 @@ def _mask(condition: Tensor) -> Tensor:
 
 
 def _any(condition: Tensor, axes: Any, **attributes: int) -> Tensor:
+    # Bytes are a quarter of the memory to read, and the kernel for booleans is much slower.
+    # TensorRT, which is among the targets without IsNaN, computes nothing in uint8.
+    if tracer().opset >= 12 and not tracer().target.symptoms("IsNaN", FLOAT):
+        return cast(op.ReduceMax(cast(condition, ir.DataType.UINT8), axes, **attributes), BOOL)
     return op.ReduceMax(_mask(condition), axes, **attributes) > 0
 
 
@@ -25,12 +29,7 @@ def _reduce(op_type: str, x: Tensor, axes: Any = None, **attributes: int) -> Ten
     if tracer().shows(op_type, "inf", x):
         start = -INF if op_type == "ReduceMax" else INF
         result = op.Where(_any(op.Not(op.Equal(x, start)), axes, **attributes), result, start)
-    if tracer().shows("Clip", "nan", x):
-        return op.Where(_any(op.IsNaN(x), axes, **attributes), NAN, result)
-    # Twice as fast as a mask. Clipped, the elements can't sum to inf - inf.
-    with tracer().bare("ReduceSum"):
-        probe = op.ReduceSum(op.Clip(x, 0, 1), axes, **attributes)
-    return op.Where(op.IsNaN(probe), NAN, result)
+    return op.Where(_any(op.IsNaN(x), axes, **attributes), NAN, result)
 
 
 def _locate(op_type: str, x: Tensor, axis: int = 0, keepdims: int = 1, **ties: int) -> Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,7 +24,7 @@ def _restored(pooled: Tensor, kind: Tensor, can_be_minus_inf: bool) -> Tensor:
 
 
 def _can_average(x: Tensor, attributes: Mapping[str, Any]) -> bool:
-    """Whether AveragePool has the same windows and a kernel, and Min and Clip keep a NaN."""
+    """Whether AveragePool has the same windows and a kernel, and a clip keeps a NaN."""
     plain = not attributes.get("ceil_mode") and set(attributes.get("dilations") or [1]) == {1}
     return plain and x.dtype == FLOAT and not tracer().shows("Clip", "nan", x)
 
@@ -37,9 +36,10 @@ def _restored_by_average(
     windows = {key: attributes.get(key) for key in ("auto_pad", "kernel_shape", "pads", "strides")}
     if not can_be_minus_inf:
         return pooled + op.Clip(op.AveragePool(x, **windows), 0, 0)
-    # -1 for -inf and 0 for every other number, so the average is -1 only if all are -inf.
-    share = op.AveragePool(op.Clip(x + float(FLOAT.max), -1, 0), **windows)
-    return op.Min(pooled, (share + (1 - 0.5 / math.prod(attributes["kernel_shape"]))) * INF)
+    # HardSigmoid is a scale, a shift and a clip in one pass: 0 for -inf, 1 for every other number.
+    share = op.AveragePool(op.HardSigmoid(x, alpha=0.5, beta=float(FLOAT.max)), **windows)
+    # A window that is all -inf was pooled to the lowest finite value, and is divided by 0.
+    return pooled / op.HardSigmoid(share, alpha=2.0**64, beta=0.0)
 
 
 @replaces("MaxPool")

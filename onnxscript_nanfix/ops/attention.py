@@ -109,8 +109,8 @@ def aten_scaled_dot_product_attention(
     scores = op.MatMul(q * cast(scale, q.dtype), swapped(k, rank(key), -2, -1))
 
     if attn_mask is not None:
-        is_boolean = attn_mask.dtype == BOOL
-        scores += select(attn_mask, 0, -INF, q.dtype) if is_boolean else cast(attn_mask, q.dtype)
+        as_bias = attention.additive_mask if attn_mask.dtype == BOOL else cast
+        scores += as_bias(attn_mask, q.dtype)
     if is_causal:
         visible = attention.causal_mask(q, k)
         # Eager's fused kernel never reads a later key. Its plain one adds -inf to the score.
