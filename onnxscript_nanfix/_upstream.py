@@ -6,6 +6,7 @@ Imports stand inside the functions, so that the parts of the package that need n
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import importlib.metadata
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -145,6 +146,25 @@ def default_rewrite_rules(*, without: Sequence[Any]) -> list[Any]:
     dropped = {rule._replacement_pattern for rule in without}
     rules = rewriter._DEFAULT_REWRITE_RULES
     return [rule for rule in rules if rule._replacement_pattern not in dropped]
+
+
+@required()
+def with_quick_refusal(rule: Any) -> Any:
+    """A copy of a rewrite rule that passes over other operators than its own at once.
+
+    Most of the optimizer's time otherwise goes into setting up matches that can't succeed, and for
+    a pattern with two outputs each of them reads the whole graph.
+    """
+    root = rule._target_pattern.output_nodes[0].op_identifier()
+    if root is None:
+        return rule
+
+    def try_rewrite(model: Any, graph: Any, node: ir.Node, **options: Any) -> Any:
+        return rule.try_rewrite(model, graph, node, **options) if node.op_type == root[1] else None
+
+    quick = copy.copy(rule)
+    quick.try_rewrite = try_rewrite
+    return quick
 
 
 @required()

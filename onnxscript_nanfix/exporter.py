@@ -118,7 +118,9 @@ def export(
         model, args, dynamo=True, custom_translation_table=table, optimize=False, **options
     )
     assert program is not None
-    program.release()  # verify=True leaves a session of the graph as it was.
+    if options.get("verify"):
+        # It left a session of the graph as it was. Releasing runs a slow garbage collection.
+        program.release()
     input_names = _upstream.take_back_input_names(program.model)
     _restore_output_dtypes(program)
     if optimize:

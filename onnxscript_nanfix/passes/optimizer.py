@@ -27,7 +27,7 @@ def optimize(model: ir.Model) -> None:
     ]
     simplify = [
         _upstream.fold_constants_pass(),
-        rewriter.RewritePass(rules),
+        rewriter.RewritePass([_upstream.with_quick_refusal(rule) for rule in rules]),
         common.RemoveUnusedNodesPass(),
     ]
     ir.passes.Sequential(
