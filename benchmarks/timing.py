@@ -1,24 +1,27 @@
 """Interleaved timing, and the peak memory of a fresh process."""
 
 import functools
+import random
 import statistics
 import subprocess
 import sys
 import time
 
-from e2e import harness
+from e2e import contract, harness
 
 # The exports that are timed against the stock one.
 VARIANTS = {"Default": {}, "Portable": {"target": "portable"}, "Exact": {"exact": True}}
 
 
 def interleaved(runs, rounds):
-    """The seconds of each run in each round. The order rotates, so that drift favours none."""
-    names = list(runs)
+    """The seconds of each run in each round.
+
+    The order is shuffled, since a run finds the caches as the one before it left them.
+    """
+    names, order = list(runs), random.Random(0)
     times = {name: [] for name in names}
     for round_number in range(-1, rounds):
-        start = round_number % len(names)
-        for name in names[start:] + names[:start]:
+        for name in order.sample(names, len(names)):
             before = time.perf_counter()
             runs[name]()
             if round_number >= 0:  # The first round warms up.
@@ -43,7 +46,10 @@ def milliseconds(times, name):
 
 def runner(program, args, provider="CPUExecutionProvider"):
     session = harness.open_session(program.model_proto.SerializeToString(), provider, "on")
-    return functools.partial(harness.run_session, session, args)
+    names = [each.name for each in session.get_inputs()]
+    return functools.partial(
+        session.run, None, dict(zip(names, contract.arrays(args), strict=True))
+    )
 
 
 def peak_megabytes(code, *arguments):
