@@ -1,16 +1,21 @@
 """Export a function once, then run it on many inputs."""
 
 import functools
+import gc
 import logging
+import typing
 
 import onnxruntime
 import torch
 import torch._export.utils
+from onnxscript import rewriter
 from torch.onnx._internal._lazy_import import onnxscript_apis
 from torch.onnx._internal.exporter import _schemas
 
 import onnxscript_nanfix as nanfix
 from e2e import contract
+from onnxscript_nanfix import _upstream
+from onnxscript_nanfix.ops import _binding
 
 _LEVELS = {
     "off": onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL,
@@ -26,9 +31,24 @@ def speed_up_exports():
         (torch._export.utils, "_materialize_cpp_cia_ops"),
     ):
         setattr(module, name, functools.cache(getattr(module, name)))
-    _schemas.op_signature_from_function = functools.lru_cache(2048)(
-        _schemas.op_signature_from_function
+    signature_of, signatures = _schemas.op_signature_from_function, {}
+
+    def cached_signature(function, *names, **options):
+        # The entries of our table are new closures each time, all of one function.
+        is_entry = getattr(function, "__module__", None) == _binding.__name__
+        key = (function.__code__ if is_entry else function, names, *options.items())
+        if key not in signatures:
+            signatures[key] = signature_of(function, *names, **options)
+        return signatures[key]
+
+    _schemas.op_signature_from_function = cached_signature
+    # For annotations that torch evaluates 11,000 times in an export. This class caches them.
+    torch._ops.Callable = typing.Callable
+    rewriter._DEFAULT_REWRITE_RULES = tuple(
+        map(_upstream.with_quick_refusal, rewriter._DEFAULT_REWRITE_RULES)
     )
+    # A full collection walks all of torch, and by default one comes with every few exports.
+    gc.set_threshold(100_000)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     torch.set_num_threads(1)
 
@@ -50,6 +70,11 @@ def export_program(model, args, door, fixes=None, **options):
         return nanfix.export(model, args, verbose=False, **fixes, **options)
     table = {"stock": lambda: None, "table": lambda: nanfix.translation_table(**fixes)}[door]()
     return torch.onnx.export(model, args, verbose=False, custom_translation_table=table, **options)
+
+
+def dynamic_shapes(args):
+    """Every axis of a `Function`'s arguments as dynamic."""
+    return (tuple(dict.fromkeys(range(arg.dim()), torch.export.Dim.AUTO) for arg in args),)
 
 
 def open_session(model_bytes, provider, optimizer):
@@ -75,8 +100,7 @@ class Exported:
     def __init__(self, function, *args, provider, door="table", dynamic=False, **options):
         self.model, self.args = Function(function), args
         if dynamic:
-            axes = [dict.fromkeys(range(arg.dim()), torch.export.Dim.AUTO) for arg in args]
-            options["dynamic_shapes"] = (tuple(axes),)
+            options["dynamic_shapes"] = dynamic_shapes(args)
         self.program = export_program(self.model, args, door, **options)
         model_bytes = self.program.model_proto.SerializeToString()
         self.sessions = {level: open_session(model_bytes, provider, level) for level in _LEVELS}

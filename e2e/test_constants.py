@@ -5,6 +5,7 @@ import torch
 
 from e2e.contract import FLOATS
 from e2e.harness import expressions
+from e2e.old_torch import exportable
 
 X = [0.0, 1e-9, 0.5, 1.0, -3.0]
 LITERALS = [
@@ -20,7 +21,8 @@ LITERALS = [
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_literals(export, dtype):
-    export(expressions(LITERALS), torch.tensor(X, dtype=dtype)).check(ulp=1)
+    x = torch.tensor(X, dtype=dtype)
+    export(expressions(exportable(LITERALS, (x,))), x).check(ulp=1)
 
 
 def test_alpha_near_one(export):

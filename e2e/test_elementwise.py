@@ -33,7 +33,6 @@ SELECTION = [
     "x.clamp(-inf, inf)",
     "x.clamp(-1.0, nan)",
     "x.clamp(nan, 1.0)",
-    "x.clamp(min=nan)",
     "x.clip(max=3)",
     "x.clamp_min(0.3)",
     "x.clamp_max(0.3)",
@@ -67,6 +66,14 @@ def test_thresholded_relu_selects(export, dtype):
     np.testing.assert_array_equal(exported.run()[0], expected, strict=True)
     assert "Where" in exported.op_types
     assert "Mul" not in exported.op_types
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_a_lone_nan_bound_gives_nan(export, dtype):
+    # Not against eager, which in torch 2.11 ignores the bound in this one form of clamp.
+    exported = export(expressions(["x.clamp(min=nan)", "x.clamp(max=nan)"]), specials(dtype))
+    for level in ("off", "on"):
+        assert np.isnan(exported.run(optimizer=level)).all()
 
 
 def test_mixed_dtypes(export):

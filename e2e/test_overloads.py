@@ -10,6 +10,7 @@ import torch
 import onnxscript_nanfix as nanfix
 from e2e.calls import CALLS
 from e2e.harness import Function, export_program, expressions, noise
+from e2e.old_torch import exportable
 
 SHAPE = (2, 4, 6)
 FORMS = {
@@ -61,11 +62,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 def test_matches_eager(export, family, form):
     dtype, shape, opset = FORMS[form]
     dynamic = form.startswith("dynamic")
-    function = expressions(accepted_calls(family, form), "x y")
+    args = operands(dtype, shape)
+    function = expressions(exportable(accepted_calls(family, form), args, dynamic=dynamic), "x y")
     fixes = EVERY_FIX if form == "exact-portable" else {}
-    exported = export(
-        function, *operands(dtype, shape), dynamic=dynamic, opset_version=opset, fixes=fixes
-    )
+    exported = export(function, *args, dynamic=dynamic, opset_version=opset, fixes=fixes)
     # Accuracy has its own tests. These bounds have room for eager's own error, which in erfcx
     # grows with x^2, and for sums, whose terms here reach about 32.
     close = {"ulp": 64 if family == "special" else 32, "scale": 32 if family == "products" else 1}
@@ -84,7 +84,7 @@ def test_the_calls_reach_every_overload():
     table = nanfix.translation_table(**EVERY_FIX)
     args = operands(torch.float32, SHAPE)
     calls = [call for family in CALLS.values() for call in family if eager_accepts(call, args)]
-    model = Function(expressions(calls, "x y"))
+    model = Function(expressions(exportable(calls, args), "x y"))
     program = export_program(model, args, "table", fixes=EVERY_FIX, optimize=False)
     reached = {node.target for node in program.exported_program.graph.nodes}
     assert not sorted(str(overload) for overload in table if overload not in reached)
@@ -102,5 +102,6 @@ def test_what_onnx_cannot_express_fails_by_name(export):
 def test_bfloat16_gives_a_valid_model(family):
     # ONNX Runtime has almost no kernels to run it with.
     args = operands(torch.bfloat16, SHAPE)
-    model = Function(expressions([c for c in CALLS[family] if eager_accepts(c, args)], "x y"))
+    calls = exportable([call for call in CALLS[family] if eager_accepts(call, args)], args)
+    model = Function(expressions(calls, "x y"))
     onnx.checker.check_model(export_program(model, args, "table").model_proto, full_check=True)
