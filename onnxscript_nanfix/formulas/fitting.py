@@ -10,7 +10,7 @@ import mpmath
 import numpy as np
 
 from onnxscript_nanfix.formulas.basics import cast, polynomial
-from onnxscript_nanfix.formulas.tracing import DOUBLE, Tensor
+from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, Tensor, op, tracer
 
 # A context of our own, so that the user's mpmath precision neither matters nor changes.
 mp: Any = mpmath.MPContext()
@@ -66,4 +66,18 @@ class Fit:
         for term in powers[-2::-1]:
             in_u = np.convolve(in_u, t)
             in_u[0] += term
-        return polynomial(x - self._origin if self._origin else x, list(map(float, in_u)))
+        return self._evaluate(x - self._origin if self._origin else x, list(map(float, in_u)))
+
+    def _evaluate(self, u: Tensor, coefficients: list[float]) -> Tensor:
+        if u.dtype != FLOAT or len(coefficients) < 3:
+            return polynomial(u, coefficients)
+        *lower, shift, scale = coefficients
+        middle = shift + scale * (self._centre - self._origin)
+        if abs(middle - 0.5) + abs(scale) * self._radius >= 0.5:
+            return polynomial(u, coefficients)
+        # Within [0, 1], HardSigmoid is a product and a sum in one pass. A NaN comes back with u.
+        with tracer().bare("HardSigmoid"):
+            result = op.HardSigmoid(u, alpha=scale, beta=shift)
+        for coefficient in reversed(lower):
+            result = result * u + coefficient
+        return result

@@ -14,17 +14,20 @@ from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, Tensor, op, replac
 # budget.
 _EXPM1_ENDS = {FLOAT: (0.875, 1.25), DOUBLE: (0.5, 2)}
 _TOLERANCE = {FLOAT: 2.0**-25, DOUBLE: FULL_PRECISION}
+# R(z) in 2 atanh(s) = 2s + s z R(z), for z = s^2.
+_ATANH_REMAINDER = Fit(
+    lambda z: 2 * (mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 1) / z, 0, 1 / 9, around=0
+)
+# B(z) in t / expm1(t) = 1 - t / 2 + z B(z), for z = t^2.
+_LOG_RANGE = math.log(1.5)
+_BERNOULLI_REMAINDER = Fit(
+    lambda z: (mp.sqrt(z) / 2 * mp.coth(mp.sqrt(z) / 2) - 1) / z, 0, _LOG_RANGE**2, around=0
+)
 
 
 @functools.cache
 def _expm1_over_x(low: float, high: float) -> Fit:
     return Fit(lambda x: mp.expm1(x) / x, low, high, around=0)
-
-
-@functools.cache
-def _atanh_remainder(limit: float) -> Fit:
-    """R(z) in 2 atanh(s) = 2s + s z R(z), for z = s^2 and |s| up to the limit."""
-    return Fit(lambda z: 2 * (mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 1) / z, 0, limit**2, around=0)
 
 
 @replaces("Exp")
@@ -46,25 +49,30 @@ def log1p_of_fraction(x: Tensor) -> Tensor:
     return op.Log(rounded) - (rounded - 1 - x)
 
 
-def _log1p_series(x: Tensor, limit: float) -> Tensor:
-    """`log1p` in float32 within 1 ULP, where 1 + x is within a factor of 1 + limit from 1.
+def _log1p_series(x: Tensor) -> Tensor:
+    """`log1p` of a float32 in [0, 1], without Log and its error.
 
     log(1 + x) = 2 atanh(s) for s = x / (2 + x), and 2s = x - sx, so all that is rounded is small
     beside x. The arrangement is that of fdlibm's e_log.c.
     """
-    s, largest = x / (x + 2), limit / (limit + 2)
+    s = x / (x + 2)
     square = s * s
-    # The remainder is at most z / 3 of the result.
-    remainder = _atanh_remainder(largest)(square, _TOLERANCE[FLOAT] * 3 / largest**2)
-    return x - s * (x - square * remainder)
+    # The remainder is at most 1/27 of the result.
+    return x - s * (x - square * _ATANH_REMAINDER(square, _TOLERANCE[FLOAT] * 27))
 
 
 def refined_log(log: Tensor, excess: Tensor) -> Tensor:
-    """Improve log(1 + excess) for use in a product: near 1, float32 Log errs by 3.5 ULP."""
+    """Improve log(1 + excess) for use in a product: near 1, float32 Log errs by 3.5 ULP.
+
+    There, t = log(1 + excess) is excess * t / expm1(t), which depends only weakly on t.
+    """
     if log.dtype != FLOAT:
         return log
-    beyond = log - op.Clip(log, -math.log(1.5), math.log(1.5))
-    return _log1p_series(op.Clip(excess, -1 / 3, 0.5), 0.5) + beyond
+    t = op.Clip(log, -_LOG_RANGE, _LOG_RANGE)
+    near = op.Clip(excess, math.expm1(-_LOG_RANGE), math.expm1(_LOG_RANGE))
+    # The remainder is at most 1/64 of the result.
+    remainder = _BERNOULLI_REMAINDER(t * t, _TOLERANCE[FLOAT] * 64)
+    return near + near * (t * (t * remainder - 0.5)) + (log - t)
 
 
 def _expm1(x: Tensor, ends: tuple[float, float]) -> Tensor:
@@ -90,7 +98,7 @@ def left_expm1(x: Tensor) -> Tensor:
 def _softplus_tail(x: Tensor) -> Tensor:
     power = op.Exp(-op.Abs(x))
     # The errors of Exp and Log together would be over the budget in float32.
-    return _log1p_series(power, 1) if x.dtype == FLOAT else log1p_of_fraction(power)
+    return _log1p_series(power) if x.dtype == FLOAT else log1p_of_fraction(power)
 
 
 @replaces("Softplus")
