@@ -19,7 +19,10 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 PINNED = ("-c", "constraints.txt")
 DEFAULT_MARKS = "not (models or slow or runtimes)"
 COMPAT = {
-    "oldest": ("torch==2.11.0", "onnxscript==0.7.2", "onnxruntime==1.32.0"),
+    "oldest": (
+        *("torch==2.11.0", "onnxscript==0.7.2", "onnxruntime==1.32.0", "onnx==1.24.0"),
+        *("onnx-ir==1.2.0", "mpmath==1.3.0", "numpy==1.26.0", "rich==13.0.0", "safetensors==0.4.0"),
+    ),
     "newest": ("--upgrade", "torch", "onnxscript", "onnxruntime"),
 }
 
@@ -147,10 +150,10 @@ def bench(session):
 @nox.session
 @nox.parametrize("versions", list(COMPAT), ids=list(COMPAT))
 def compat(session, versions):
-    """Run the e2e suite on the oldest and the newest supported versions. Downloads gigabytes."""
+    """Run the tests on the oldest and the newest supported versions. Downloads gigabytes."""
     install(session, *COMPAT[versions], pins=())
     session.run("python", "-c", "from e2e.audit.runner import versions; print(versions())")
-    pytest(session, "-m", f"{DEFAULT_MARKS} and not upstream", "e2e")
+    pytest(session, "-m", f"{DEFAULT_MARKS} and not upstream", "tests", "e2e")
     session.log("A failure below is no fault: it names a fix that upstream has made needless.")
     pytest(session, "--tb=no", "-m", "upstream", "e2e", success_codes=[0, 1])
 

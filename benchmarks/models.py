@@ -1,6 +1,7 @@
 """Whole models: run time, peak memory and export time against the stock export."""
 
 import functools
+import gc
 import logging
 import statistics
 import sys
@@ -25,6 +26,7 @@ MODELS = {
     "ResNet-50": pretrained.resnet,
     "Whisper-tiny encoder": pretrained.whisper_encoder,
 }
+ROUNDS, EXPORT_ROUNDS = 41, 7
 RUN_ONCE = """
 import sys, numpy, onnxruntime
 session = onnxruntime.InferenceSession(sys.argv[1], providers=["CPUExecutionProvider"])
@@ -45,34 +47,44 @@ def measure(model, args):
     programs = {}
 
     def export(name):
-        door = "stock" if name == "Stock" else "export"
+        door = {"Stock": "stock", "Table": "table"}.get(name, "export")
         programs[name] = harness.export_program(model, args, door, timing.VARIANTS.get(name))
 
-    exports = timing.interleaved({n: functools.partial(export, n) for n in ("Stock", "Default")}, 2)
+    doors = ("Default", "Table")
+    exports = timing.interleaved(
+        {name: functools.partial(export, name) for name in ("Stock", *doors)},
+        EXPORT_ROUNDS,
+        # Or else one export would pay for collecting what the others left.
+        before=gc.collect,
+    )
+    del programs["Table"]
     export("Portable"), export("Exact")
     runs = {name: timing.runner(program, args) for name, program in programs.items()}
-    times = timing.interleaved(runs | {"Eager": torch.no_grad()(lambda: model(*args))}, 25)
-    export_ratio = sum(exports["Default"]) / sum(exports["Stock"])
-    return [
+    times = timing.interleaved(runs | {"Eager": torch.no_grad()(lambda: model(*args))}, ROUNDS)
+    running = [
         *(timing.milliseconds(times, each) for each in ("Eager", "Stock")),
         *(timing.ratio(times, each) for each in timing.VARIANTS),
         " → ".join(f"{peak(programs[each], args):.0f}" for each in ("Stock", "Default")),
-        f"{export_ratio:.2f} of {statistics.mean(exports['Stock']):.1f} s",
     ]
+    seconds = f"{statistics.median(exports['Stock']):.1f}"
+    return running, [seconds, *(timing.ratio(exports, each) for each in doors)]
 
 
 def main(only):
     # Not speed_up_exports(): the export time is to be the one that users see.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     torch.set_num_threads(1)
-    rows = []
+    running, exporting = [], []
     for name, make in MODELS.items():
         if not only or name.startswith(tuple(only)):
-            rows.append([name, *measure(*make())])
-            print(*rows[-1], sep="  ", flush=True)
+            for rows, cells in zip((running, exporting), measure(*make()), strict=True):
+                rows.append([name, *cells])
+                print(*rows[-1], sep="  ", flush=True)
     if not only:
-        header = ["Model", "Eager, ms", "Stock, ms", *timing.VARIANTS, "Peak MB", "Export time"]
-        pages.write_section("performance.md", "models", pages.table(header, rows))
+        header = ["Model", "Eager, ms", "Stock, ms", *timing.VARIANTS, "Peak MB"]
+        pages.write_section("performance.md", "models", pages.table(header, running))
+        header = ["Model", "Stock, s", "`export()`", "`translation_table()`"]
+        pages.write_section("performance.md", "exporting", pages.table(header, exporting))
 
 
 if __name__ == "__main__":

@@ -79,7 +79,7 @@ def main(only):
     for name, call in (HEADLINE | OTHERS).items():
         if only and name not in only:
             continue
-        small, large = measure(call, 1, timing.VARIANTS, 31), measure(call, 10, ["Default"], 9)
+        small, large = measure(call, 1, timing.VARIANTS, 101), measure(call, 10, ["Default"], 15)
         rows.append(
             [
                 name,

@@ -13,7 +13,7 @@ from e2e import contract, harness
 VARIANTS = {"Default": {}, "Portable": {"target": "portable"}, "Exact": {"exact": True}}
 
 
-def interleaved(runs, rounds):
+def interleaved(runs, rounds, before=lambda: None):
     """The seconds of each run in each round.
 
     The order is shuffled, since a run finds the caches as the one before it left them.
@@ -22,10 +22,11 @@ def interleaved(runs, rounds):
     times = {name: [] for name in names}
     for round_number in range(-1, rounds):
         for name in order.sample(names, len(names)):
-            before = time.perf_counter()
+            before()
+            start = time.perf_counter()
             runs[name]()
             if round_number >= 0:  # The first round warms up.
-                times[name].append(time.perf_counter() - before)
+                times[name].append(time.perf_counter() - start)
     return times
 
 
