@@ -12,7 +12,7 @@ from onnxscript_nanfix.formulas.basics import INF, arange, cast, ints, size_of, 
 from onnxscript_nanfix.formulas.tracing import BOOL, DOUBLE, INT64, Tensor, constant, op
 from onnxscript_nanfix.ops._binding import stock
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
-from onnxscript_nanfix.ops._operands import is_float, static_size
+from onnxscript_nanfix.ops._operands import is_float
 
 INTERPOLATE = declare(
     "interpolate",
@@ -111,14 +111,14 @@ def _linear1d(
         source = op.Clip((index + 0.5) * step - 0.5, 0, INF)
     left = op.Min(cast(source, INT64), last)
     share = op.Clip(source - cast(left, x.dtype), 0, 1)
-    lower, upper = (op.Gather(x, each, axis=-1) for each in (left, op.Min(left + 1, last)))
-    result = lower * (1 - share) + upper * share
-    # Eager copies when the length stays, whatever the scale.
-    length = static_size(self, -1)
-    if length is None or not isinstance(output_size[0], int) or length == output_size[0]:
-        same = op.Gather(x, op.Min(arange(count), last), axis=-1)
-        result = op.Where(op.Equal(count, last + 1), same, result)
-    return cast(result, self.dtype)
+    # When the length stays, whatever the scale, eager reads each element as both neighbours.
+    stays = op.Equal(count, last + 1)
+    share = op.Where(stays, 0, share)
+    lower, upper = (
+        op.Gather(x, op.Where(stays, arange(count), each), axis=-1)
+        for each in (left, op.Min(left + 1, last))
+    )
+    return cast(lower * (1 - share) + upper * share, self.dtype)
 
 
 @translates(INTERPOLATE, "upsample_linear1d.vec")
@@ -131,8 +131,5 @@ def aten_upsample_linear1d_vec(
     if output_size is not None:
         return _linear1d(input, output_size, align_corners)
     assert scale_factors is not None
-    if (length := static_size(input, -1)) is not None:
-        count = int(length * scale_factors[0])
-    else:
-        count = op.Floor(cast(op.Squeeze(size_of(input, -1)), DOUBLE) * scale_factors[0])
+    count = op.Floor(cast(op.Squeeze(size_of(input, -1)), DOUBLE) * scale_factors[0])
     return _linear1d(input, [count], align_corners, scale_factors[0])
