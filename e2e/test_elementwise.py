@@ -93,6 +93,8 @@ def test_exact_keeps_the_sign_of_zero(export, dtype):
     sources = [f"x.{name}()" for name in ("log1p", "expm1", "sin", "tan", "atan", "sinh", "erfinv")]
     sources += [
         "F.elu(x)",
+        "F.selu(x)",
+        "torch.special.xlog1py(2.0, x)",
         "x + 0.0",
         "x // 2",
         "x.div(2, rounding_mode='trunc')",

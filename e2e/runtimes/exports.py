@@ -15,6 +15,7 @@ CASES = {
     for source, *inputs in (
         *(case for case in known_failures.THROUGH_THE_TABLE if case[0].startswith(_KINDS)),
         *((f"{call}(x)", _EDGES) for call in ("F.relu", "F.relu6", "F.elu", "F.hardsigmoid")),
+        *((f"{call}(x)", _EDGES) for call in ("F.logsigmoid", "F.selu")),
         *((f"torch.{name}(x)", _EDGES) for name in ("isnan", "isinf", "exp", "log1p", "expm1")),
         *((f"x.{name}(y)", _EDGES, _EDGES.flip(0)) for name in ("maximum", "minimum")),
         *(

@@ -15,10 +15,11 @@ def elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -
     def times(value: Tensor, factor: float) -> Tensor:
         return value if factor == 1 else value * factor
 
-    # One of the two terms is zero.
+    # The products round too, so they start from the more accurate form.
     is_scaled = (alpha * scale, input_scale) != (1, 1)
-    minus_one = left_expm1 if is_scaled and input_scale > 0 else expm1
-    left = minus_one(times(op.Clip(x, -INF, 0), input_scale))
+    exp_less_one = left_expm1 if is_scaled and input_scale > 0 else expm1
+    left = exp_less_one(times(op.Clip(x, -INF, 0), input_scale))
+    # One of the two terms is zero.
     return times(op.Clip(x, 0, INF), scale) + times(left, alpha * scale)
 
 

@@ -72,7 +72,7 @@ def refined_log(log: Tensor, excess: Tensor) -> Tensor:
     near = op.Clip(excess, math.expm1(-_LOG_RANGE), math.expm1(_LOG_RANGE))
     # The remainder is at most 1/64 of the result.
     remainder = _BERNOULLI_REMAINDER(t * t, _TOLERANCE[FLOAT] * 64)
-    return near + near * (t * (t * remainder - 0.5)) + (log - t)
+    return keeping_zero_sign(near + near * (t * (t * remainder - 0.5)) + (log - t), log)
 
 
 def _expm1(x: Tensor, ends: tuple[float, float]) -> Tensor:
