@@ -1,9 +1,12 @@
 """Every elementwise fix is within its budget: all float16 values, and dense wider samples."""
 
+import numpy as np
 import pytest
+import torch
 
 from e2e.accuracy.functions import FUNCTIONS
 from e2e.accuracy.measure import errors
+from e2e.harness import expressions
 
 
 @pytest.mark.parametrize(
@@ -15,3 +18,17 @@ def test_within_budget(provider, name, dtype):
     worst = error.argmax()
     budget = FUNCTIONS[name].budget(dtype)
     assert error[worst] <= budget, f"{error[worst]:.1f} ULP at {[each[worst] for each in points]}"
+
+
+@pytest.mark.parametrize(
+    ("call", "low", "true"),
+    [("torch.xlogy(1.0, x)", 0.5, np.log), ("torch.special.xlog1py(1.0, x)", -0.5, np.log1p)],
+    ids=["xlogy", "xlog1py"],
+)
+def test_the_logarithm_leaves_room_for_any_factor(export, call, low, true):
+    # Sampled pairs rarely put the worst argument beside the worst factor.
+    x = torch.linspace(low, low + 1.5, 4_000_000)
+    wanted = true(x.double().numpy())
+    (actual,) = export(expressions([call]), x).run()
+    # Times a factor, a relative error of 2^-24 is up to 1 ULP, and the product rounds by 0.5.
+    assert np.all(np.abs(actual - wanted) <= 3.5 * 2.0**-24 * np.abs(wanted))

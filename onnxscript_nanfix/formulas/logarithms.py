@@ -19,7 +19,8 @@ _ATANH_REMAINDER = Fit(
     lambda z: 2 * (mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 1) / z, 0, 1 / 9, around=0
 )
 # B(z) in t / expm1(t) = 1 - t / 2 + z B(z), for z = t^2.
-_LOG_RANGE = math.log(1.5)
+# Beyond this, Log is accurate enough as it is.
+_LOG_RANGE = math.log(2)
 _BERNOULLI_REMAINDER = Fit(
     lambda z: (mp.sqrt(z) / 2 * mp.coth(mp.sqrt(z) / 2) - 1) / z, 0, _LOG_RANGE**2, around=0
 )
@@ -70,9 +71,10 @@ def refined_log(log: Tensor, excess: Tensor) -> Tensor:
         return log
     t = op.Clip(log, -_LOG_RANGE, _LOG_RANGE)
     near = op.Clip(excess, math.expm1(-_LOG_RANGE), math.expm1(_LOG_RANGE))
-    # The remainder is at most 1/64 of the result.
-    remainder = _BERNOULLI_REMAINDER(t * t, _TOLERANCE[FLOAT] * 64)
-    return keeping_zero_sign(near + near * (t * (t * remainder - 0.5)) + (log - t), log)
+    # The remainder is at most 1/16 of the result.
+    remainder = _BERNOULLI_REMAINDER(t * t, _TOLERANCE[FLOAT] * 16)
+    correction = near + near * (t * (t * remainder - 0.5)) - t
+    return keeping_zero_sign(log + correction, log)
 
 
 def _expm1(x: Tensor, ends: tuple[float, float]) -> Tensor:
