@@ -30,6 +30,7 @@ CALLS = {
             "aten.true_divide.Scalar(x, 0.5)",
             "torch.where(x > y, 1.5, 2)",
             "torch.where(x > y, 3, y)",
+            "torch.where(x > y, 0.5, y)",
             "torch.where(x > y, x, 0.5)",
         ),
     ],

@@ -22,14 +22,13 @@ from onnxscript_nanfix.cli import input_files, models
 @contextlib.contextmanager
 def _progress() -> Iterator[Callable[[str], None]]:
     console = Console(file=sys.stderr)
+    if not console.is_terminal:
+        # Not `disable=True`, with which older versions of Rich still print an empty line.
+        yield lambda _step: None
+        return
     columns = (SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
     with Progress(
-        *columns,
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-        redirect_stdout=False,
-        redirect_stderr=False,
+        *columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False
     ) as progress:
         task = progress.add_task("loading the model")
         yield lambda step: progress.update(task, description=printable(step))
