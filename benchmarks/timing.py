@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 
-from e2e import contract, harness
+from e2e import harness
 
 # The exports that are timed against the stock one.
 VARIANTS = {"Default": {}, "Portable": {"target": "portable"}, "Exact": {"exact": True}}
@@ -47,10 +47,7 @@ def milliseconds(times, name):
 
 def runner(program, args, provider="CPUExecutionProvider"):
     session = harness.open_session(program.model_proto.SerializeToString(), provider, "on")
-    names = [each.name for each in session.get_inputs()]
-    return functools.partial(
-        session.run, None, dict(zip(names, contract.arrays(args), strict=True))
-    )
+    return functools.partial(session.run, None, harness.feeds(session, args))
 
 
 def peak_megabytes(code, *arguments):

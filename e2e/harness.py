@@ -89,9 +89,13 @@ def open_session(model_bytes, provider, optimizer):
     return session
 
 
-def run_session(session, args):
+def feeds(session, args):
     names = [each.name for each in session.get_inputs()]
-    return session.run(None, dict(zip(names, contract.arrays(args), strict=True)))
+    return dict(zip(names, contract.arrays(args), strict=True))
+
+
+def run_session(session, args):
+    return session.run(None, feeds(session, args))
 
 
 class Exported:

@@ -67,7 +67,7 @@ def swapped(x: Tensor, rank: int, first: int, second: int) -> Tensor:
     return x if order == sorted(order) else op.Transpose(x, perm=order)
 
 
-def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
+def polynomial(x: Tensor, coefficients: Sequence[Tensor | float]) -> Tensor:
     """c[0] + c[1] x + c[2] x^2 + ..., by Horner's rule."""
     result = x * coefficients[-1]
     for coefficient in reversed(coefficients[1:-1]):

@@ -77,7 +77,5 @@ class Fit:
             return polynomial(u, coefficients)
         # Within [0, 1], HardSigmoid is a product and a sum in one pass. A NaN comes back with u.
         with tracer().bare("HardSigmoid"):
-            result = op.HardSigmoid(u, alpha=scale, beta=shift)
-        for coefficient in reversed(lower):
-            result = result * u + coefficient
-        return result
+            leading = op.HardSigmoid(u, alpha=scale, beta=shift)
+        return polynomial(u, [*lower, leading])
