@@ -8,13 +8,11 @@ import typing
 import onnxruntime
 import torch
 import torch._export.utils
-from onnxscript import rewriter
 from torch.onnx._internal._lazy_import import onnxscript_apis
 from torch.onnx._internal.exporter import _schemas
 
 import onnxscript_nanfix as nanfix
 from e2e import contract
-from onnxscript_nanfix import _upstream
 from onnxscript_nanfix.ops import _binding
 
 _LEVELS = {
@@ -44,9 +42,6 @@ def speed_up_exports():
     _schemas.op_signature_from_function = cached_signature
     # For annotations that torch evaluates 11,000 times in an export. This class caches them.
     torch._ops.Callable = typing.Callable
-    rewriter._DEFAULT_REWRITE_RULES = tuple(
-        map(_upstream.with_quick_refusal, rewriter._DEFAULT_REWRITE_RULES)
-    )
     # A full collection walks all of torch, and by default one comes with every few exports.
     gc.set_threshold(100_000)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)

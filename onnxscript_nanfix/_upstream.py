@@ -272,6 +272,20 @@ def restoring_attributes(module: torch.nn.Module) -> Iterator[None]:
 
 
 @required()
+def intercepting(call: Callable[[Any, Any, Any], Any]) -> Any:
+    """A context in which each aten operator goes to `call(operator, args, kwargs)`."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Mode(TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return call(func, args, kwargs or {})
+
+    return Mode()
+
+
+@required()
 def pytree() -> Any:
     from torch.utils import _pytree
 

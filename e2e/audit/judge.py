@@ -7,6 +7,7 @@ import torch
 
 from e2e import contract, harness
 from e2e.audit.samples import samples_of
+from onnxscript_nanfix.checking import kernels
 
 # Relative to the element plus the output's scale. ULP budgets are checked in test_accuracy.py.
 TOLERANCE = {"float16": 4e-3, "float32": 1e-5, "float64": 1e-12}
@@ -44,10 +45,25 @@ def _compare(sample, tensors, actual, expected):
     return next(filter(None, problems), None)
 
 
+def outcome(sample, tensors, actual, expected):
+    """None if the outputs are eager's. Else "unspecified" or "differs", with the difference."""
+    if not (problem := _compare(sample, tensors, actual, expected)):
+        return None
+    with kernels.plain():
+        plain = _eager(sample, tensors)
+    if plain is not None and not _compare(sample, tensors, actual, plain):
+        return "unspecified", problem
+    return "differs", problem
+
+
 def _cause(error):
     while error.__cause__ is not None:
         error = error.__cause__
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def empty_result():
+    return {"compared": 0, "differs": {}, "unspecified": {}, "fails": {}}
 
 
 def _judge_together(samples, door, provider):
@@ -67,25 +83,25 @@ def _judge_together(samples, door, provider):
     counts = [len(each(*each.tensors)) for each in samples.values()]
     starts = dict(zip(samples, itertools.accumulate([0, *counts]), strict=False))
 
-    compared, problems = 0, {}
+    result = empty_result()
     for (number, sample), count in zip(samples.items(), counts, strict=True):
         for label, tensors in sample.variants():
             if (expected := _eager(sample, tensors)) is None:
                 continue
-            compared += 1
+            result["compared"] += 1
             for session in sessions:
                 outputs = harness.run_session(session, flat(examples | {number: tensors}))
                 actual = outputs[starts[number] : starts[number] + count]
-                if problem := _compare(sample, tensors, actual, expected):
-                    problems[f"sample {number}, {label}"] = problem
-    return {"compared": compared, "differs": problems, "fails": {}}
+                if found := outcome(sample, tensors, actual, expected):
+                    result[found[0]][f"sample {number}, {label}"] = found[1]
+    return result
 
 
 def judge(name, dtype, door, provider):
     """How many cases were compared, the cases that differ, and the samples that gave no answer."""
     torch.set_grad_enabled(False)
     samples = dict(enumerate(samples_of(name, dtype)))
-    result = {"compared": 0, "differs": {}, "fails": {}}
+    result = empty_result()
     # An export costs far more than a sample, so samples go alone only after a failure.
     pending = [samples] if samples else []
     while pending:
@@ -100,6 +116,7 @@ def judge(name, dtype, door, provider):
         else:
             result["compared"] += part["compared"]
             result["differs"] |= part["differs"]
+            result["unspecified"] |= part["unspecified"]
     return result
 
 

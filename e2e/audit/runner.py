@@ -19,6 +19,7 @@ from rich.progress import MofNCompleteColumn, Progress
 import onnxscript_nanfix
 from e2e import contract, harness
 from e2e.audit import judge, samples
+from onnxscript_nanfix.checking import kernels
 
 Job = collections.namedtuple("Job", "name dtype door")
 SECONDS_PER_JOB = 180
@@ -34,7 +35,7 @@ def versions():
 class Runner:
     def __init__(self, folder, provider):
         self.folder, self.provider = Path(folder), provider
-        method = [Path(module.__file__) for module in (judge, samples, harness, contract)]
+        method = [Path(module.__file__) for module in (judge, samples, harness, contract, kernels)]
         sources = Path(onnxscript_nanfix.__file__).parent.rglob("*.py")
         package = sorted(path for path in sources if path.parent.name not in ("checking", "cli"))
         # A result is reused only while everything that produced it is unchanged.
@@ -98,7 +99,7 @@ class Runner:
                     left = self._missing(batch)
                     if left:
                         crash = {"all samples": f"the process ended with code {worker.exitcode}"}
-                        self._store(left.pop(0), {"compared": 0, "differs": {}, "fails": crash})
+                        self._store(left.pop(0), judge.empty_result() | {"fails": crash})
                         pending.extend([left] if left else [])
                     before = int(progress.tasks[task].completed)
                     done = before + len(batch) - len(left)

@@ -1,0 +1,60 @@
+"""The audit tells what varies with eager's kernel from what is wrong."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from e2e import contract
+from e2e.audit import judge
+from e2e.audit.samples import Sample
+from e2e.contract import INF, NAN
+from onnxscript_nanfix.checking import kernels
+
+
+@torch.library.custom_op("audit::gelu", mutates_args=(), tags=[torch.Tag.pointwise])
+def gelu_with_avx512(x: torch.Tensor) -> torch.Tensor:
+    """What eager does on that processor, here on any."""
+    return x.clone().masked_fill(x == INF, NAN if x.is_contiguous() else INF)
+
+
+def kind(function, x, answer):
+    sample = Sample(function, ((x,), {}))
+    found = judge.outcome(sample, [x], [np.float32(answer)], contract.arrays(function(x)))
+    return found and found[0]
+
+
+def test_an_answer_that_varies_with_the_vector_loop_is_unspecified():
+    def function(x):
+        return gelu_with_avx512(x * 1)
+
+    x = torch.tensor([INF, 9.0])
+    assert kind(function, x, [NAN, 9]) is None
+    assert kind(function, x, [INF, 9]) == "unspecified"
+    assert kind(function, x, [0, 9]) == "differs"
+    assert kind(function, x, [INF, 8]) == "differs"
+
+
+def test_an_answer_that_varies_with_the_kernel_of_attention_is_unspecified():
+    def function(keys):
+        ones = torch.ones_like(keys)
+        return F.scaled_dot_product_attention(ones, keys, ones, is_causal=True)
+
+    # The fused kernel never reads a later key.
+    keys = torch.tensor([[[[1.0], [NAN]]]])
+    assert kind(function, keys, [[[[1], [NAN]]]]) is None
+    assert kind(function, keys, [[[[NAN], [NAN]]]]) == "unspecified"
+    assert kind(function, keys, [[[[1], [1]]]]) == "differs"
+
+
+def test_the_plain_kernels_keep_views_and_writes_working():
+    def function(x):
+        y = x.T.exp().T.view(-1)
+        y[:2].mul_(2)
+        return y + x[:, :1].expand(2, 3).abs().reshape(-1)
+
+    x = torch.arange(6.0).reshape(2, 3)
+    with kernels.plain():
+        assert not torch.backends.mkldnn.enabled
+        plain = function(x)
+    assert torch.backends.mkldnn.enabled
+    torch.testing.assert_close(plain, function(x))
