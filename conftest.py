@@ -10,3 +10,6 @@ def pytest_addoption(parser):
         default="CPUExecutionProvider",
         help="the ONNX Runtime execution provider that the e2e tests run on",
     )
+    parser.addoption(
+        "--unpatched", action="store_true", help="leave torch's exporter as slow as users have it"
+    )

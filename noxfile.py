@@ -81,6 +81,7 @@ def e2e(session):
     """Export, run on ONNX Runtime's CPU provider, and compare with eager."""
     install(session)
     pytest(session, "e2e")
+    pytest(session, "--unpatched", "e2e/ops/test_witnesses.py::test_right_with_the_fix_alone")
 
 
 @nox.session

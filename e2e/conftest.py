@@ -6,8 +6,9 @@ from e2e import harness
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _fast_exports():
-    harness.speed_up_exports()
+def _fast_exports(request):
+    if not request.config.getoption("--unpatched"):
+        harness.speed_up_exports()
 
 
 @pytest.fixture(scope="session")

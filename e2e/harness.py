@@ -174,3 +174,8 @@ def witness_of(fix):
         for values in witness.inputs.values()
     ]
     return expressions([witness.expression], " ".join(witness.inputs)), inputs
+
+
+def load(model, provider="CPUExecutionProvider"):
+    """A ModelProto on ONNX Runtime, as a function of its inputs in order."""
+    return functools.partial(run_session, open_session(model.SerializeToString(), provider, "on"))

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import onnxscript_nanfix as nanfix
+from e2e.harness import load
 from e2e.pretrained import GPT2, MINILM, Hidden, resnet, text_example, tokens
-from e2e.runtimes import runners
 
 pytestmark = pytest.mark.models
 
@@ -45,11 +45,11 @@ def test_check_has_no_finding_on_our_export(name):
 
 
 def same_after_repair(model, args):
-    expected = runners.onnxruntime(model)(args)
+    expected = load(model)(args)
     for target in ("onnxruntime", "portable"):
         repaired = nanfix.repair(model, target=target)
         onnx.checker.check_model(repaired, full_check=True)
-        (actual,) = runners.onnxruntime(repaired)(args)
+        (actual,) = load(repaired)(args)
         print(f"{target}: largest difference {np.abs(actual - expected[0]).max():.2g}")
         np.testing.assert_allclose(actual, expected[0], rtol=0, atol=1e-4)
     assert repaired != model
@@ -79,7 +79,7 @@ def test_dynamic_quantization_works_on_our_export(tmp_path):
     quantized = onnx.load(tmp_path / "q.onnx")
     assert "MatMulInteger" in {node.op_type for node in quantized.graph.node}
     mask[1] = 0
-    (actual,) = runners.onnxruntime(quantized)((ids, mask))
+    (actual,) = load(quantized)((ids, mask))
     similarity = torch.cosine_similarity(
         torch.from_numpy(actual).flatten(1), model(ids, mask).flatten(1)
     )

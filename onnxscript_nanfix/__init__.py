@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from onnxscript_nanfix.checking.checker import assert_matches, check
-    from onnxscript_nanfix.checking.report import Finding, Report
+    from onnxscript_nanfix.comparing.report import Finding, Report
     from onnxscript_nanfix.exporter import export, translation_table
     from onnxscript_nanfix.ops import fixes
     from onnxscript_nanfix.passes.repair import repair
@@ -25,8 +25,8 @@ __all__ = [
 
 # Loaded on first use, since torch and onnxscript take seconds to import.
 _MODULES = {
-    "Finding": "checking.report",
-    "Report": "checking.report",
+    "Finding": "comparing.report",
+    "Report": "comparing.report",
     "assert_matches": "checking.checker",
     "check": "checking.checker",
     "repair": "passes.repair",

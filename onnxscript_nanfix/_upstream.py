@@ -9,6 +9,7 @@ import contextlib
 import copy
 import functools
 import importlib.metadata
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -168,7 +169,7 @@ def with_quick_refusal(rule: Any) -> Any:
 
 
 @required()
-def fold_constants_pass() -> ir.passes.PassBase:
+def fold_constants_pass(unfolded: Callable[[ir.Node], bool]) -> ir.passes.PassBase:
     """onnxscript's constant folding, set up as its optimizer does."""
     from onnxscript.optimizer import _constant_folding
 
@@ -176,10 +177,33 @@ def fold_constants_pass() -> ir.passes.PassBase:
         shape_inference=True,
         input_size_limit=_constant_folding.DEFAULT_CONSTANT_FOLD_INPUT_SIZE_LIMIT,
         output_size_limit=_constant_folding.DEFAULT_CONSTANT_FOLD_OUTPUT_SIZE_LIMIT,
+        should_fold=lambda node: False if unfolded(node) else None,
     )
 
 
-FX_NODE_KEY = "pkg.torch.onnx.fx_node"
+def parse_fx_node(text: str | None) -> tuple[str, str] | None:
+    """The name and the operator, such as "aten.add.Tensor", in a printed node of a program."""
+    match = re.match(r"%(\w+) .*?target=(?:torch\.ops\.)?([\w.]+)", text or "")
+    return (match[1], match[2]) if match else None
+
+
+def recorded_fx_node(node: ir.Node) -> tuple[str, str] | None:
+    return parse_fx_node(node.metadata_props.get("pkg.torch.onnx.fx_node"))
+
+
+def lost_output_dtypes(program: torch.onnx.ONNXProgram) -> dict[int, ir.DataType]:
+    """By position, the outputs that lose their cast when a 16-bit reduction comes last."""
+    assert program.exported_program is not None
+    returned: Any = program.exported_program.graph.output_node().args[0]
+    specs = program.exported_program.graph_signature.output_specs
+    # The signature still names the node before the cast, where the graph returns the cast.
+    dtypes = {
+        spec.arg.name: onnx_dtype(node.meta["val"].dtype)
+        for spec, node in zip(specs, returned, strict=True)
+        if hasattr(node, "meta") and node.name != spec.arg.name
+    }
+    sources = enumerate(map(fx_node, program.model.graph.outputs))
+    return {i: dtypes[node.name] for i, node in sources if node and node.name in dtypes}
 
 
 def is_promotion(node: torch.fx.Node) -> bool:

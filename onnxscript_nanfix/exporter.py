@@ -11,14 +11,21 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes import common
 
-from onnxscript_nanfix import _saving, _upstream, ops
+from onnxscript_nanfix import _upstream, ops
+from onnxscript_nanfix.files import saving
 from onnxscript_nanfix.ops import _binding, _declaration
-from onnxscript_nanfix.passes import optimizer
-from onnxscript_nanfix.targets import get_target
+from onnxscript_nanfix.passes import guard, optimizer, output_dtypes
+from onnxscript_nanfix.targets import Target, get_target
 
 if TYPE_CHECKING:
     import torch
+
+
+_Names = str | Iterable[str] | None
+# By overload: its translation, and whether that is to be exact.
+_Choice = dict[str, tuple[Callable[..., Any] | None, bool]]
 
 
 def _fix_names(names: str | Iterable[str], argument: str) -> set[str]:
@@ -30,6 +37,40 @@ def _fix_names(names: str | Iterable[str], argument: str) -> set[str]:
             f"Valid fixes: {', '.join(valid)}."
         )
     return set(given)
+
+
+def _choose(target: str, exact: bool, only: _Names, exclude: _Names) -> _Choice:
+    fixes = sorted(ops.fixes(), key=lambda fix: fix.exact)
+    if only is None:
+        names = {f.name for f in fixes if (exact or not f.exact) and f.target in (None, target)}
+    else:
+        names = _fix_names(only, "only")
+    names -= _fix_names(exclude or (), "exclude")
+    # An overload that has an exact fix is exact only through it.
+    upgradable = {overload for fix in fixes if fix.exact for overload in fix.overloads}
+    return {
+        overload: (translation, fix.exact or (exact and overload not in upgradable))
+        for fix in fixes
+        if fix.name in names
+        for overload, translation in _declaration.translations(fix).items()
+    }
+
+
+def _table(target: Target, choice: _Choice) -> dict[Callable[..., Any], Callable[..., Any]]:
+    _upstream.check_exporter()
+    return {
+        _upstream.resolve_overload(name): _binding.bind(name, function, target=target, exact=exact)
+        for name, (function, exact) in choice.items()
+    }
+
+
+def _exactness(
+    choice: _Choice, declined: Iterable[str], otherwise: bool | None
+) -> Callable[[ir.Node], bool | None]:
+    """How the guard pass treats a node, which goes by the overload that it came from."""
+    overloads = dict.fromkeys(declined) | {name: exact for name, (_, exact) in choice.items()}
+    policy = {str(_upstream.resolve_overload(name)): exact for name, exact in overloads.items()}
+    return lambda node: policy.get((_upstream.recorded_fx_node(node) or ("", ""))[1], otherwise)
 
 
 def translation_table(
@@ -51,32 +92,7 @@ def translation_table(
         ValueError: For an unknown target or fix.
         ImportError: If the installed torch or onnxscript is not supported.
     """
-    runtime = get_target(target)
-    if only is None:
-        chosen = {
-            fix.name
-            for fix in ops.fixes()
-            if (exact or not fix.exact) and fix.target in (None, target)
-        }
-    else:
-        chosen = _fix_names(only, "only")
-    if exclude is not None:
-        chosen -= _fix_names(exclude, "exclude")
-
-    _upstream.check_exporter()
-    # An overload that has an exact fix is exact only through it.
-    upgradable = {overload for fix in ops.fixes() if fix.exact for overload in fix.overloads}
-    return {
-        _upstream.resolve_overload(overload): _binding.bind(
-            overload,
-            translation,
-            target=runtime,
-            exact=fix.exact or (exact and overload not in upgradable),
-        )
-        for fix in sorted(ops.fixes(), key=lambda fix: fix.exact)
-        if fix.name in chosen
-        for overload, translation in _declaration.translations(fix).items()
-    }
+    return _table(get_target(target), _choose(target, exact, only, exclude))
 
 
 def export(
@@ -101,10 +117,15 @@ def export(
             "dynamo=False selects the TorchScript exporter, which takes no translation table. "
             "The only valid choice is dynamo=True, the default."
         )
-    table = translation_table(target=target, exact=exact, only=only, exclude=exclude)
+    runtime, excluded = get_target(target), _fix_names(exclude or (), "exclude")
+    choice = _choose(target, exact, only, excluded)
+    declined = (name for fix in ops.fixes() if fix.name in excluded for name in fix.overloads)
+    exactness = _exactness(choice, declined, exact if only is None else None)
+    # The translations trust the specification, and the guards come after the optimizer.
+    table = _table(Target(runtime.name, ()), choice)
     table.update(options.pop("custom_translation_table", None) or {})
     if isinstance(f, str | os.PathLike):
-        _saving.check_destination(Path(f))
+        saving.check_destination(Path(f))
 
     import torch
 
@@ -122,9 +143,17 @@ def export(
         # It left a session of the graph as it was. Releasing runs a slow garbage collection.
         program.release()
     input_names = _upstream.take_back_input_names(program.model)
-    _restore_output_dtypes(program)
+    output_dtypes.cast_outputs(program.model.graph, _upstream.lost_output_dtypes(program))
+    guards = guard.GuardPass(runtime, exactness)
+    common.InlinePass()(program.model)
     if optimize:
-        optimizer.optimize(program.model)
+        # ONNX's reference implementation, which folds constants, has faults of its own.
+        optimizer.optimize(
+            program.model, functools.partial(guards.would_replace, program.model.opset_imports)
+        )
+    if guards(program.model).modified and optimize:
+        optimizer.fold(program.model)
+    guard.warn_of_faults_left(guards.entries, "export")
     _upstream.rename(program.model, input_names, output_names)
 
     if isinstance(f, str | os.PathLike):
@@ -132,31 +161,6 @@ def export(
     elif f is not None:
         onnx.save(program.model_proto, f)
     return program
-
-
-def _restore_output_dtypes(program: torch.onnx.ONNXProgram) -> None:
-    """Put back the cast that is lost when a 16-bit reduction is the model's last operator."""
-    assert program.exported_program is not None
-    graph = program.model.graph
-    returned: Any = program.exported_program.graph.output_node().args[0]
-    specs = program.exported_program.graph_signature.output_specs
-    # The signature still names the node before the cast, where the graph returns the cast.
-    dtypes = {
-        spec.arg.name: _upstream.onnx_dtype(node.meta["val"].dtype)
-        for spec, node in zip(specs, returned, strict=True)
-        if hasattr(node, "meta") and node.name != spec.arg.name
-    }
-    for position, value in enumerate(list(graph.outputs)):
-        source = _upstream.fx_node(value)
-        dtype = dtypes.get(source.name) if source is not None else None
-        if dtype is not None and dtype != value.dtype:
-            node = ir.node("Cast", [value], {"to": dtype})
-            result = node.outputs[0]
-            result.name, value.name = value.name, f"{value.name}_wide"
-            result.dtype, result.shape = dtype, value.shape
-            result.metadata_props.update(value.metadata_props)
-            graph.append(node)
-            graph.outputs[position] = result
 
 
 def _save(program: torch.onnx.ONNXProgram, path: Path, options: dict[str, Any]) -> None:
@@ -171,4 +175,4 @@ def _save(program: torch.onnx.ONNXProgram, path: Path, options: dict[str, Any]) 
         keep_initializers_as_inputs=option("keep_initializers_as_inputs"),
         external_data=option("external_data"),
     )
-    _saving.save_atomically(path, save)
+    saving.save_atomically(path, save)

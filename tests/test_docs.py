@@ -30,9 +30,10 @@ def without_digits(text):
 def test_examples(page, tmp_path, monkeypatch, capsys):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
-    # The example of a new fix declares one, over an overload that a real fix might own.
+    # Its examples declare a fix and a guard once more.
     if page.name == "contributing.md":
         monkeypatch.setattr(_declaration, "DECLARED", {})
+        monkeypatch.setattr("onnxscript_nanfix.guards._declaration.GUARDS", {})
     scope = {}
     for kind, code in BLOCK.findall(page.read_text("utf-8")):
         if kind == "python":
@@ -60,3 +61,11 @@ def test_the_table_of_fixes_is_current():
     assert operator_page.text() in (DOCS / "operators.md").read_text("utf-8"), (
         "python -m e2e.operator_page"
     )
+
+
+@pytest.mark.parametrize("block", [0, 1])
+def test_the_examples_of_a_fix_and_a_guard_are_real(block):
+    page = (DOCS / "contributing.md").read_text("utf-8")
+    source = ROOT / "onnxscript_nanfix" / re.findall(r"This one is in `(.*?)`", page)[block]
+    code = BLOCK.findall(page)[block][1]
+    assert re.split(r"import .*\n", code)[-1].strip() in source.read_text("utf-8")

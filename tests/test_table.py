@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import onnxscript_nanfix as nanfix
+from e2e.harness import Function
 from onnxscript_nanfix import _upstream
 
 aten = torch.ops.aten
@@ -77,3 +78,18 @@ def test_the_stock_exporter_is_left_alone():
     nanfix.export(Epsilon().eval(), (torch.ones(1),), verbose=False)
     stock = torch.onnx.export(Epsilon().eval(), (torch.ones(1),), verbose=False)
     assert [node.op_type for node in stock.model.graph] == ["Identity"]
+
+
+def test_two_tables_in_one_process_give_what_they_give_alone():
+    def op_types(table):
+        model = Function(lambda x: x.relu().amax(0).sigmoid())
+        program = torch.onnx.export(
+            model, (torch.ones(3),), custom_translation_table=table, verbose=False
+        )
+        return [node.op_type for node in program.model.graph]
+
+    choices = [{}, {"target": "portable", "exact": True}]
+    alone = [op_types(nanfix.translation_table(**each)) for each in choices]
+    tables = [nanfix.translation_table(**each) for each in choices]
+    assert [op_types(table) for table in tables * 2] == alone * 2
+    assert alone[0] != alone[1]

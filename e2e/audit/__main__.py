@@ -29,11 +29,13 @@ def overridden():
     ]
 
 
-def problems(pairs, results):
+def problems(pairs, results, target):
     for name, dtype in pairs:
-        fixed = results[Job(name, dtype, "export")]
+        fixed = results[Job(name, dtype, target)]
         stock = results.get(Job(name, dtype, "stock"))
-        if stock and judge.verdict(stock) == "agrees" and judge.verdict(fixed) != "agrees":
+        if fixed["unguarded"]:
+            yield f"unguarded: {name}, {dtype}: {fixed['unguarded']}"
+        elif stock and judge.verdict(stock) == "agrees" and judge.verdict(fixed) != "agrees":
             yield f"harmed: {name}, {dtype}: {judge.harms(stock, fixed)}"
         elif stock and (
             harms := known_differences.unexplained(name, dtype, judge.harms(stock, fixed))
@@ -53,7 +55,7 @@ def write_page(pairs, results):
     rows = [
         [dtype, label, *(counts[dtype, door, verdict] for verdict in VERDICTS)]
         for dtype in samples.DTYPES
-        for door, label in (("stock", "stock"), ("export", "`export()`"))
+        for door, label in (("stock", "stock"), ("onnxruntime", "`export()`"))
     ]
     header = ["dtype", "Exporter", "Agree", "Give another answer", "Fail to export, load or run"]
     pages.write_section(
@@ -77,7 +79,7 @@ def write_page(pairs, results):
 
     failing = collections.defaultdict(list)
     for name, dtype in pairs:
-        if verdicts[Job(name, dtype, "export")] == "fails":
+        if verdicts[Job(name, dtype, "onnxruntime")] == "fails":
             failing[name].append(dtype)
     by_dtypes = collections.defaultdict(list)
     for name, dtypes in sorted(failing.items()):
@@ -94,6 +96,7 @@ def main():
         "operators", nargs="*", help="OpInfo names (default: all, and write the docs)"
     )
     parser.add_argument("--overridden", action="store_true", help="only those in the table")
+    parser.add_argument("--target", default="onnxruntime")
     parser.add_argument("--provider", default="CPUExecutionProvider")
     parser.add_argument("--results", default=".audit", help="where results are kept, to resume")
     arguments = parser.parse_args()
@@ -102,15 +105,17 @@ def main():
         parser.error(f"unknown operators: {', '.join(sorted(unknown))}")
 
     pairs = [(name, d) for name in chosen or samples.operators() for d in samples.dtypes_of(name)]
+    target = arguments.target
+    is_partial = chosen or target != "onnxruntime"
     runner = Runner(arguments.results, arguments.provider)
-    results = runner.run([Job(*pair, "export") for pair in pairs])
+    results = runner.run([Job(*pair, target) for pair in pairs])
     # To rule out harm, stock is needed only where ours doesn't agree.
-    doubtful = [pair for pair in pairs if judge.verdict(results[Job(*pair, "export")]) != "agrees"]
-    results |= runner.run([Job(*pair, "stock") for pair in (doubtful if chosen else pairs)])
-    if not chosen:
+    doubtful = [pair for pair in pairs if judge.verdict(results[Job(*pair, target)]) != "agrees"]
+    results |= runner.run([Job(*pair, "stock") for pair in (doubtful if is_partial else pairs)])
+    if not is_partial:
         write_page(pairs, results)
 
-    found = list(problems(pairs, results))
+    found = list(problems(pairs, results, target))
     print(*found, f"{len(pairs) - len(found)} passed, {len(found)} failed", sep="\n")
     return 1 if found else 0
 

@@ -3,11 +3,15 @@
 import itertools
 
 import numpy as np
+import onnx
+import onnx_ir as ir
 import torch
 
 from e2e import contract, harness
 from e2e.audit.samples import samples_of
 from onnxscript_nanfix.checking import kernels
+from onnxscript_nanfix.guards._tracer import GUARDED_AGAINST
+from onnxscript_nanfix.targets import TARGETS
 
 # Relative to the element plus the output's scale. ULP budgets are checked in test_accuracy.py.
 TOLERANCE = {"float16": 4e-3, "float32": 1e-5, "float64": 1e-12}
@@ -63,7 +67,28 @@ def _cause(error):
 
 
 def empty_result():
-    return {"compared": 0, "differs": {}, "unspecified": {}, "fails": {}}
+    return {"compared": 0, "differs": {}, "unspecified": {}, "fails": {}, "unguarded": []}
+
+
+def unguarded(model, target):
+    """The operators of nodes that the target gets wrong, and that carry no guard's mark."""
+    model = ir.from_proto(onnx.shape_inference.infer_shapes(model))
+    found = set()
+    for node in model.graph.all_nodes():
+        operands = [each for each in node.inputs[node.op_type == "Where" :] if each]
+        symptoms = TARGETS[target].symptoms(node.op_type, operands[0].dtype if operands else None)
+        symptoms -= set(node.metadata_props.get(GUARDED_AGAINST, "").split())
+        if node.op_type == "Mul":
+            factors = filter(None, map(ir.convenience.get_const_tensor, operands))
+            symptoms = symptoms and any(not each.shape and each.numpy() == 0 for each in factors)
+        elif node.op_type == "Clip" and len(operands) == 3:
+            symptoms -= {"inf"}
+        elif node.op_type.startswith("Scatter"):
+            reduction = node.attributes.get_string("reduction", "none")
+            symptoms -= {"none": symptoms, "max": set(), "min": set()}.get(reduction, {"nan"})
+        if symptoms:
+            found.add(node.op_type)
+    return sorted(found)
 
 
 def _judge_together(samples, door, provider):
@@ -77,13 +102,16 @@ def _judge_together(samples, door, provider):
     def flat(inputs):
         return tuple(itertools.chain.from_iterable(inputs.values()))
 
-    program = harness.export_program(harness.Function(run_all), flat(examples), door)
+    # Our own export goes by the name of its target.
+    how = ("stock",) if door == "stock" else ("export", {"target": door})
+    program = harness.export_program(harness.Function(run_all), flat(examples), *how)
     model = program.model_proto.SerializeToString()
     sessions = [harness.open_session(model, provider, level) for level in ("off", "on")]
     counts = [len(each(*each.tensors)) for each in samples.values()]
     starts = dict(zip(samples, itertools.accumulate([0, *counts]), strict=False))
 
     result = empty_result()
+    result["unguarded"] = [] if door == "stock" else unguarded(program.model_proto, door)
     for (number, sample), count in zip(samples.items(), counts, strict=True):
         for label, tensors in sample.variants():
             if (expected := _eager(sample, tensors)) is None:
@@ -115,6 +143,7 @@ def judge(name, dtype, door, provider):
                 result["fails"][f"sample {next(iter(group))}"] = _cause(error)
         else:
             result["compared"] += part["compared"]
+            result["unguarded"] += part["unguarded"]
             result["differs"] |= part["differs"]
             result["unspecified"] |= part["unspecified"]
     return result

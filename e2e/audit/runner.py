@@ -39,14 +39,15 @@ class Runner:
         sources = Path(onnxscript_nanfix.__file__).parent.rglob("*.py")
         package = sorted(path for path in sources if path.parent.name not in ("checking", "cli"))
         # A result is reused only while everything that produced it is unchanged.
-        self._keys = {"stock": self._key(method), "export": self._key(method + package)}
+        self._keys = {"stock": self._key(method), "ours": self._key(method + package)}
 
     def _key(self, files):
         parts = [versions().encode(), self.provider.encode(), *map(Path.read_bytes, files)]
         return hashlib.sha256(b"\0".join(parts)).hexdigest()[:12]
 
     def _path(self, job):
-        return self.folder / f"{job.door}-{self._keys[job.door]}" / f"{job.name}-{job.dtype}.json"
+        key = self._keys.get(job.door, self._keys["ours"])
+        return self.folder / f"{job.door}-{key}" / f"{job.name}-{job.dtype}.json"
 
     def _store(self, job, result):
         path = self._path(job)

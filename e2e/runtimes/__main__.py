@@ -1,14 +1,13 @@
 """Write docs/runtimes.md, the matrix of operator by runtime."""
 
-import functools
 import importlib.metadata
 from pathlib import Path
 
 import onnxruntime
 
 import onnxscript_nanfix as nanfix
-from e2e.runtimes import runners
-from e2e.runtimes.nodes import NODES
+from e2e.runtimes import NODES, RUNTIMES
+from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
 
 PACKAGES = {"OpenVINO": "openvino", "TVM": "apache-tvm"}
 PROVIDERS = {"CUDA": "CUDAExecutionProvider", "TensorRT": "TensorrtExecutionProvider"}
@@ -16,20 +15,18 @@ PROVIDERS = {"CUDA": "CUDAExecutionProvider", "TensorRT": "TensorrtExecutionProv
 
 def outcome(node, model, runner):
     try:
-        return "wrong" if node.problem(runner(model)) else "right"
+        return "wrong" if node.problem(runner.load(model)) else "right"
     except Exception:
         return "error"
 
 
 def main():
-    columns = {f"ONNX Runtime {onnxruntime.__version__}, CPU": runners.onnxruntime}
+    columns = {f"ONNX Runtime {onnxruntime.__version__}, CPU": OnnxRuntime()}
     for name, package in PACKAGES.items():
-        columns[f"{name} {importlib.metadata.version(package)}"] = runners.RUNNERS[name]
+        columns[f"{name} {importlib.metadata.version(package)}"] = RUNTIMES[name]
     for name, provider in PROVIDERS.items():
         available = provider in onnxruntime.get_available_providers()
-        columns[name] = (
-            functools.partial(runners.onnxruntime, provider=provider) if available else None
-        )
+        columns[name] = OnnxRuntime(provider) if available else None
 
     lines = [
         "# Operators by runtime",

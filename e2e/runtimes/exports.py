@@ -44,9 +44,14 @@ def op_types(source, door):
     return {node.op_type for node in _exported(source, door)[0].graph.node}
 
 
+def run(runner, model, args):
+    names = [value.name for value in model.graph.input]
+    return runner(model, dict(zip(names, contract.arrays(args), strict=True)))
+
+
 def problem(source, runner, door="export"):
     """How a case differs from eager on a runtime, or None. Raises the runtime's own errors."""
     model, expected = _exported(source, door)
-    actual = runner(model)(contract.arrays(CASES[source]))
+    actual = run(runner, model, CASES[source])
     pairs = zip(actual, expected, strict=True)
     return next(filter(None, (contract.difference(*pair, ulp=16) for pair in pairs)), None)

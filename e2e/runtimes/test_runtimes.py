@@ -4,22 +4,20 @@ import pytest
 
 import onnxscript_nanfix as nanfix
 from e2e import contract, harness
-from e2e.runtimes import exports, runners
-from e2e.runtimes.nodes import NODES
-from e2e.runtimes.proofs import shows
+from e2e.guards.nodes import is_valid, shows
+from e2e.runtimes import NODES, RUNTIMES, exports
 from onnxscript_nanfix.targets import TARGETS
 
 pytestmark = pytest.mark.runtimes
-on_each_runtime = pytest.mark.parametrize("runner", runners.RUNNERS.values(), ids=runners.RUNNERS)
-OTHERS = (runners.openvino, runners.tvm)
+on_each_runtime = pytest.mark.parametrize("runner", RUNTIMES.values(), ids=RUNTIMES)
+OTHERS = (RUNTIMES["OpenVINO"], RUNTIMES["TVM"])
 
 
 @on_each_runtime
-@pytest.mark.parametrize("opset", [11, 18])
 @pytest.mark.parametrize("name", NODES)
-def test_repaired_nodes_are_right(runner, name, opset):
-    model = nanfix.repair(NODES[name].model(opset=opset), target="portable")
-    assert NODES[name].problem(runner(model)) is None
+def test_repaired_nodes_are_right(runner, name):
+    for model in filter(is_valid, (NODES[name].model(opset=opset) for opset in (11, 18))):
+        assert NODES[name].problem(runner.load(nanfix.repair(model, target="portable"))) is None
 
 
 @on_each_runtime
@@ -44,7 +42,7 @@ def test_each_fault_is_real(fault):
     assert any(shows(fault, "float32", runner) for runner in OTHERS)
 
 
-@pytest.mark.parametrize("runner", OTHERS, ids=lambda runner: runner.__name__)
+@pytest.mark.parametrize("runner", OTHERS, ids=lambda runner: type(runner).__name__)
 @pytest.mark.parametrize("fix", [fix for fix in nanfix.fixes() if fix.target], ids=lambda f: f.name)
 def test_witness(runner, fix):
     function, args = harness.witness_of(fix)
@@ -53,7 +51,7 @@ def test_witness(runner, fix):
     def problem(door):
         fixes = {"target": fix.target, "only": [fix.name]}
         program = harness.export_program(harness.Function(function), tuple(args), door, fixes)
-        return contract.difference(runner(program.model_proto)(contract.arrays(args))[0], expected)
+        return contract.difference(exports.run(runner, program.model_proto, args)[0], expected)
 
     assert problem("table") is None
     assert problem("stock")

@@ -15,69 +15,56 @@ import torch
 from torch.fx import Node
 
 from onnxscript_nanfix import _upstream
-from onnxscript_nanfix.checking.comparison import to_array
-from onnxscript_nanfix.checking.inputs import Call
+from onnxscript_nanfix.checking.candidate import Candidate
+from onnxscript_nanfix.checking.inputs import Call, to_array
 from onnxscript_nanfix.checking.program import Run, is_tensor, user_outputs
-from onnxscript_nanfix.checking.runtime import Session
-from onnxscript_nanfix.checking.subject import Subject
+from onnxscript_nanfix.comparing import replay
 
 
-def _anchors(model: ir.Model, program: torch.export.ExportedProgram) -> dict[Node, ir.Value]:
+def _dtype(node: Node) -> ir.DataType:
+    return _upstream.onnx_dtype(node.meta["val"].dtype)
+
+
+def _anchors(model: ir.Model, program: torch.export.ExportedProgram) -> dict[str, Node]:
     computed = {value.name: value for node in model.graph for value in node.outputs}
     outputs = dict(zip(user_outputs(program), model.graph.outputs, strict=False))
     anchors = {}
     for node in program.graph.nodes:
         if node.op != "call_function" or not is_tensor(node):
             continue
+        value = None if _upstream.is_promotion(node) else computed.get(node.name)
         if node in outputs:
-            anchors[node] = outputs[node]
-        elif (value := computed.get(node.name)) is not None and not _upstream.is_promotion(node):
-            dtype = _upstream.onnx_dtype(node.meta["val"].dtype)
-            if not value.is_graph_output() and value.dtype in (None, dtype):
-                value.dtype, anchors[node] = dtype, value
+            anchors[str(outputs[node].name)] = node
+        elif value and not value.is_graph_output() and value.dtype in (None, _dtype(node)):
+            anchors[node.name] = node
     return anchors
 
 
 class CutGraph:
-    def __init__(self, subject: Subject, program: torch.export.ExportedProgram) -> None:
-        self._subject, self._program = subject, program
-        model = subject.model.clone()
-        anchors = _anchors(model, program)
-        self.anchors = anchors.keys()
-        self._fed: dict[str, Node] = {}
-        for node, value in anchors.items():
-            if value.uses() and value.dtype == _upstream.onnx_dtype(node.meta["val"].dtype):
-                eager = ir.Value(name=f"eager:{node.name}", type=value.type)
-                for reader, position in tuple(value.uses()):
-                    reader.replace_input_with(position, eager)
-                model.graph.inputs.append(eager)
-                self._fed[str(eager.name)] = node
-        model.graph.outputs.clear()
-        model.graph.outputs.extend(anchors.values())
-        self._session = Session(model, subject.provider, optimize=False)
+    def __init__(self, candidate: Candidate, program: torch.export.ExportedProgram) -> None:
+        self._candidate, self._nodes = candidate, _anchors(candidate.model, program)
+        self.anchors = dict.fromkeys(self._nodes.values()).keys()
+        self._dtypes = {name: _dtype(node) for name, node in self._nodes.items()}
+        model, self._fed = replay.cut(candidate.model, self._dtypes)
+        self._run = candidate.plain_runtime.load(model)
 
     def own_values(self, call: Call, eager: Run) -> dict[Node, np.ndarray]:
         """What ONNX computes for each anchor from eager's values of the anchors before it."""
-        fed = {name: to_array(eager.values[node]) for name, node in self._fed.items()}
-        results = self._session.run(self._subject.feeds(call) | fed)
-        return dict(zip(self.anchors, results, strict=True))
+        fed = {new: to_array(eager.values[self._nodes[old]]) for new, old in self._fed.items()}
+        return dict(zip(self.anchors, self._run(self._candidate.feeds(call) | fed), strict=True))
 
     def first_that_stops_a_fusion(
         self, call: Call, is_right: Callable[[list[np.ndarray]], bool]
     ) -> Node | None:
         """Find a fault of the runtime's optimizer, which leaves alone what is a graph output."""
-        order = list(self.anchors)
+        order, candidate = list(self._dtypes.items()), self._candidate
 
         def right_when_exposing(count: int) -> bool:
-            model = self._subject.model.clone()
-            outputs = len(model.graph.outputs)
-            values = list(_anchors(model, self._program).values())[: count + 1]
-            model.graph.outputs.extend([each for each in values if not each.is_graph_output()])
-            session = Session(model, self._subject.provider, optimize=True)
-            return is_right(session.run(self._subject.feeds(call))[:outputs])
+            run = candidate.runtime.load(replay.exposing(candidate.model, dict(order[: count + 1])))
+            return is_right(run(candidate.feeds(call))[: len(candidate.model.graph.outputs)])
 
         found = bisect.bisect_left(range(len(order)), True, key=right_when_exposing)
-        return order[found] if found < len(order) else None
+        return self._nodes[order[found][0]] if found < len(order) else None
 
 
 def segment(end: Node, anchors: Collection[Node]) -> list[Node]:

@@ -15,14 +15,14 @@ import torch
 from torch.fx import Node
 
 from onnxscript_nanfix import _upstream, exporter, ops
-from onnxscript_nanfix.checking.comparison import to_array
+from onnxscript_nanfix.checking.candidate import Candidate
+from onnxscript_nanfix.checking.inputs import to_array
 from onnxscript_nanfix.checking.locating import Suspect, own_error
 from onnxscript_nanfix.checking.program import Run, is_tensor, producer
-from onnxscript_nanfix.checking.report import Finding
-from onnxscript_nanfix.checking.runtime import Session
 from onnxscript_nanfix.checking.snippet import NotPlain, Snippet
 from onnxscript_nanfix.checking.source import innermost_source, module_of
-from onnxscript_nanfix.checking.subject import Subject
+from onnxscript_nanfix.comparing.report import Finding
+from onnxscript_nanfix.comparing.tolerances import GUESS_RTOL, POINTWISE_ROUNDING
 
 _MOST_TRIED_ALONE = 6
 # What a decomposition is glued together with. The operator that was decomposed says more.
@@ -32,14 +32,14 @@ _GLUE = ("aten.where.", "aten.scalar_tensor.", "prims.")
 class _Trial:
     """Exports of a few operators alone, compared with eager on the inputs that they had."""
 
-    def __init__(self, nodes: Sequence[Node], suspect: Suspect, subject: Subject) -> None:
-        self._nodes, self._run, self._subject = nodes, suspect.run, subject
+    def __init__(self, nodes: Sequence[Node], suspect: Suspect, candidate: Candidate) -> None:
+        self._nodes, self._run, self._candidate = nodes, suspect.run, candidate
         self._zeros_matter = suspect.mismatch.kind == "zero"
         self.snippet = Snippet(nodes, suspect.run.values)
 
     def export(self, export: Callable[..., Any] = torch.onnx.export, **options: Any) -> Any:
         model, args = self.snippet.model(), tuple(self.snippet.args)
-        return export(model, args, opset_version=self._subject.opset, verbose=False, **options)
+        return export(model, args, opset_version=self._candidate.opset, verbose=False, **options)
 
     def is_right(self, program: Any, *, on_reference: bool = False) -> bool:
         inputs = zip(program.model.graph.inputs, self.snippet.args, strict=True)
@@ -50,7 +50,7 @@ class _Trial:
                     None, feeds
                 )
         else:
-            results = Session(program.model, self._subject.provider, optimize=True).run(feeds)
+            results = self._candidate.runtime.load(program.model)(feeds)
         error = own_error(self._nodes, np.asarray(results[0]), self._run)
         return error is None or (error.kind == "zero" and not self._zeros_matter)
 
@@ -91,7 +91,7 @@ def _deleted(suspect: Suspect) -> Node | None:
         if str(node.target).startswith(("aten.add.", "aten.sub.", "aten.mul.", "aten.div.")):
             for value in map(to_array, _value_without(node, suspect.nodes, suspect.run)):
                 if value.shape == actual.shape and np.allclose(
-                    value[index], actual[index], 4 * np.finfo(np.float32).eps, 0, equal_nan=True
+                    value[index], actual[index], GUESS_RTOL, 0, equal_nan=True
                 ):
                     return node
     return None
@@ -102,13 +102,13 @@ def _operators(nodes: Sequence[Node]) -> list[Node]:
     return real or [producer(nodes[-1])]
 
 
-def _culprit(suspect: Suspect, subject: Subject) -> Node:
+def _culprit(suspect: Suspect, candidate: Candidate) -> Node:
     operators = _operators(suspect.nodes)
     if len(operators) > 1 and suspect.stage is None:
         if deleted := _deleted(suspect):
             return deleted
         for node in list(filter(is_tensor, operators))[-_MOST_TRIED_ALONE:]:
-            trial = _Trial([node], suspect, subject)
+            trial = _Trial([node], suspect, candidate)
             if not trial.works(lambda: trial.translated):  # noqa: B023
                 return node
     return operators[-1]
@@ -145,16 +145,23 @@ def _fix(trial: _Trial, culprit: Node, nodes: Sequence[Node]) -> str | None:
     return None
 
 
+def _remedy(name: str | None) -> str:
+    fix = next((fix for fix in ops.fixes() if fix.name == name), None)
+    if fix is None:
+        return f"onnxscript_nanfix.{name}, confirmed by trying" if name else "none is known"
+    return f"{fix.name}{' (exact=True)' * fix.exact}, confirmed by trying. {fix.summary}"
+
+
 def diagnose(
-    suspect: Suspect, subject: Subject, run_eager: Callable[[], object], **shown: Any
+    suspect: Suspect, candidate: Candidate, run_eager: Callable[[], object], **shown: Any
 ) -> Finding:
     """`shown` holds the finding's fields that say which input and output showed the fault."""
     culprit, stage, fix, script = _operators(suspect.nodes)[-1], suspect.stage, None, None
     with contextlib.suppress(NotPlain), warnings.catch_warnings(action="ignore"):
-        culprit = _culprit(suspect, subject)
+        culprit = _culprit(suspect, candidate)
     source = innermost_source(culprit, run_eager)
     with contextlib.suppress(NotPlain), warnings.catch_warnings(action="ignore"):
-        trial = _Trial(suspect.nodes, suspect, subject)
+        trial = _Trial(suspect.nodes, suspect, candidate)
         stage = stage or _stage(trial, suspect)
         fix = _fix(trial, culprit, suspect.nodes)
         if suspect.stage != "runtime optimizer":
@@ -162,10 +169,10 @@ def diagnose(
         dtype = suspect.actual.dtype
         script = trial.snippet.script(
             where=f"{culprit.target} at {source}",
-            opset=subject.opset,
-            provider=subject.provider,
+            opset=candidate.opset,
+            provider=candidate.runtime.provider,
             zeros_matter=suspect.mismatch.kind == "zero",
-            rtol=16 * float(np.finfo(dtype).eps) if dtype.kind == "f" else 0,
+            rtol=POINTWISE_ROUNDING * float(np.finfo(dtype).eps) if dtype.kind == "f" else 0,
         )
 
     name = str(culprit.target)
@@ -181,5 +188,6 @@ def diagnose(
         fix=fix,
         _mismatch=suspect.mismatch,
         _script=script,
+        _remedy=_remedy(fix),
         **shown,
     )

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 
 from onnxscript_nanfix import _upstream
-from onnxscript_nanfix.checking.comparison import to_array
-from onnxscript_nanfix.checking.inputs import Call
+from onnxscript_nanfix.checking.inputs import Call, to_array
 
 
 @contextlib.contextmanager

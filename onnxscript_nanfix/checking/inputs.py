@@ -10,9 +10,20 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from onnxscript_nanfix import _upstream
+
+
+def to_array(value: Any) -> np.ndarray:
+    """A tensor or a number as ONNX holds it: complex numbers are pairs of reals."""
+    if not isinstance(value, torch.Tensor):
+        return np.asarray(value, np.float32 if isinstance(value, float) else None)
+    if value.dtype == torch.bfloat16:
+        raise TypeError("bfloat16 can't be checked: ONNX Runtime's Python API has no such arrays.")
+    tensor = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+    return tensor.numpy(force=True)
 
 
 def _signature(model: Any) -> inspect.Signature:
@@ -81,6 +92,29 @@ class Call:
         """With tensors of its own, for a model that writes to its inputs."""
         tensors = {i: x.detach().clone() for i, x in enumerate(self.leaves) if torch.is_tensor(x)}
         return self.with_leaves(self.label, tensors)
+
+    def with_tensors(self, label: str, contents: Any, model: Any) -> Call:
+        """This call with its tensors replaced by those of a file: by name, or else in order."""
+        pytree = _upstream.pytree()
+        contents = pytree.tree_map_only(np.ndarray, torch.from_numpy, contents)
+        names = self.names(model)
+        wanted = {names[i]: i for i, leaf in enumerate(self.leaves) if torch.is_tensor(leaf)}
+        if isinstance(contents, Mapping):
+            leaves = zip(leaf_names(contents), pytree.tree_leaves(dict(contents)), strict=True)
+            given = {name: leaf for name, leaf in leaves if name in wanted or torch.is_tensor(leaf)}
+            if given.keys() != wanted.keys():
+                raise ValueError(
+                    f"{label} has the inputs {list(given)}, but the model takes {list(wanted)}."
+                )
+        else:
+            tensors = [leaf for leaf in pytree.tree_leaves(contents) if torch.is_tensor(leaf)]
+            if len(tensors) != len(wanted):
+                raise ValueError(
+                    f"{label} has {len(tensors)} tensors, but the model takes {list(wanted)}."
+                )
+            given = dict(zip(wanted, tensors, strict=True))
+        call = self.with_leaves(label, {wanted[name]: given[name] for name in wanted})
+        return call.like(self, model)
 
     def like(self, example: Call, model: Any) -> Call:
         """This call, arranged like the example. Raises if it is of another kind."""

@@ -10,8 +10,7 @@ import torch
 from torch.fx import Node
 
 from onnxscript_nanfix import _upstream
-from onnxscript_nanfix.checking.comparison import to_array
-from onnxscript_nanfix.checking.inputs import Call
+from onnxscript_nanfix.checking.inputs import Call, to_array
 
 
 def producer(node: Node) -> Node:
@@ -78,18 +77,3 @@ class Run(torch.fx.Interpreter):
         value = self._alter(n, super().run_node(n))
         self.values[n] = self._private(value)
         return value
-
-
-def jitter(seed: int) -> Callable[[Node, Any], Any]:
-    """An `alter` that moves computed values by a few ULP, as other rounding would."""
-    generator = torch.Generator().manual_seed(seed)
-
-    def alter(node: Node, value: Any) -> Any:
-        is_computed = node.op == "call_function" and not getattr(node.target, "is_view", False)
-        if not (is_computed and torch.is_tensor(value) and value.is_floating_point()):
-            return value
-        steps = torch.randint(-2, 3, value.shape, generator=generator).to(value)
-        moved = value * (1 + steps * torch.finfo(value.dtype).eps)
-        return torch.where(moved.isfinite(), moved, value)
-
-    return alter

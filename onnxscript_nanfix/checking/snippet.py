@@ -15,7 +15,7 @@ import torch
 from torch.fx import Node
 
 from onnxscript_nanfix import _upstream
-from onnxscript_nanfix.checking.comparison import to_array
+from onnxscript_nanfix.checking.inputs import to_array
 
 # Inputs up to this size are written out as numbers.
 _LITERAL_SIZE = 64

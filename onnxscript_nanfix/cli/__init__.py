@@ -74,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     repair.add_argument("-o", "--output", type=Path, metavar="FILE", help="where to write")
     repair.add_argument("--in-place", action="store_true", help="overwrite the model")
     repair.add_argument("--target", default="onnxruntime", help=_TARGET_HELP)
+    repair.add_argument("--exact", action="store_true", help="add the cures that cost speed")
     repair.add_argument("--dry-run", action="store_true", help="only report, and write nothing")
     repair.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser

@@ -14,9 +14,10 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from onnxscript_nanfix._errors import printable
 from onnxscript_nanfix.checking import checker
-from onnxscript_nanfix.checking.comparison import Tolerance
-from onnxscript_nanfix.checking.report import Report
-from onnxscript_nanfix.cli import input_files, models
+from onnxscript_nanfix.cli import models
+from onnxscript_nanfix.comparing.report import Report
+from onnxscript_nanfix.comparing.tolerances import Tolerance
+from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
 
 
 @contextlib.contextmanager
@@ -35,8 +36,7 @@ def _progress() -> Iterator[Callable[[str], None]]:
 
 
 def _check(arguments: argparse.Namespace, progress: Callable[[str], None]) -> Report:
-    model, example = models.load(arguments.model)
-    further = [input_files.read(path, example, model) for path in arguments.inputs]
+    model, example, further = models.load(arguments)
     options = models.export_options(arguments, model, example)
     onnx_model = arguments.onnx
     if arguments.stock:
@@ -49,7 +49,7 @@ def _check(arguments: argparse.Namespace, progress: Callable[[str], None]) -> Re
         example,
         further,
         onnx_model,
-        arguments.provider,
+        OnnxRuntime(arguments.provider),
         Tolerance(arguments.rtol, arguments.atol),
         arguments.seed,
         options,

@@ -7,27 +7,27 @@ import json
 
 import torch
 
-from onnxscript_nanfix import _saving, exporter
+from onnxscript_nanfix import exporter
 from onnxscript_nanfix._errors import printable
-from onnxscript_nanfix.cli import input_files, models
+from onnxscript_nanfix.cli import models
+from onnxscript_nanfix.files import saving
 
 
 def run(arguments: argparse.Namespace) -> int:
     output = arguments.output
-    _saving.check_destination(output)
+    saving.check_destination(output)
     if len(arguments.inputs) > 1:
         raise ValueError("export takes one --inputs file, which is its example.")
     with models.quietly():
-        model, example = models.load(arguments.model)
-        for path in arguments.inputs:
-            if isinstance(model, torch.export.ExportedProgram):
-                raise ValueError("--inputs can't change a program that is exported already.")
-            example = input_files.read(path, example, model)
+        model, example, calls = models.load(arguments)
+        if calls and isinstance(model, torch.export.ExportedProgram):
+            raise ValueError("--inputs can't change a program that is exported already.")
+        example = calls[0] if calls else example
         if isinstance(model, torch.nn.Module):
             model.eval()
         export = torch.onnx.export if arguments.stock else exporter.export
         program = example.export(export, model, **models.export_options(arguments, model, example))
-        _saving.save_atomically(output, lambda scratch: program.save(scratch, external_data=True))
+        saving.save_atomically(output, lambda scratch: program.save(scratch, external_data=True))
 
     graph = program.model.graph
     inputs, outputs = ([value.name for value in each] for each in (graph.inputs, graph.outputs))

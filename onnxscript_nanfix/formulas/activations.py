@@ -6,10 +6,9 @@ import math
 
 from onnxscript_nanfix.formulas.basics import INF, rounds_once
 from onnxscript_nanfix.formulas.logarithms import expm1, left_expm1
-from onnxscript_nanfix.formulas.tracing import Tensor, op, replaces
+from onnxscript_nanfix.formulas.tracing import Tensor, op
 
 
-@replaces("Elu")
 @rounds_once
 def elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
     def times(value: Tensor, factor: float) -> Tensor:
@@ -23,34 +22,29 @@ def elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -
     return times(op.Clip(x, 0, INF), scale) + times(left, alpha * scale)
 
 
-@replaces("PRelu")
-def prelu(x: Tensor, slope: Tensor) -> Tensor:
+def prelu(x: Tensor, slope: Tensor | float) -> Tensor:
     return op.Where(x > 0, x, x * slope)
 
 
-@replaces("LeakyRelu")
 def leaky_relu(x: Tensor, alpha: float = 0.01) -> Tensor:
     return prelu(x, alpha)
 
 
-@replaces("HardSigmoid")
 @rounds_once
 def hard_sigmoid(x: Tensor, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     # Shifted first, which is exact where the result is near 0.
-    return op.Clip((x + beta / alpha) * alpha if alpha else x * alpha + beta, 0, 1)
+    shifts = abs(beta) < abs(alpha) * 2**24
+    return op.Clip((x + beta / alpha) * alpha if shifts else x * alpha + beta, 0, 1)
 
 
-@replaces("HardSwish")
 def hard_swish(x: Tensor) -> Tensor:
     return x * op.Clip(x + 3, 0, 6) / 6
 
 
-@replaces("Mish")
 def mish(x: Tensor) -> Tensor:
     return x * op.Tanh(op.Softplus(x))
 
 
-@replaces("Gelu")
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     if approximate == "tanh":
         step = op.Tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnxscript_nanfix.formulas.basics import arange, cast, ints, size_of, sliced
-from onnxscript_nanfix.formulas.tracing import Tensor, op, tracer
+from onnxscript_nanfix.formulas.tracing import Tensor, immune, op
 
 
 def causal_mask(query: Tensor, key: Tensor) -> Tensor:
@@ -32,7 +32,7 @@ def zero_dead_rows(output: Tensor, scores: Tensor, weights: Tensor, value: Tenso
     case is the row's sum -inf, so one read of the scores tells a dead row from a real NaN, and the
     selection is made on the much smaller output.
     """
-    with tracer().bare("ReduceSum", "Where"):
+    with immune("ReduceSum Where", "digits"):
         dead = op.And(
             # Equal would broadcast its constant row by row, 15 times slower.
             op.IsInf(op.ReduceSum(scores, ints(-1)), detect_positive=0),

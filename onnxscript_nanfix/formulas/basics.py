@@ -24,7 +24,7 @@ def ints(*values: int) -> Tensor:
     return constant(values, INT64)
 
 
-def widened(x: Tensor) -> Tensor:
+def widened(x: Any) -> Tensor:
     """A 16-bit float as float32, in which eager computes it; anything else as it is."""
     return cast(x, FLOAT) if x.dtype in HALVES else x
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from onnxscript_nanfix.formulas.fitting import FULL_PRECISION, Fit, in_float64, mp
 from onnxscript_nanfix.formulas.logarithms import log1p
-from onnxscript_nanfix.formulas.tracing import Tensor, op, replaces
+from onnxscript_nanfix.formulas.tracing import Tensor, op
 
 _PIVOT = 3.75
 _TAIL_START = 6.25
@@ -68,10 +68,9 @@ def erfc(x: Tensor, tolerance: float) -> Tensor:
 def _erf(x: Tensor, tolerance: float) -> Tensor:
     size = op.Abs(x)
     outer = (1 - _erfcx_of_size(size, tolerance) * op.Exp(-(x * x))) * op.Sign(x)
-    return op.Where(size >= 1, outer, x * _ERF_OVER_X(x * x, tolerance))
+    return op.Where(size < 1, x * _ERF_OVER_X(x * x, tolerance), outer)
 
 
-@replaces("Erf")
 def erf(x: Tensor) -> Tensor:
     return in_float64(_erf, x)
 

@@ -10,7 +10,7 @@ import mpmath
 import numpy as np
 
 from onnxscript_nanfix.formulas.basics import cast, polynomial
-from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, Tensor, op, tracer
+from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, Tensor, immune, op
 
 # A context of our own, so that the user's mpmath precision neither matters nor changes.
 mp: Any = mpmath.MPContext()
@@ -76,6 +76,6 @@ class Fit:
         if abs(middle - 0.5) + abs(scale) * self._radius >= 0.5:
             return polynomial(u, coefficients)
         # Within [0, 1], HardSigmoid is a product and a sum in one pass. A NaN comes back with u.
-        with tracer().bare("HardSigmoid"):
+        with immune("HardSigmoid", "nan"):
             leading = op.HardSigmoid(u, alpha=scale, beta=shift)
         return polynomial(u, [*lower, leading])

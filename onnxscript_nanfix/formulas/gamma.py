@@ -8,7 +8,7 @@ from typing import Any
 
 from onnxscript_nanfix.formulas.basics import INF, NAN, cast
 from onnxscript_nanfix.formulas.fitting import Fit, mp
-from onnxscript_nanfix.formulas.tracing import DOUBLE, Tensor, op, tracer
+from onnxscript_nanfix.formulas.tracing import DOUBLE, Tensor, immune, op
 
 # From here up, the asymptotic forms (DLMF 5.11.1 and 5.11.2) don't cancel.
 _ASYMPTOTIC = 4.0
@@ -38,7 +38,7 @@ _DIGAMMA_REST = Fit(_digamma_rest, 0, _ASYMPTOTIC**-2)
 
 def _sin_pi(fraction: Tensor) -> Tensor:
     """sin(pi * fraction) for a fraction in [-1/2, 1/2]."""
-    with tracer().bare("Sin"):
+    with immune("Sin", "digits"):
         return op.Sin(fraction * math.pi)
 
 

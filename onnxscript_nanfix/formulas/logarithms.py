@@ -8,7 +8,7 @@ import math
 from onnxscript_nanfix.formulas.basics import INF, cast, ints, rounds_once
 from onnxscript_nanfix.formulas.fitting import FULL_PRECISION, Fit, mp
 from onnxscript_nanfix.formulas.signs import keeping_zero_sign
-from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, Tensor, op, replaces
+from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, Tensor, op
 
 # By dtype: the values of exp(x) between which exp(x) - 1 would magnify the error of Exp beyond the
 # budget.
@@ -29,11 +29,6 @@ _BERNOULLI_REMAINDER = Fit(
 @functools.cache
 def _expm1_over_x(low: float, high: float) -> Fit:
     return Fit(lambda x: mp.expm1(x) / x, low, high, around=0)
-
-
-@replaces("Exp")
-def exp(x: Tensor) -> Tensor:
-    return op.Where(op.IsNaN(x), x, op.Exp(x))
 
 
 def log1p(x: Tensor) -> Tensor:
@@ -103,7 +98,6 @@ def _softplus_tail(x: Tensor) -> Tensor:
     return _log1p_series(power) if x.dtype == FLOAT else log1p_of_fraction(power)
 
 
-@replaces("Softplus")
 @rounds_once
 def softplus(x: Tensor) -> Tensor:
     return op.Clip(x, 0, INF) + _softplus_tail(x)
@@ -113,7 +107,6 @@ def log_sigmoid(x: Tensor) -> Tensor:
     return op.Clip(x, -INF, 0) - _softplus_tail(x)
 
 
-@replaces("Sigmoid")
 @rounds_once
 def sigmoid(x: Tensor) -> Tensor:
     return op.Reciprocal(op.Exp(-x) + 1)
@@ -143,7 +136,6 @@ def log_to_base(x: Tensor, base: int) -> Tensor:
     return op.Where(is_power, whole, result)
 
 
-@replaces("LogSoftmax")
 @rounds_once
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     shifted = x - op.ReduceMax(x, ints(axis))

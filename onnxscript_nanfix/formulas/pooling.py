@@ -3,64 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from onnxscript_nanfix.formulas.basics import INF, NAN, arange, cast, ints
-from onnxscript_nanfix.formulas.tracing import FLOAT, INT64, Tensor, op, replaces, tracer
-
-
-def _kinds(x: Tensor) -> tuple[Tensor, bool]:
-    """1 for NaN, -1 for -inf and otherwise 0; and whether there can be a -inf."""
-    kinds, source = cast(op.IsNaN(x), FLOAT), x.producer()
-    if source is not None and source.op_type == "Relu":
-        return kinds, False
-    return kinds - cast(op.Equal(x, -INF), FLOAT), True
-
-
-def _restored(pooled: Tensor, kind: Tensor, can_be_minus_inf: bool) -> Tensor:
-    pooled = op.Where(kind < 0, -INF, pooled) if can_be_minus_inf else pooled
-    return op.Where(kind > 0, NAN, pooled)
-
-
-def _can_average(x: Tensor, attributes: Mapping[str, Any]) -> bool:
-    """Whether AveragePool has the same windows and a kernel, and a clip keeps a NaN."""
-    plain = not attributes.get("ceil_mode") and set(attributes.get("dilations") or [1]) == {1}
-    return plain and x.dtype == FLOAT and not tracer().shows("Clip", "nan", x)
-
-
-def _restored_by_average(
-    pooled: Tensor, x: Tensor, can_be_minus_inf: bool, attributes: Mapping[str, Any]
-) -> Tensor:
-    """The same as `_restored` with fewer passes, since an average keeps a NaN by itself."""
-    windows = {key: attributes.get(key) for key in ("auto_pad", "kernel_shape", "pads", "strides")}
-    if not can_be_minus_inf:
-        return pooled + op.Clip(op.AveragePool(x, **windows), 0, 0)
-    # HardSigmoid is a scale, a shift and a clip in one pass: 0 for -inf, 1 for every other number.
-    share = op.AveragePool(op.HardSigmoid(x, alpha=0.5, beta=float(FLOAT.max)), **windows)
-    # A window that is all -inf was pooled to the lowest finite value, and is divided by 0.
-    return pooled / op.HardSigmoid(share, alpha=2.0**64, beta=0.0)
-
-
-@replaces("MaxPool")
-def max_pool(x: Tensor, **attributes: Any) -> tuple[Tensor, Tensor]:
-    """Pool the kinds too: their maximum is 1 if any element is NaN, and -1 if all are -inf."""
-    kinds, can_be_minus_inf = _kinds(x)
-    pooled, indices = op.MaxPool(x, **attributes)
-    kind, kind_indices = op.MaxPool(kinds, **attributes)
-    indices = op.Where(op.Equal(kind, 0), indices, kind_indices)
-    if _can_average(x, attributes):
-        return _restored_by_average(pooled, x, can_be_minus_inf, attributes), indices
-    return _restored(pooled, kind, can_be_minus_inf), indices
-
-
-@replaces("GlobalMaxPool")
-def global_max_pool(x: Tensor) -> Tensor:
-    kinds, can_be_minus_inf = _kinds(x)
-    kind = op.GlobalMaxPool(kinds)
-    if tracer().shows("GlobalMaxPool", "missing", x):
-        return op.Reshape(op.ReduceMax(op.Reshape(x, ints(0, 0, -1)), ints(2)), op.Shape(kind))
-    return _restored(op.GlobalMaxPool(x), kind, can_be_minus_inf)
+from onnxscript_nanfix.formulas.basics import arange, cast, ints
+from onnxscript_nanfix.formulas.tracing import INT64, Tensor, op
 
 
 @dataclasses.dataclass

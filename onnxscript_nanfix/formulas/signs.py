@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxscript_nanfix.formulas.basics import INF, cast, select, widened
-from onnxscript_nanfix.formulas.tracing import Tensor, op, replaces, tracer
+from onnxscript_nanfix.formulas.tracing import Tensor, op, tracer
 
 
 def is_infinite(x: Tensor) -> Tensor:
@@ -24,15 +24,6 @@ def with_sign_of(magnitude: Tensor, x: Tensor) -> Tensor:
 def keeping_zero_sign(result: Tensor, x: Tensor) -> Tensor:
     """With `exact=True`, pass -0.0 through a function whose value at zero is that zero."""
     return op.Where(op.Equal(x, 0), x, result) if tracer().exact else result
-
-
-@replaces("Where")
-def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    chosen = op.Where(condition, a, b)
-    inverse = op.Where(condition, op.Reciprocal(widened(a)), op.Reciprocal(widened(b)))
-    is_negative_zero = op.And(op.Equal(chosen, 0), inverse < 0)
-    # Only the false branch keeps -0.0. Not(...) in place of Xor would be optimized into a swap.
-    return op.Where(op.Xor(is_negative_zero, True), chosen, -0.0)
 
 
 def truncate(x: Tensor) -> Tensor:

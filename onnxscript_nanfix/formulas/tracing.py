@@ -1,32 +1,22 @@
-"""An ONNX Script evaluator under which `op.X` means what the specification says.
+"""`op`, with which formulas are written, and the tracer that turns its calls into nodes.
 
-It stands between a formula and whatever records the nodes, and does three things:
-
-- Every value gets its dtype, so a Python number becomes a constant of its neighbour's dtype and
-  never passes through float32.
-- An operator that the target gets wrong is replaced by the formula registered for it.
-- A constant that an optimizer would mistake for 0 or 1 is kept from it.
-
-A stock torchlib function that runs under it gains all three.
+Under a tracer every value has its dtype, so a Python number becomes a constant of its neighbour's
+dtype and never passes through float32. ONNX Script's own opsets can't serve: they record through
+one evaluator for the whole process, and its graph builder can't record into torch's exporter.
 """
 
 from __future__ import annotations
 
 import contextlib
+import contextvars
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxscript
-from onnxscript import evaluator
 
-from onnxscript_nanfix.targets import Target
-
-# ONNX Script's annotations describe script mode. A traced value is an `ir.Value` with operators.
-op: Any = onnxscript.opset18
-Tensor: TypeAlias = Any
 Number: TypeAlias = bool | int | float
 
 BOOL = ir.DataType.BOOL
@@ -35,50 +25,63 @@ FLOAT = ir.DataType.FLOAT
 DOUBLE = ir.DataType.DOUBLE
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
-_Formula = TypeVar("_Formula", bound=Callable[..., Any])
-# Marks a node inside its own replacement, so that a repair doesn't replace it again.
-GUARDED_FOR = "pkg.onnxscript_nanfix.guarded_for"
-_NUMBER = "pkg.onnxscript_nanfix.number"
+NUMBER = "pkg.onnxscript_nanfix.number"
 _FIXED_TYPES = {"tensor(bool)": BOOL, "tensor(int64)": INT64}
-_replacements: dict[str, Callable[..., Any]] = {}
-_always_replaced: set[str] = set()
+_current: contextvars.ContextVar[Tracer] = contextvars.ContextVar("tracer")
 
 
-def replaces(op_type: str, *, always: bool = False) -> Callable[[_Formula], _Formula]:
-    """Register a formula that stands in for an operator on the targets that get it wrong.
+@functools.cache
+def _schema(op_type: str) -> onnx.defs.OpSchema:
+    opsets = range(18, onnx.defs.onnx_opset_version() + 1)
+    return onnx.defs.get_schema(op_type, next((n for n in opsets if onnx.defs.has(op_type, n)), 18))
 
-    It takes the operator's inputs and attributes. Inside it, the operator itself is the bare node.
-    With `always`, it stands in on every target, for floating-point operands.
-    """
 
-    def register(formula: _Formula) -> _Formula:
-        _replacements[op_type] = formula
-        if always:
-            _always_replaced.add(op_type)
-        return formula
+class _Opset:
+    """The operators of opset 18, and later ones as they first appeared."""
 
-    return register
+    def __getattr__(self, op_type: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: tracer().eval(_schema(op_type), args, kwargs)
+
+
+op = _Opset()
+
+
+def _binary(op_type: str, *, reflected: bool = False) -> Callable[[Any, Any], Tensor]:
+    return lambda a, b: getattr(op, op_type)(*((b, a) if reflected else (a, b)))
+
+
+class Tensor(ir.Value):
+    """A traced value. Those that torch's exporter makes have the same operators."""
+
+    dtype: ir.DataType
+    # Known for the arguments of a translation.
+    shape: ir.Shape
+
+    __add__, __radd__ = _binary("Add"), _binary("Add", reflected=True)
+    __sub__, __rsub__ = _binary("Sub"), _binary("Sub", reflected=True)
+    __mul__, __rmul__ = _binary("Mul"), _binary("Mul", reflected=True)
+    __truediv__, __lt__, __gt__ = _binary("Div"), _binary("Less"), _binary("Greater")
+    __le__, __ge__ = _binary("LessOrEqual"), _binary("GreaterOrEqual")
+
+    def __neg__(self) -> Tensor:
+        return op.Neg(self)
 
 
 class Tracer:
-    """Passes operators on to `recorder`, an evaluator that turns them into nodes."""
+    """An ONNX Script evaluator that types values, and has `recorder`, another, make the nodes."""
 
-    def __init__(self, recorder: Any, *, opset: int, target: Target, exact: bool) -> None:
-        self.recorder = recorder
-        self.opset = opset
-        self.target = target
-        self.exact = exact
-        self._bare: frozenset[str] = frozenset()
+    def __init__(self, recorder: Any, *, opset: int, exact: bool) -> None:
+        self.recorder, self.opset, self.exact = recorder, opset, exact
+        # Pairs of an operator and a symptom that does no harm in the nodes now being made.
+        self.immunities: frozenset[tuple[str, str]] = frozenset()
 
     @contextlib.contextmanager
-    def bare(self, *op_types: str) -> Iterator[None]:
-        """Emit these operators as they are, where a formula knows that their faults can't arise."""
-        before = self._bare
-        self._bare = before.union(op_types)
+    def active(self) -> Iterator[None]:
+        token = _current.set(self)
         try:
             yield
         finally:
-            self._bare = before
+            _current.reset(token)
 
     def eval(
         self, schema: onnx.defs.OpSchema, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -89,43 +92,40 @@ class Tracer:
             to = getattr(to, "dtype", None) if name == "CastLike" else ir.DataType(to)
             if to is not None:
                 return constant(number, to)
+        dtypes, typed = bound_dtypes(schema, args), list(args)
+        for position, (variable, arg) in enumerate(
+            zip(variables(schema, args), args, strict=False)
+        ):
+            if isinstance(arg, Number) and variable in dtypes:
+                typed[position] = constant(arg, dtypes[variable])
+        return self.emit(schema, typed, kwargs)
 
-        args, dtypes = _type_numbers(schema, args)
-        # The dtype that picks a kernel is that of the first operand, but for Where's condition.
-        dtype = dtypes.get("T", dtypes.get("T1"))
-        if name not in self._bare and self._must_replace(name, dtype):
-            with self.bare(name):
-                return _replacements[name](*args, **kwargs)
-
+    def emit(
+        self, schema: onnx.defs.OpSchema, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
         outputs = self.recorder.eval(schema, args, kwargs)
-        _set_dtypes(schema, outputs, dtypes, args, kwargs)
-        if name in self._bare and name not in _always_replaced:
-            first: Tensor = outputs if isinstance(outputs, ir.Value) else outputs[0]
-            first.producer().metadata_props[GUARDED_FOR] = self.target.name
+        _set_dtypes(schema, outputs, args, kwargs)
         return outputs
 
-    def eval_function(
-        self, function: onnxscript.OnnxFunction, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Any:
+    def eval_function(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         # Traced, not called: as an ONNX function its float attributes would be float32.
         return function.function(*args, **kwargs)
-
-    def _must_replace(self, op_type: str, dtype: ir.DataType | None) -> bool:
-        if op_type in _always_replaced:
-            return dtype is not None and dtype.is_floating_point()
-        return bool(self.target.symptoms(op_type, dtype, exact=self.exact))
-
-    def shows(self, op_type: str, symptom: str, x: Tensor) -> bool:
-        """Whether the target has this symptom in this operator, for x's dtype."""
-        return symptom in self.target.symptoms(op_type, x.dtype, exact=self.exact)
 
 
 def tracer() -> Tracer:
     """The tracer that the calling formula runs under."""
-    current: Any = evaluator.default()
-    if not isinstance(current, Tracer):
-        raise RuntimeError("A formula was called outside a Tracer.")
-    return current
+    return _current.get()
+
+
+@contextlib.contextmanager
+def immune(op_types: str, symptoms: str) -> Iterator[None]:
+    """Say that these symptoms of these operators can do no harm here, so they need no guard."""
+    current, before = tracer(), tracer().immunities
+    current.immunities |= {(each, one) for each in op_types.split() for one in symptoms.split()}
+    try:
+        yield
+    finally:
+        current.immunities = before
 
 
 def constant(value: Any, dtype: ir.DataType) -> Tensor:
@@ -143,34 +143,25 @@ def number_of(value: Any) -> Number | None:
     """The value of a Python number or of a 0-d constant; None for anything else."""
     if isinstance(value, Number):
         return value
-    return value.meta.get(_NUMBER) if isinstance(value, ir.Value) else None
+    return value.meta.get(NUMBER) if isinstance(value, ir.Value) else None
 
 
-def _type_numbers(
-    schema: onnx.defs.OpSchema, args: Sequence[Any]
-) -> tuple[list[Any], dict[str, ir.DataType]]:
-    """Bind the schema's type variables, and turn Python numbers into constants of those types."""
-    variables = [formal.type_str for formal in schema.inputs]
-    if variables and schema.max_input > len(variables):
-        variables += variables[-1:] * len(args)
-    dtypes = {
+def variables(schema: onnx.defs.OpSchema, args: Sequence[Any]) -> list[str]:
+    """The type variable of each input."""
+    found = [formal.type_str for formal in schema.inputs]
+    return found + found[-1:] * len(args) if schema.max_input > len(found) else found
+
+
+def bound_dtypes(schema: onnx.defs.OpSchema, args: Sequence[Any]) -> dict[str, ir.DataType]:
+    return {
         variable: arg.type.dtype
-        for variable, arg in zip(variables, args, strict=False)
+        for variable, arg in zip(variables(schema, args), args, strict=False)
         if isinstance(arg, ir.Value) and isinstance(arg.type, ir.TensorType)
     }
-    typed = list(args)
-    for position, (variable, arg) in enumerate(zip(variables, args, strict=False)):
-        if isinstance(arg, Number) and variable in dtypes:
-            typed[position] = constant(arg, dtypes[variable])
-    return typed, dtypes
 
 
 def _set_dtypes(
-    schema: onnx.defs.OpSchema,
-    outputs: Any,
-    dtypes: Mapping[str, ir.DataType],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
+    schema: onnx.defs.OpSchema, outputs: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> None:
     if schema.name == "Cast":
         outputs.dtype = ir.DataType(args[1] if len(args) > 1 else kwargs["to"])
@@ -178,6 +169,7 @@ def _set_dtypes(
         _describe_constant(outputs, kwargs)
     else:
         allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
+        dtypes = bound_dtypes(schema, args)
         values = [outputs] if isinstance(outputs, ir.Value) else outputs
         for position, value in enumerate(values):
             variable = schema.outputs[min(position, len(schema.outputs) - 1)].type_str
@@ -192,8 +184,8 @@ def _describe_constant(output: ir.Value, attributes: Mapping[str, Any]) -> None:
     if kind.startswith(("value_float", "value_int")):
         output.dtype = FLOAT if kind.startswith("value_float") else INT64
         if isinstance(value, Number):
-            output.meta[_NUMBER] = value
+            output.meta[NUMBER] = value
     elif isinstance(value, ir.TensorProtocol):
         output.dtype = value.dtype
         if len(value.shape) == 0 and isinstance(number := value.numpy().item(), Number):
-            output.meta[_NUMBER] = number
+            output.meta[NUMBER] = number

@@ -1,4 +1,4 @@
-"""Circular and hyperbolic functions. Those that replace an operator do so for float64."""
+"""Circular and hyperbolic functions. Those that ONNX has an operator for take float64."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from onnxscript_nanfix.formulas.basics import INF, cast, select
 from onnxscript_nanfix.formulas.fitting import FULL_PRECISION, Fit, mp
 from onnxscript_nanfix.formulas.logarithms import expm1, log1p
 from onnxscript_nanfix.formulas.signs import is_infinite, keeping_zero_sign, signbit, with_sign_of
-from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, Tensor, op, replaces, tracer
+from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, Tensor, immune, op
 
 # Beyond this, x * x may overflow and adding 1 to it changes nothing.
 _LARGE = 2.0**28
@@ -46,7 +46,7 @@ def _is_odd(whole: Tensor) -> Tensor:
 
 
 def _bare_sine_and_cosine(x: Tensor) -> tuple[Tensor, Tensor]:
-    with tracer().bare("Sin", "Cos"):
+    with immune("Sin Cos", "digits"):
         return op.Sin(x), op.Cos(x)
 
 
@@ -56,18 +56,15 @@ def _sine_after(turns: Tensor, rest: Tensor) -> Tensor:
     return op.Where(_is_odd(turns), cosine, sine) * sign
 
 
-@replaces("Sin")
 def sin(x: Tensor) -> Tensor:
     return keeping_zero_sign(_sine_after(*_reduced(x)), x)
 
 
-@replaces("Cos")
 def cos(x: Tensor) -> Tensor:
     turns, rest = _reduced(x)
     return _sine_after(turns + 1, rest)
 
 
-@replaces("Tan")
 def tan(x: Tensor) -> Tensor:
     turns, rest = _reduced(x)
     square = rest * rest
@@ -76,7 +73,6 @@ def tan(x: Tensor) -> Tensor:
     return keeping_zero_sign(op.Where(_is_odd(turns), -op.Reciprocal(tangent), tangent), x)
 
 
-@replaces("Atan")
 def atan(x: Tensor) -> Tensor:
     """A float32 estimate y, plus the angle that it misses by, which is as good as its tangent."""
     near = op.Clip(x, -1e30, 1e30)
@@ -85,12 +81,10 @@ def atan(x: Tensor) -> Tensor:
     return keeping_zero_sign(estimate + (near * cosine - sine) / (cosine + near * sine), x)
 
 
-@replaces("Asin")
 def asin(x: Tensor) -> Tensor:
     return op.Atan(x / op.Sqrt((1 - x) * (1 + x)))
 
 
-@replaces("Acos")
 def acos(x: Tensor) -> Tensor:
     return op.Atan(op.Sqrt((1 - x) / (1 + x))) * 2
 
@@ -122,27 +116,23 @@ def _half_exp_if_large(size: Tensor, otherwise: Tensor) -> Tensor:
     return op.Where(size > 709, root * 0.5 * root, otherwise)
 
 
-@replaces("Sinh")
 def sinh(x: Tensor) -> Tensor:
     size = op.Abs(x)
     grown = expm1(size)
     return with_sign_of(_half_exp_if_large(size, (grown + grown / (grown + 1)) * 0.5), x)
 
 
-@replaces("Cosh")
 def cosh(x: Tensor) -> Tensor:
     size = op.Abs(x)
     power = op.Exp(size)
     return _half_exp_if_large(size, (power + op.Reciprocal(power)) * 0.5)
 
 
-@replaces("Tanh")
 def tanh(x: Tensor) -> Tensor:
     grown = expm1(op.Clip(op.Abs(x), 0, 20) * 2)
     return with_sign_of(grown / (grown + 2), x)
 
 
-@replaces("Asinh")
 def asinh(x: Tensor) -> Tensor:
     size = op.Abs(x)
     square = size * size
@@ -150,7 +140,6 @@ def asinh(x: Tensor) -> Tensor:
     return with_sign_of(op.Where(size > _LARGE, op.Log(size) + math.log(2), moderate), x)
 
 
-@replaces("Acosh")
 def acosh(x: Tensor) -> Tensor:
     excess = x - 1
     # Two roots, so that every x below 1 gives NaN.
@@ -158,7 +147,6 @@ def acosh(x: Tensor) -> Tensor:
     return op.Where(x > _LARGE, op.Log(x) + math.log(2), moderate)
 
 
-@replaces("Atanh")
 def atanh(x: Tensor) -> Tensor:
     size = op.Abs(x)
     # The root is 0 up to 1 and NaN beyond, where the quotient could round to a valid -1.

@@ -9,7 +9,8 @@ import onnx_ir as ir
 from onnxscript import evaluator
 
 from onnxscript_nanfix import _upstream
-from onnxscript_nanfix.formulas.tracing import Tracer, op, tracer
+from onnxscript_nanfix.formulas.tracing import op, tracer
+from onnxscript_nanfix.guards._tracer import GuardingTracer
 from onnxscript_nanfix.targets import Target
 
 _COMPLEX = (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
@@ -43,8 +44,9 @@ def bind(
                 return function(*args, **kwargs)
             raise NotImplementedError(f"{overload} with a complex argument is not supported.")
 
-        traced: Any = Tracer(recorder, opset=opset, target=target, exact=exact)
-        with evaluator.default_as(traced):
+        traced: Any = GuardingTracer(recorder, opset=opset, target=target, exact=exact)
+        # Stock functions and the exporter's values record through ONNX Script's evaluator.
+        with traced.active(), evaluator.default_as(traced):
             result = (translation or stock(overload))(*args, **kwargs)
             if isinstance(result, Sequence):
                 return tuple(map(_fresh, result))

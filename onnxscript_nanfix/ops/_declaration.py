@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 _Translation = TypeVar("_Translation", bound=Callable[..., Any])
@@ -34,6 +34,8 @@ class Fix:
     exact: bool = False
     # The one target that needs it, if not all do.
     target: str | None = None
+    # Calls on two tensors `x` and `y` that reach its overloads, for the tests.
+    _cases: tuple[str, ...] = dataclasses.field(default=(), repr=False)
     # None stands for the stock translation, run under the tracer.
     _translations: dict[str, Callable[..., Any] | None] = dataclasses.field(
         default_factory=dict, repr=False
@@ -56,10 +58,11 @@ def declare(
     ulp: int,
     exact: bool = False,
     target: str | None = None,
+    cases: Iterable[str] = (),
 ) -> Fix:
     if name in DECLARED:
         raise ValueError(f"The fix {name!r} is declared twice.")
-    DECLARED[name] = Fix(name, summary, ulp, witness, exact, target)
+    DECLARED[name] = Fix(name, summary, ulp, witness, exact, target, tuple(cases))
     return DECLARED[name]
 
 

@@ -45,7 +45,7 @@ def result_dtype(*operands: Any) -> ir.DataType:
     return max((functools.reduce(_join, tier) for tier in tiers if tier), key=_kind)
 
 
-def promoted(*operands: Any, to_float: bool = False) -> list[Tensor]:
+def promoted(*operands: Any, to_float: bool = False) -> list[Any]:
     """The operands as tensors of their common dtype. The exporter does this only for some ops."""
     dtype = result_dtype(*operands)
     if to_float and not dtype.is_floating_point():
@@ -55,12 +55,12 @@ def promoted(*operands: Any, to_float: bool = False) -> list[Tensor]:
 
 def _cast_operand(operand: Any, dtype: ir.DataType) -> Tensor:
     result = cast(operand, dtype)
-    if isinstance(operand, ir.Value):
+    if getattr(operand, "shape", None) is not None:
         result.shape = operand.shape
     return result
 
 
-def rank(x: Tensor) -> int:
+def rank(x: Any) -> int:
     return len(x.shape)
 
 
@@ -75,7 +75,7 @@ def reduced_axes(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:
     return [each % rank(x) for each in dims] if rank(x) else []
 
 
-def is_promotion_cast(x: Tensor) -> bool:
+def is_promotion_cast(x: ir.Value) -> bool:
     """Whether the exporter, not the model, converted this operand."""
     node = _upstream.fx_node(x)
     return node is not None and str(node.target) == _PROMOTION_CAST

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
-import onnxscript
 
 from onnxscript_nanfix.formulas import attention
 from onnxscript_nanfix.formulas.basics import INF, cast, ints, select, size_of, swapped, widened
@@ -29,7 +30,7 @@ def _fits_attention_node(query: Tensor, key: Tensor, value: Tensor, enable_gqa: 
         return False
     batches, heads = ([x.shape[axis] for x in (query, key, value)] for axis in (0, 1))
 
-    def broadcasts(sizes: list[object]) -> bool:
+    def broadcasts(sizes: list[Any]) -> bool:
         return 1 in sizes and any(size != 1 for size in sizes)
 
     if enable_gqa:
@@ -56,20 +57,23 @@ def _node_mask(mask: Tensor, dtype: ir.DataType) -> tuple[Tensor, Tensor]:
 
 
 def _attention_node(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, is_causal: bool, scale: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
 ) -> Tensor:
     if scale is not None and scale <= 0:
         # The node takes the square root of its scale, and 0 for the default.
         query, scale = query * scale, 1.0
-    node = onnxscript.values.Opset("", tracer().opset)["Attention"]
-    assert node is not None
     if mask is None:
-        return node(query, key, value, scale=scale, is_causal=is_causal)[0]
+        return op.Attention(query, key, value, scale=scale, is_causal=is_causal)[0]
 
     bias, dead = _node_mask(mask, query.dtype)
     # The node doesn't broadcast a mask along its last two axes.
     bias = op.Expand(bias, op.Concat(size_of(query, -2), size_of(key, -2), axis=0))
-    output = node(query, key, value, bias, scale=scale, is_causal=is_causal)[0]
+    output = op.Attention(query, key, value, bias, scale=scale, is_causal=is_causal)[0]
     # Multiplied, not selected, so that a NaN in a dead row shows.
     return output * cast(op.Not(dead), query.dtype)
 

@@ -157,10 +157,13 @@ retraces(SCATTER, "index_put")
 
 EMBEDDING_BAG = declare(
     "embedding_bag",
-    "A float64 embedding_bag sums in float32.",
+    "A float64 embedding_bag sums in float32, and a NaN in its maximum is left to the runtime.",
     Witness("F.embedding_bag(i, w)", {"i": [[0, 1]], "w": [[0.1], [0.2]]}, "float64"),
     ulp=16,
 )
+
+
+_MAX = 2
 
 
 def _bags(
@@ -188,6 +191,12 @@ def _bags(
     rows = op.Gather(weight, indices)
     if per_sample_weights is not None:
         rows = rows * op.Unsqueeze(per_sample_weights, ints(1))
+    if mode == _MAX:
+        # Eager compares each row with the bag's first, and so passes over a later NaN.
+        positions = arange(size_of(indices, 0))
+        firsts = _scatter(arange(count + 1), 0, bags, positions, "amin", False)
+        is_later = op.Unsqueeze(positions > op.Gather(firsts, bags), ints(1))
+        rows = op.Where(op.And(is_later, op.IsNaN(rows)), -INF, rows)
     empty = op.Expand(cast(0, weight.dtype), op.Concat(count + 1, size_of(weight, 1), axis=0))
     index = op.Expand(op.Unsqueeze(bags, ints(1)), op.Shape(rows))
     return sliced(_scatter(empty, 0, index, rows, ("sum", "mean", "amax")[mode], False), 0, 0, -1)
@@ -197,7 +206,9 @@ def aten_embedding_bag(
     overload: str, weight: Tensor, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, ...]:
     output, *others = untraced(stock(f"aten::{overload}"), weight, *args, **kwargs)
-    return (_bags(weight, *args, **kwargs) if weight.dtype == DOUBLE else output), *others
+    mode = args[3] if len(args) > 3 else kwargs.get("mode")
+    is_right = weight.dtype != DOUBLE and mode != _MAX
+    return (output if is_right else _bags(weight, *args, **kwargs)), *others
 
 
 for _overload in ("embedding_bag", "embedding_bag.padding_idx", "_embedding_bag_forward_only"):

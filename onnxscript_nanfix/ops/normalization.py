@@ -47,7 +47,7 @@ def _scaled(
     return x * factor + (term if bias is None else term + bias)
 
 
-def _by_channel(x: Tensor, *vectors: Tensor | None) -> list[Tensor | None]:
+def _by_channel(x: Tensor, *vectors: Tensor | None) -> list[Any]:
     """Per-channel vectors, ready to broadcast against x."""
     shape, dtype = [-1] + [1] * (rank(x) - 2), widened(x).dtype
     return [None if v is None else op.Reshape(cast(v, dtype), ints(*shape)) for v in vectors]
@@ -63,7 +63,7 @@ def aten__native_batch_norm_legit_functional(
     training: bool,
     momentum: float,
     eps: float,
-) -> tuple[Tensor, ...]:
+) -> tuple[Any, ...]:
     parameters = (weight, bias, running_mean, running_var)
     dtype = next((each.dtype for each in parameters if each is not None), input.dtype)
     x, (w, b, mean, variance) = widened(input), _by_channel(input, *parameters)

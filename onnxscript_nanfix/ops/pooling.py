@@ -70,7 +70,8 @@ def aten_max_pool(
     with_indices: bool,
 ) -> Tensor | tuple[Tensor, Tensor]:
     geometry = _geometry(dims, kernel_size, stride, padding, dilation)
-    values, indices = None, None
+    values: Any = None
+    indices: Any = None
     if is_float(self) or self.dtype.bitwidth == 8:
         values = stock(f"aten::max_pool{dims}d")(self, *geometry, ceil_mode)
     if with_indices or values is None:

@@ -58,6 +58,7 @@ HYPOT = declare(
     "hypot doesn't export.",
     Witness("torch.hypot(x, y)", {"x": [3.0, 1e30, NAN], "y": [4.0, 1e30, INF]}),
     ulp=4,
+    cases=("x.hypot(y)",),
 )
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
@@ -17,23 +19,9 @@ def _has_float64(model: ir.Model) -> bool:
     return any(value.dtype == ir.DataType.DOUBLE for node in nodes for value in node.outputs)
 
 
-# Folding a constant may rightly give a NaN or an infinity.
-@np.errstate(all="ignore")
-def optimize(model: ir.Model) -> None:
-    """Optimize a model in place."""
-    rules = [
-        *exact_rules.rules_for(model),
-        *_upstream.default_rewrite_rules(without=exact_rules.UNSOUND),
-    ]
-    simplify = [
-        _upstream.fold_constants_pass(),
-        rewriter.RewritePass([_upstream.with_quick_refusal(rule) for rule in rules]),
-        common.RemoveUnusedNodesPass(),
-    ]
+def _clean_up(model: ir.Model) -> None:
     ir.passes.Sequential(
-        common.InlinePass(),
         common.RemoveUnusedNodesPass(),
-        ir.passes.PassManager(simplify, steps=2, early_stop=True),
         common.RemoveUnusedFunctionsPass(),
         common.RemoveUnusedOpsetsPass(),
         common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
@@ -43,6 +31,31 @@ def optimize(model: ir.Model) -> None:
         common.OutputFixPass(),
         common.NameFixPass(),
     )(model)
+
+
+# Folding a constant may rightly give a NaN or an infinity.
+@np.errstate(all="ignore")
+def optimize(model: ir.Model, unfolded: Callable[[ir.Node], bool]) -> None:
+    """Optimize a model in place, but fold no node for which `unfolded` is true."""
+    rules = [
+        *exact_rules.rules_for(model),
+        *_upstream.default_rewrite_rules(without=exact_rules.UNSOUND),
+    ]
+    simplify = [
+        _upstream.fold_constants_pass(unfolded),
+        rewriter.RewritePass([_upstream.with_quick_refusal(rule) for rule in rules]),
+        common.RemoveUnusedNodesPass(),
+    ]
+    common.RemoveUnusedNodesPass()(model)
+    ir.passes.PassManager(simplify, steps=2, early_stop=True)(model)
+    _clean_up(model)
     # The fused operators hold their epsilon in a float32 attribute.
     if not _has_float64(model):
         onnx_fusions.fuse(model)
+
+
+@np.errstate(all="ignore")
+def fold(model: ir.Model) -> None:
+    """Fold and clean up what a later pass has added."""
+    _upstream.fold_constants_pass(lambda _: False)(model)
+    _clean_up(model)

@@ -1,114 +1,94 @@
-"""Replace the nodes of an existing model that a runtime gets wrong.
+"""Run the guard pass on an existing model.
 
-It works on the protobuf itself, so that whatever it doesn't touch stays exactly as it was.
+The pass reads an IR view of the model, and its changes are spliced into the protobuf. A round trip
+through `onnx_ir` would rewrite what it doesn't touch, and would lose sparse tensors.
 """
 
 from __future__ import annotations
 
-import collections
-import dataclasses
-import itertools
-import warnings
+import contextlib
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 import onnx
 import onnx_ir as ir
 
-from onnxscript_nanfix.formulas.tracing import GUARDED_FOR
-from onnxscript_nanfix.passes import protos, templates
-from onnxscript_nanfix.targets import TARGETS, Target, get_target
+from onnxscript_nanfix._errors import first_line, root_cause
+from onnxscript_nanfix.files import protos
+from onnxscript_nanfix.passes import guard
+from onnxscript_nanfix.targets import Target, get_target
 
 _Model = TypeVar("_Model", onnx.ModelProto, ir.Model)
-_Attributes = Mapping[str, onnx.AttributeProto]
+_Key = tuple[str, str, str]
 
 OLDEST_OPSET = 11
-# Where and the comparisons take bfloat16 from here on.
-_BFLOAT16_OPSET = 16
-REPAIRABLE = frozenset(
-    "ArgMax ArgMin Clip Elu Exp GlobalMaxPool HardSigmoid IsInf IsNaN LogSoftmax Max MaxPool Min "
-    "ReduceLogSumExp ReduceMax ReduceMin Relu Sign Softmax ThresholdedRelu".split()
-)
-_OUTPUT_HAS_ANOTHER_DTYPE = ("ArgMax", "ArgMin", "IsInf", "IsNaN")
 
 
-@dataclasses.dataclass(frozen=True)
-class Entry:
-    """A node that was replaced, or with a reason, one that had to be skipped."""
-
-    op_type: str
-    # The node's name, or else that of its output.
-    node: str
-    # The graph or function that holds it.
-    where: str
-    reason: str | None = None
+def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {"" if each.domain == "ai.onnx" else each.domain: each.version for each in imports}
 
 
-def _opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int | None:
-    return next((each.version for each in imports if each.domain in ("", "ai.onnx")), None)
-
-
-def _resolved(node: onnx.NodeProto, given: _Attributes) -> onnx.NodeProto:
-    """A copy of a function's node, with the call's attributes in place of references to them."""
-    copy = onnx.NodeProto()
-    copy.CopyFrom(node)
-    inner = (each for body in protos.bodies(protos.subgraphs(copy)) for each in body.node)
-    for each in (copy, *inner):
-        for attribute in [a for a in each.attribute if a.ref_attr_name]:
+def _readable(body: protos.Body, given: Mapping[str, onnx.AttributeProto]) -> None:
+    """Put a call's attributes in place of references to them, and drop what the IR can't hold."""
+    for node in (node for each in protos.bodies([body]) for node in each.node):
+        for attribute in list(node.attribute):
             if attribute.ref_attr_name in given:
                 name = attribute.name
                 attribute.CopyFrom(given[attribute.ref_attr_name])
                 attribute.name = name
-            else:
-                each.attribute.remove(attribute)
-    return copy
+            if (
+                attribute.ref_attr_name
+                or attribute.sparse_tensors
+                or attribute.HasField("sparse_tensor")
+            ):
+                node.attribute.remove(attribute)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Scope:
-    where: str
-    opset: int
-    dtypes: Mapping[str, int]
-    # The attributes of the call, inside a function.
-    attributes: _Attributes | None = None
-    depth: int = 0
+def _view(model: onnx.ModelProto) -> ir.Graph:
+    """The main graph with inferred types, and without a copy of its weights."""
+    graph = model.graph
+    probe = onnx.ModelProto(
+        ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions
+    )
+    for field in ("node", "input", "output", "value_info"):
+        getattr(probe.graph, field).extend(getattr(graph, field))
+    declared = {value.name for value in graph.input}
+    for tensor in (*graph.initializer, *(each.values for each in graph.sparse_initializer)):
+        if not tensor.dims and tensor.data_location != tensor.EXTERNAL:
+            probe.graph.initializer.append(tensor)
+        elif tensor.name not in declared:
+            described = onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, None)
+            probe.graph.input.append(described)
+    with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        probe = onnx.shape_inference.infer_shapes(probe)
+    _readable(probe.graph, {})
+    return ir.serde.deserialize_graph(probe.graph)
 
 
-class _Repair:
-    def __init__(self, model: onnx.ModelProto, target: Target) -> None:
-        self._model, self._target = model, target
-        self.entries: list[Entry] = []
-        self._faulty = REPAIRABLE.intersection(fault.op_type for fault in target.faults)
-        # A node that is guarded for a target is guarded for any whose faults are among those.
-        self._covers = {name for name, t in TARGETS.items() if set(target.faults) <= set(t.faults)}
-        self._templates: dict[tuple[object, ...], templates.Template] = {}
+class _Repair(guard.GuardPass):
+    def __init__(self, model: onnx.ModelProto, target: Target, *, exact: bool) -> None:
+        super().__init__(target, lambda _: exact)
+        self._model, self._is_exact = model, exact
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-        # The repaired forms of each function by name, and the name that each kind of call goes to.
-        self._forms: dict[tuple[str, str, str], dict[str, onnx.FunctionProto]] = {}
-        self._callees: dict[tuple[object, ...], str] = {}
-        self._taken = {function.name for function in model.functions}
+        # Serialized at once, which takes a fraction of the memory.
+        self._replacements: dict[ir.Node, bytes] = {}
+        # The repaired forms of each function by name, and the one that each kind of call goes to.
+        self._forms: dict[_Key, dict[str, onnx.FunctionProto]] = {}
+        self._callees: dict[tuple[object, ...], tuple[str, list[ir.Value]]] = {}
+        self.taken.update(function.name for function in model.functions)
         for body in protos.bodies([model.graph, *model.functions]):
-            self._taken.update(name for n in body.node for name in (n.name, *n.input, *n.output))
+            self.taken.update(name for n in body.node for name in (n.name, *n.input, *n.output))
             if isinstance(body, onnx.GraphProto):
-                self._taken.update(each.name for each in (*body.input, *body.initializer))
+                self.taken.update(each.name for each in (*body.input, *body.initializer))
 
     def run(self) -> None:
-        model, graph = self._model, self._model.graph
-        opset = _opset(model.opset_import) or OLDEST_OPSET
-        if opset < OLDEST_OPSET:
+        model, opsets = self._model, _opsets(self._model.opset_import)
+        if (opset := opsets.setdefault("", OLDEST_OPSET)) < OLDEST_OPSET:
             raise ValueError(f"The model has opset {opset}; repair needs {OLDEST_OPSET} or later.")
-        self._check_calls(graph, 0, {})
-        declared = {value.name for value in graph.input}
-        weights = [
-            onnx.helper.make_tensor_value_info(each.name, each.data_type, None)
-            for each in graph.initializer
-            if each.name not in declared
-        ]
-        hints = (*graph.value_info, *graph.output)
-        dtypes = protos.infer_dtypes(
-            model, graph.node, (*graph.input, *weights), hints, model.opset_import
-        )
-        self._repair_body(graph, dtypes, _Scope(graph.name, opset, {}))
+        self._check_calls(model.graph, 0, {})
+        view = _view(model)
+        self.guard(view, model.graph.name, opsets)
+        self._splice(model.graph, view)
 
         for key, function in self._functions.items():
             if key in self._forms:
@@ -116,9 +96,10 @@ class _Repair:
                 function.CopyFrom(first)
                 model.functions.extend(others)
             else:
-                for body in protos.bodies([function]):
-                    for node in filter(self._is_candidate, body.node):
-                        self._note(node, function.name, "its function is never called")
+                for node in (node for body in protos.bodies([function]) for node in body.node):
+                    if self._target.symptoms(node.op_type, None, exact=self._is_exact):
+                        name, reason = node.name or node.output[0], "its function is never called"
+                        self.entries.append(guard.Entry(node.op_type, name, function.name, reason))
 
     def _check_calls(self, body: protos.Body, depth: int, seen: dict[int, int]) -> None:
         """Stop at a function that calls itself, before type inference follows it."""
@@ -131,167 +112,93 @@ class _Repair:
                 seen[id(function)] = depth
                 self._check_calls(function, depth + 1, seen)
 
-    def _is_candidate(self, node: onnx.NodeProto) -> bool:
-        return (
-            node.op_type in self._faulty
-            and node.domain in ("", "ai.onnx")
-            and not any(
-                p.key == GUARDED_FOR and p.value in self._covers for p in node.metadata_props
-            )
-        )
+    def replace(self, node: ir.Node, nodes: list[ir.Node], outputs: list[ir.Value]) -> None:
+        holder = onnx.GraphProto()
+        for new in nodes:
+            ir.serde.serialize_node_into(holder.node.add(), new)
+            new.resize_inputs(0)
+        self._replacements[node] = holder.SerializeToString()
 
-    def _note(self, node: onnx.NodeProto, where: str, reason: str | None = None) -> None:
-        self.entries.append(
-            Entry(node.op_type, node.name or "".join(node.output[:1]), where, reason)
-        )
-
-    def _repair_body(self, body: protos.Body, dtypes: protos.Dtypes, outer: _Scope) -> None:
-        own, inner_dtypes = dtypes[0], iter(dtypes[1])
-        visible = collections.ChainMap(own, outer.dtypes)  # type: ignore[arg-type]
-        scope = dataclasses.replace(outer, dtypes=visible, depth=outer.depth + 1)
-        nodes: list[onnx.NodeProto] = []
-        changed = False
-        for node in body.node:
-            for inner in protos.subgraphs(node):
-                inside = dataclasses.replace(scope, where=f"{scope.where}/{inner.name}")
-                self._repair_body(inner, next(inner_dtypes, ({}, [])), inside)
-            if (node.domain, node.op_type, node.overload) in self._functions:
-                node.op_type = self._repair_call(node, scope)
-            replacement = self._replacement(node, scope) if self._is_candidate(node) else None
-            changed |= replacement is not None
-            nodes += replacement or [node]
-        if changed:
-            holder = onnx.GraphProto(node=nodes)
+    def _splice(self, body: protos.Body, view: ir.Graph) -> None:
+        for proto, node in zip(body.node, view, strict=True):
+            proto.op_type = node.op_type
+            for inner, its_view in zip(
+                protos.subgraphs(proto), guard.subgraphs(node), strict=False
+            ):
+                self._splice(inner, its_view)
+        if any(node in self._replacements for node in view):
+            holder = onnx.GraphProto()
+            for proto, node in zip(body.node, view, strict=True):
+                if node in self._replacements:
+                    holder.MergeFromString(self._replacements.pop(node))
+                else:
+                    holder.node.append(proto)
             del body.node[:]
             body.node.extend(holder.node)
 
-    def _repair_call(self, node: onnx.NodeProto, scope: _Scope) -> str:
-        """Repair a function for this call's dtypes and attributes, and give the name to call."""
-        key = (node.domain, node.op_type, node.overload)
-        function = self._functions[key]
-        call = node if scope.attributes is None else _resolved(node, scope.attributes)
-        given = {each.name: each for each in (*function.attribute_proto, *call.attribute)}
-        kinds = [scope.dtypes.get(name, 0) for name in node.input]
+    def visit(self, node: ir.Node, where: str, opsets: Mapping[str, int]) -> None:
+        if (function := self._functions.get(key := node.op_identifier())) is None:
+            return super().visit(node, where, opsets)
+        given = {each.name: each for each in function.attribute_proto}
+        given |= {name: ir.to_proto(each) for name, each in node.attributes.items()}
+        kinds = [value and value.type for value in node.inputs]
         signature = (key, *kinds, *(given[name].SerializeToString() for name in sorted(given)))
-        if signature in self._callees:
-            return self._callees[signature]
+        if signature not in self._callees:
+            self._callees[signature] = self._repair_function(key, node, given, opsets)
+        node.op_type, results = self._callees[signature]
+        guard.share_dtypes(results[: len(node.outputs)], node.outputs)
 
-        form = onnx.FunctionProto()
-        form.CopyFrom(function)
-        typed = zip(function.input, kinds, strict=False)
-        inputs = [
-            onnx.helper.make_tensor_value_info(name, kind, None) for name, kind in typed if kind
-        ]
-        nodes = [_resolved(each, given) for each in function.node]
-        dtypes = protos.infer_dtypes(
-            self._model, nodes, inputs, function.value_info, function.opset_import
-        )
-        opset = _opset(function.opset_import) or scope.opset
-        self._repair_body(form, dtypes, _Scope(function.name, opset, {}, given, scope.depth))
+    def _repair_function(
+        self,
+        key: _Key,
+        call: ir.Node,
+        given: Mapping[str, onnx.AttributeProto],
+        opsets: Mapping[str, int],
+    ) -> tuple[str, list[ir.Value]]:
+        """Repair a function for one kind of call. Gives the name to call, and its results."""
+        form, resolved = onnx.FunctionProto(), onnx.FunctionProto()
+        form.CopyFrom(self._functions[key])
+        resolved.CopyFrom(form)
+        _readable(resolved, given)
+        view = ir.serde.deserialize_function(resolved).graph
+        guard.share_dtypes(call.inputs, view.inputs[: len(call.inputs)])
+        self.guard(view, form.name, {**opsets, **_opsets(form.opset_import)})
+        self._splice(form, view)
 
         # Calls whose repairs differ, as in the dtype of a constant, get a function each.
         forms = self._forms.setdefault(key, {})
         name = next((name for name, known in forms.items() if known.node == form.node), None)
         if name is None:
-            name = form.name = self._unused(f"{function.name}_repaired") if forms else function.name
-            self._taken.add(name)
+            name = form.name = self.unused(f"{form.name}_repaired") if forms else form.name
+            self.taken.add(name)
             forms[name] = form
-        self._callees[signature] = name
-        return name
-
-    def _unused(self, name: str) -> str:
-        candidates = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
-        return next(each for each in candidates if each not in self._taken)
-
-    def _replacement(self, node: onnx.NodeProto, scope: _Scope) -> list[onnx.NodeProto] | None:
-        alike = list(node.input[: templates.operand_count(node)])
-        if node.op_type not in _OUTPUT_HAS_ANOTHER_DTYPE:
-            alike += node.output[:1]
-        dtype = next((ir.DataType(scope.dtypes[n]) for n in alike if n in scope.dtypes), None)
-        if dtype is not None and not self._target.symptoms(node.op_type, dtype):
-            return None
-        if dtype is None:
-            self._note(node, scope.where, "the dtype of its input can't be inferred")
-            return None
-        if dtype == ir.DataType.BFLOAT16 and scope.opset < _BFLOAT16_OPSET:
-            self._note(node, scope.where, f"a bfloat16 formula needs opset {_BFLOAT16_OPSET}")
-            return None
-
-        plain = node if scope.attributes is None else _resolved(node, scope.attributes)
-        key = (
-            *(node.op_type, dtype, scope.opset),
-            *(tuple(map(bool, names)) for names in (node.input, node.output)),
-            *(each.SerializeToString() for each in plain.attribute),
-        )
-        if key not in self._templates:
-            try:
-                self._templates[key] = templates.trace(plain, dtype, scope.opset, self._target)
-            except (TypeError, ValueError) as error:
-                raise ValueError(
-                    f"The {node.op_type} node {node.name!r} is malformed: {error}"
-                ) from error
-        template = self._templates[key]
-        if template.is_unchanged:
-            return None
-        self._note(node, scope.where)
-        return self._instantiate(template, node)
-
-    def _instantiate(
-        self, template: templates.Template, node: onnx.NodeProto
-    ) -> list[onnx.NodeProto]:
-        names = {f"in{i}": name for i, name in enumerate(node.input)} | {"": ""}
-        names |= {f"out{i}": name for i, name in enumerate(node.output)}
-        # Output names are unique where they can be seen, and so are those derived from them.
-        stem = f"{next(filter(None, node.output))}__{self._target.name}"
-        nodes = []
-        for number, original in enumerate(template.nodes):
-            new = onnx.NodeProto(op_type=original.op_type, attribute=original.attribute)
-            for name in original.output:
-                if name not in names:
-                    names[name] = self._unused(f"{stem}_{name}")
-            new.input.extend(names[name] for name in original.input)
-            new.output.extend(names[name] for name in original.output)
-            if "out0" in original.output:
-                new.name, new.doc_string = node.name, node.doc_string
-                new.metadata_props.extend(p for p in node.metadata_props if p.key != GUARDED_FOR)
-            else:
-                new.name = self._unused(f"{stem}_node{number}")
-            if new.op_type in REPAIRABLE:
-                new.metadata_props.add(key=GUARDED_FOR, value=self._target.name)
-            nodes.append(new)
-        return nodes
+        return name, list(view.outputs)
 
 
-def repair_in_place(model: onnx.ModelProto, target: str) -> list[Entry]:
-    run = _Repair(model, get_target(target))
-    run.run()
+def repair_in_place(model: onnx.ModelProto, target: str, *, exact: bool) -> list[guard.Entry]:
+    run = _Repair(model, get_target(target), exact=exact)
+    try:
+        run.run()
+    except ir.serde.SerdeError as error:
+        raise ValueError(f"The model is malformed: {first_line(root_cause(error))}") from error
     return list(dict.fromkeys(run.entries))
 
 
-def repair(onnx_model: _Model, *, target: str = "onnxruntime") -> _Model:
+def repair(onnx_model: _Model, *, target: str = "onnxruntime", exact: bool = False) -> _Model:
     """Return a copy of a model in which the nodes that `target` gets wrong are replaced.
 
     The replacements follow the ONNX specification and, where it is silent, NumPy. They can't
     restore a constant that an exporter has already deleted. A node that has to be skipped, such as
     one whose dtype can't be inferred, raises a warning.
 
+    Args:
+        onnx_model: A `ModelProto` or an `ir.Model`. The result is of the same type.
+        target: The runtime whose faults are guarded against.
+        exact: Also apply the cures that slow a real model down.
+
     Raises:
         ValueError: For an unknown target, an opset below 11, or nesting more than 30 deep.
     """
-    if isinstance(onnx_model, ir.Model):
-        repaired = ir.from_proto(repair(ir.to_proto(onnx_model), target=target))
-        weights = (v.const_value for g in onnx_model.graphs() for v in g.initializers.values())
-        if folder := next((w.base_dir for w in weights if isinstance(w, ir.ExternalTensor)), None):
-            ir.external_data.set_base_dir(repaired.graph, folder)
-        return repaired  # type: ignore[return-value]
-    if not isinstance(onnx_model, onnx.ModelProto):
-        raise TypeError(
-            f"repair takes a ModelProto or an ir.Model, not {type(onnx_model).__name__}."
-        )
-    copy = onnx.ModelProto()
-    copy.CopyFrom(onnx_model)
-    if skipped := [entry for entry in repair_in_place(copy, target) if entry.reason]:
-        first = skipped[0]
-        message = f"repair skipped {len(skipped)} nodes, first {first.node!r}: {first.reason}."
-        warnings.warn(message, stacklevel=2)
-    return copy
+    copy = protos.copy_of(onnx_model, "repair")
+    guard.warn_of_faults_left(repair_in_place(copy, target, exact=exact), "repair")
+    return protos.like(onnx_model, copy)

@@ -1,4 +1,4 @@
-"""Trace a formula into nodes of a given opset: the door through which `repair` reaches it."""
+"""Trace the cure of a node into operators of the model's own opset."""
 
 from __future__ import annotations
 
@@ -8,30 +8,19 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
-from onnxscript import evaluator
+from onnx_ir.passes import common
 
-from onnxscript_nanfix.formulas.tracing import Tracer, op
+from onnxscript_nanfix.formulas.tracing import NUMBER, Tensor, bound_dtypes, immune, op
+from onnxscript_nanfix.guards._tracer import GuardingTracer, can_be_minus_inf
 from onnxscript_nanfix.targets import Target
 
 
-def _operator(op_type: str, *, reflected: bool = False) -> Any:
-    return lambda a, b: getattr(op, op_type)(*((b, a) if reflected else (a, b)))
-
-
-class _Value(ir.Value):
-    """A value with the operators that torch's tracer gives its own."""
-
-    __add__, __radd__ = _operator("Add"), _operator("Add", reflected=True)
-    __sub__, __rsub__ = _operator("Sub"), _operator("Sub", reflected=True)
-    __mul__, __rmul__ = _operator("Mul"), _operator("Mul", reflected=True)
-    __truediv__, __lt__, __gt__ = _operator("Div"), _operator("Less"), _operator("Greater")
-
-    def __neg__(self) -> Any:
-        return op.Neg(self)
+class Inexpressible(Exception):
+    """The model's opset lacks something that a cure needs."""
 
 
 class _Recorder:
-    """Formulas are written in opset 18. This records them in the model's own."""
+    """Formulas are written in opset 18. This records them in another."""
 
     def __init__(self, opset: int) -> None:
         self._opset = opset
@@ -40,8 +29,12 @@ class _Recorder:
     def eval(
         self, schema: onnx.defs.OpSchema, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        own = onnx.defs.get_schema(schema.name, self._opset)
-        inputs = list(args)
+        own, inputs = onnx.defs.get_schema(schema.name, self._opset), list(args)
+        allowed = {each.type_param_str: each.allowed_type_strs for each in own.type_constraints}
+        for variable, dtype in bound_dtypes(own, args).items():
+            if f"tensor({dtype.name.lower()})" not in allowed.get(variable, [variable]):
+                needed = f"{schema.name} in {dtype.numpy()}"
+                raise Inexpressible(f"its cure needs {needed}, which opset {self._opset} lacks")
         # An attribute that the older operator lacks is left out while it has its default, 0.
         attributes = {
             k: v for k, v in kwargs.items() if v or (k in own.attributes and v is not None)
@@ -50,18 +43,46 @@ class _Recorder:
             attributes["axes"] = axes.producer().attributes["value"].as_tensor().numpy().tolist()
         while inputs and inputs[-1] is None:
             inputs.pop()
-        outputs = [_Value() for _ in own.outputs]
+        outputs = [Tensor() for _ in own.outputs]
         self.nodes.append(ir.node(schema.name, inputs, attributes, outputs=outputs))
         return outputs[0] if len(outputs) == 1 else outputs
 
 
 @dataclasses.dataclass(frozen=True)
-class Template:
-    """Nodes that read "in0", "in1", ... and write "out0", "out1", ..."""
+class Operand:
+    """All that a cure may know of an input, so that alike nodes share one trace."""
 
-    nodes: list[onnx.NodeProto]
-    # Whether the formula came to nothing but the node itself.
-    is_unchanged: bool
+    dtype: ir.DataType | None
+    shape: tuple[int, ...] | None
+    # As text, which tells the two zeros apart.
+    number: str | None
+    can_be_minus_inf: bool
+
+    @classmethod
+    def of(cls, value: ir.Value) -> Operand:
+        tensor = None if value.is_graph_input() else ir.convenience.get_const_tensor(value)
+        number = None
+        if tensor is not None and tensor.dtype.is_floating_point() and len(tensor.shape) == 0:
+            number = None if isinstance(tensor, ir.ExternalTensor) else str(float(tensor.numpy()))
+        shape = value.shape.numpy() if value.shape is not None and value.shape.is_static() else None
+        return cls(value.dtype, shape, number, can_be_minus_inf(value))
+
+    def tensor(self) -> Tensor:
+        x = Tensor(
+            type=None if self.dtype is None else ir.TensorType(self.dtype),
+            shape=None if self.shape is None else ir.Shape(self.shape),
+        )
+        x.meta[NUMBER] = self.number and float(self.number)
+        x.meta[can_be_minus_inf.__name__] = self.can_be_minus_inf
+        return x
+
+
+@dataclasses.dataclass(frozen=True)
+class Template:
+    # From the node's inputs to its outputs, less those left out. None if the node can stay.
+    graph: ir.Graph | None
+    # Why a symptom remains, if one does.
+    reason: str | None = None
 
 
 def _call(op_type: str, inputs: list[Any], attributes: dict[str, Any], opset: int) -> Any:
@@ -76,44 +97,29 @@ def _call(op_type: str, inputs: list[Any], attributes: dict[str, Any], opset: in
     return getattr(op, op_type)(*inputs, **attributes)
 
 
-def operand_count(node: onnx.NodeProto) -> int:
-    """How many of a node's inputs have its dtype. The others are axes."""
-    return 1 if node.op_type.startswith("Reduce") else len(node.input)
-
-
-def trace(node: onnx.NodeProto, dtype: ir.DataType, opset: int, target: Target) -> Template:
-    """The nodes that stand in for one whose operands have the given dtype."""
-    inputs: list[Any] = []
-    for position, name in enumerate(node.input):
-        kind = ir.TensorType(dtype if position < operand_count(node) else ir.DataType.INT64)
-        inputs.append(_Value(name=f"in{position}", type=kind) if name else None)
-    attributes = {each.name: ir.serde.deserialize_attribute(each).value for each in node.attribute}
-
-    recorder = _Recorder(opset)
-    tracer: Any = Tracer(recorder, opset=opset, target=target, exact=False)
-    with evaluator.default_as(tracer):
-        results = _call(node.op_type, list(inputs), attributes, opset)
-        results = [results] if isinstance(results, ir.Value) else results
-        for position, (name, result) in enumerate(zip(node.output, results, strict=False)):
-            if name:
-                (op.Identity(result) if result.name else result).name = f"out{position}"
-
-    nodes = _needed(recorder.nodes)
-    is_unchanged = len(nodes) == 1 and nodes[0].op_type == node.op_type
-    return Template([ir.serde.serialize_node(each) for each in nodes], is_unchanged)
-
-
-def _needed(nodes: list[ir.Node]) -> list[ir.Node]:
-    """Those that the named values depend on, with a name for each value that is read."""
-    needed = []
-    for number, node in reversed(list(enumerate(nodes))):
-        if any(value.name for value in node.outputs):
-            needed.append(node)
-            for position, value in enumerate(node.inputs):
-                if value is not None and not value.name:
-                    value.name = f"{number}_{position}"
-            # Only the outputs after the last one that is read can be left out.
-            last = max(i for i, value in enumerate(node.outputs) if value.name)
-            for position, value in enumerate(node.outputs):
-                value.name = value.name or ("" if position > last else f"{number}_unread{position}")
-    return needed[::-1]
+def trace(
+    node: ir.Node,
+    operands: Sequence[Operand | None],
+    harmless: set[str],
+    *,
+    opset: int,
+    target: Target,
+    exact: bool,
+) -> Template:
+    inputs = [each.tensor() if each else None for each in operands]
+    attributes = {name: each.value for name, each in node.attributes.items()}
+    tracer = GuardingTracer(_Recorder(opset), opset=opset, target=target, exact=exact)
+    try:
+        with tracer.active(), immune(node.op_type, " ".join(harmless)):
+            results = _call(node.op_type, list(inputs), attributes, opset)
+            results = [results] if isinstance(results, ir.Value) else results
+            wanted = [new for old, new in zip(node.outputs, results, strict=False) if old.name]
+            outputs = [op.Identity(each) if each in inputs else each for each in wanted]
+    except Inexpressible as error:
+        return Template(None, str(error))
+    given = [each for each in inputs if each is not None]
+    graph = ir.Graph(given, outputs, nodes=tracer.recorder.nodes, opset_imports={"": opset})
+    common.RemoveUnusedNodesPass()(ir.Model(graph, ir_version=onnx.IR_VERSION))
+    left = [f"{' or '.join(sorted(found))} in {name}" for name, found in tracer.uncured.items()]
+    reason = f"nothing cures the target's symptom {', '.join(left)}" if left else None
+    return Template(graph if tracer.cured else None, reason)

@@ -1,0 +1,107 @@
+"""Do no harm: every overridden overload, in every form that the stock exporter takes."""
+
+import functools
+import warnings
+
+import onnx
+import pytest
+import torch
+
+import onnxscript_nanfix as nanfix
+from e2e.harness import Function, export_program, expressions, noise
+from e2e.old_torch import exportable
+from e2e.ops.calls import CALLS
+
+SHAPE = (2, 4, 6)
+FORMS = {
+    "dynamic-18": (torch.float32, SHAPE, 18),
+    "dynamic-20": (torch.float64, SHAPE, 20),
+    "dynamic-23": (torch.float16, SHAPE, 23),
+    "empty": (torch.float32, (0, 4, 6), 20),
+    "0-d": (torch.float32, (), 23),
+    "integers": (torch.int64, SHAPE, 18),
+    "exact-portable": (torch.float32, SHAPE, 18),
+}
+EVERY_FIX = {"exact": True, "target": "portable"}
+
+
+def operands(dtype, shape):
+    x, y = ((noise(*shape, seed=seed) * 3).to(dtype) for seed in (1, 2))
+    # Eager raises on an integer division by zero.
+    return x, y.masked_fill(y == 0, 1)
+
+
+def eager_accepts(call, args):
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            expressions([call], "x y")(*args)
+    except (RuntimeError, IndexError, TypeError, ValueError, AssertionError):
+        return False
+    return True
+
+
+@functools.cache
+def accepted_calls(family, form):
+    dtype, shape, _ = FORMS[form]
+    return [call for call in CALLS[family] if eager_accepts(call, operands(dtype, shape))]
+
+
+# Eager warns of a variance without degrees of freedom.
+pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+
+
+@pytest.mark.parametrize(
+    ("family", "form"),
+    [
+        (family, form)
+        for family in CALLS
+        for form in FORMS
+        if accepted_calls(family, form) and (family != "portable" or "portable" in form)
+    ],
+)
+def test_matches_eager(export, family, form):
+    dtype, shape, opset = FORMS[form]
+    dynamic = form.startswith("dynamic")
+    args = operands(dtype, shape)
+    function = expressions(exportable(accepted_calls(family, form), args, dynamic=dynamic), "x y")
+    fixes = EVERY_FIX if form == "exact-portable" else {}
+    exported = export(function, *args, dynamic=dynamic, opset_version=opset, fixes=fixes)
+    # Accuracy has its own tests. These bounds have room for eager's own error, which in erfcx
+    # grows with x^2, and for sums, whose terms here reach about 32.
+    close = {"ulp": 64 if family == "special" else 32, "scale": 32 if family == "products" else 1}
+    exported.check(**close)
+    if dynamic:
+        exported.check(*operands(dtype, (3, 5, 9)), **close)
+
+
+@pytest.mark.parametrize("family", CALLS)
+def test_eager_accepts_every_call_somewhere(family):
+    accepted = {call for form in FORMS for call in accepted_calls(family, form)}
+    assert accepted == set(CALLS[family])
+
+
+def test_the_calls_reach_every_overload():
+    table = nanfix.translation_table(**EVERY_FIX)
+    args = operands(torch.float32, SHAPE)
+    calls = [call for family in CALLS.values() for call in family if eager_accepts(call, args)]
+    model = Function(expressions(exportable(calls, args), "x y"))
+    program = export_program(model, args, "table", fixes=EVERY_FIX, optimize=False)
+    reached = {node.target for node in program.exported_program.graph.nodes}
+    assert not sorted(str(overload) for overload in table if overload not in reached)
+
+
+def test_what_onnx_cannot_express_fails_by_name(export):
+    function = expressions(["F.interpolate(x, scale_factor=0.6, mode='bilinear', antialias=True)"])
+    with pytest.raises(torch.onnx.OnnxExporterError, match="Antialiased bilinear interpolation"):
+        export(function, noise(2, 2, 8, 8), dynamic=True)
+
+
+@pytest.mark.parametrize(
+    "family", ["arithmetic", "selection", "extrema", "logarithms", "attention"]
+)
+def test_bfloat16_gives_a_valid_model(family):
+    # ONNX Runtime has almost no kernels to run it with.
+    args = operands(torch.bfloat16, SHAPE)
+    calls = exportable([call for call in CALLS[family] if eager_accepts(call, args)], args)
+    model = Function(expressions(calls, "x y"))
+    onnx.checker.check_model(export_program(model, args, "table").model_proto, full_check=True)

@@ -1,0 +1,94 @@
+"""The ONNX model under test, and how a call of the torch model feeds it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import torch
+
+from onnxscript_nanfix.checking.inputs import Call, to_array
+from onnxscript_nanfix.files import loading
+from onnxscript_nanfix.runtimes import Loaded
+from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
+
+OnnxModel = torch.onnx.ONNXProgram | onnx.ModelProto | ir.Model | str | os.PathLike[str]
+
+
+def _as_ir(model: OnnxModel) -> ir.Model:
+    if isinstance(model, torch.onnx.ONNXProgram):
+        return model.model
+    if isinstance(model, onnx.ModelProto):
+        return ir.from_proto(model)
+    if isinstance(model, str | os.PathLike):
+        return loading.load_model(model)
+    if not isinstance(model, ir.Model):
+        kind = type(model).__name__
+        raise TypeError(f"onnx_model must be an ONNXProgram, a ModelProto or a path, not {kind}.")
+    return model
+
+
+def _match_inputs(model: ir.Model, example: Call, names: list[str]) -> dict[int, ir.Value]:
+    """The ONNX input for each leaf of a call that has one: by name, or else in order."""
+    wanted = [value for value in model.graph.inputs if value.const_value is None]
+    if all(value.name in names for value in wanted):
+        return {names.index(str(value.name)): value for value in wanted}
+    for kinds in (torch.Tensor, torch.Tensor | int | float):
+        given = [i for i, leaf in enumerate(example.leaves) if isinstance(leaf, kinds)]
+        if len(given) == len(wanted):
+            return dict(zip(given, wanted, strict=True))
+    raise ValueError(
+        f"The ONNX model takes the inputs {[value.name for value in wanted]}, "
+        f"which don't correspond to the example's {names}."
+    )
+
+
+class Candidate:
+    def __init__(
+        self, model: OnnxModel, example: Call, names: list[str], runtime: OnnxRuntime
+    ) -> None:
+        self.model, self.names, self.runtime = _as_ir(model), names, runtime
+        self.opset = max(self.model.opset_imports.get("", 18), 18)
+        self.inputs = _match_inputs(self.model, example, names)
+        self.plain_runtime = dataclasses.replace(runtime, optimize=False)
+        # Set if the model loads only with the runtime's graph optimizer off.
+        self.load_error = None
+        try:
+            self.run = runtime.load(self.model)
+        except ValueError as error:
+            self.run, self.load_error = self.run_unoptimized, str(error)
+
+    @functools.cached_property
+    def run_unoptimized(self) -> Loaded:
+        return self.plain_runtime.load(self.model)
+
+    @property
+    def dynamic_axes(self) -> dict[int, list[int]]:
+        return {
+            position: [axis for axis, size in enumerate(value.shape or ()) if type(size) is not int]
+            for position, value in self.inputs.items()
+        }
+
+    def feeds(self, call: Call) -> dict[str, np.ndarray]:
+        """The ONNX inputs for a call. Raises if the model doesn't take their dtypes or shapes."""
+        leaves, feeds = call.leaves, {}
+        for position, value in self.inputs.items():
+            array = feeds[str(value.name)] = to_array(leaves[position])
+            if problem := misfit(array, value):
+                raise ValueError(f"{call.label}: {self.names[position]!r} {problem}.")
+        return feeds
+
+
+def misfit(array: np.ndarray, value: ir.Value) -> str | None:
+    if value.dtype is not None and value.dtype.numpy() != array.dtype:
+        return f"has dtype {array.dtype}, but the ONNX model takes {value.dtype.numpy()}"
+    if value.shape is not None and (
+        array.ndim != len(value.shape)
+        or any(type(n) is int and n != m for n, m in zip(value.shape, array.shape, strict=True))
+    ):
+        return f"has shape {list(array.shape)}, but the ONNX model takes {value.shape}"
+    return None

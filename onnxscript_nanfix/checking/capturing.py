@@ -1,0 +1,81 @@
+"""The torch programs behind an ONNX model. Capturing is slow, so it waits for a difference."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+import onnx_ir as ir
+from torch.export import ExportedProgram
+
+from onnxscript_nanfix import _upstream, exporter
+from onnxscript_nanfix._errors import first_line
+from onnxscript_nanfix.checking.inputs import Call
+
+
+class Unplaceable(Exception):
+    """Says why a fault can't be traced to an operator."""
+
+
+def _raising(program: ExportedProgram | str) -> ExportedProgram:
+    if isinstance(program, str):
+        raise Unplaceable(program)
+    return program
+
+
+@dataclasses.dataclass
+class Programs:
+    """Its properties raise `Unplaceable`."""
+
+    model: Any
+    example: Call
+    dynamic_shapes: Any
+    onnx_model: ir.Model
+    # The decomposed program, if it came with the ONNX model.
+    given: ExportedProgram | None
+
+    @property
+    def captured(self) -> ExportedProgram:
+        """The program before decomposition."""
+        return _raising(self._captured)
+
+    @property
+    def decomposed(self) -> ExportedProgram:
+        """The program whose nodes have the names of the ONNX values."""
+        return self.given or _raising(self._decomposed)
+
+    @property
+    def any(self) -> ExportedProgram:
+        try:
+            return self.decomposed
+        except Unplaceable:
+            return self.captured
+
+    @functools.cached_property
+    def _captured(self) -> ExportedProgram | str:
+        if isinstance(self.model, ExportedProgram):
+            return self.model
+        try:
+            call = self.example.copy()
+            return _upstream.capture(self.model, call.args, call.kwargs, self.dynamic_shapes())
+        except Exception as error:
+            return f"torch.export can't capture the model ({first_line(error)})"
+
+    @functools.cached_property
+    def _decomposed(self) -> ExportedProgram | str:
+        recorded = set(map(_upstream.recorded_fx_node, self.onnx_model.graph)) - {None}
+        if not recorded:
+            return (
+                "the ONNX model has no export metadata, which ties its nodes to torch's operators"
+            )
+        opset = max(self.onnx_model.opset_imports.get("", 18), 18)
+        # What the table translates is not decomposed, so it must be the table that was used.
+        for table in ({}, exporter.translation_table()):
+            program = _upstream.decompose(self.captured, table, opset)
+            if recorded <= {_upstream.parse_fx_node(n.format_node()) for n in program.graph.nodes}:
+                return program
+        return (
+            "the ONNX model's export metadata doesn't correspond to this model as exported here; "
+            "it may come from other code, another torch or a translation table of its own"
+        )

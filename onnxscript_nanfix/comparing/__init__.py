@@ -1,0 +1,1 @@
+"""Comparing results and reporting on them, without torch."""

@@ -1,0 +1,128 @@
+"""What `check()` returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.text import Text
+
+from onnxscript_nanfix._errors import printable
+from onnxscript_nanfix.comparing.equality import Mismatch
+from onnxscript_nanfix.files import saving
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Finding:
+    """One fault. `op`, `source`, `module` and `stage` are None if it couldn't be placed."""
+
+    # Such as "aten.add.Tensor".
+    op: str | None = None
+    # "file:line" in your code.
+    source: str | None = None
+    # The path of the submodule, "" for the model itself.
+    module: str | None = None
+    # A description of the input that shows it, and that input's tensors by name.
+    input: str
+    inputs: dict[str, Any] = dataclasses.field(repr=False)
+    # Eager's and ONNX's value at the operator, or dtype or shape if those differ.
+    expected: Any
+    actual: Any
+    # "decomposition", "translation", "export optimizer", "runtime optimizer" or "kernel".
+    stage: str | None = None
+    # The name of a fix, "export()" or "export(exact=True)". None if no remedy is known.
+    fix: str | None = None
+    # What it does to the model's outputs, and why it couldn't be placed if it couldn't.
+    effect: str
+
+    _mismatch: Mismatch | None = dataclasses.field(default=None, repr=False)
+    _remedy: str = dataclasses.field(default="none is known", repr=False)
+    _script: str | None = dataclasses.field(default=None, repr=False)
+
+    def save_reproduction(self, path: str | os.PathLike[str]) -> None:
+        """Write a script that shows the fault with torch and ONNX Runtime alone."""
+        script = self._script
+        if script is None:
+            raise ValueError("This finding has no reproduction: it is tied to no plain operator.")
+        saving.check_destination(Path(path))
+        saving.save_atomically(Path(path), lambda scratch: scratch.write_text(script, "utf-8"))
+
+    def _rows(self) -> Iterator[tuple[str, str]]:
+        if self.op is not None:
+            yield "source", self.source or "inside torch"
+            yield "module", self.module or "the model itself"
+        yield "input", self.input
+        if self.op is not None:
+            yield "values", f"eager gives {self.expected}, ONNX gives {self.actual}"
+        yield "effect", self.effect
+        if self.op is not None:
+            yield "stage", self.stage or "unknown"
+            yield "fix", self._remedy
+
+
+def _json_value(value: Any) -> Any:
+    # JSON has no NaN or infinity.
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def listed(labels: Sequence[str], most: int = 3) -> str:
+    return "; ".join(labels[:most]) + f"; and {len(labels) - most} more" * (len(labels) > most)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Report:
+    """The findings, the gravest first."""
+
+    findings: tuple[Finding, ...]
+    # How many inputs were compared.
+    compared: int
+    # Skipped inputs, the model's own NaNs, and other things that are no fault of the export.
+    notes: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether something was compared, and all of it matched."""
+        return self.compared > 0 and not self.findings
+
+    def to_json(self) -> str:
+        names = ("op", "source", "module", "input", "expected", "actual", "stage", "fix", "effect")
+        findings = [{name: _json_value(getattr(f, name)) for name in names} for f in self.findings]
+        report = {
+            "ok": self.ok,
+            "compared": self.compared,
+            "findings": findings,
+            "notes": self.notes,
+        }
+        return json.dumps(report, indent=2, allow_nan=False)
+
+    def __rich__(self) -> Text:
+        inputs = _counted(self.compared, "input")
+        if self.ok:
+            text = Text(f"The export matches eager on {inputs}.", "green")
+        elif self.findings:
+            count = _counted(len(self.findings), "finding")
+            text = Text(f"The export differs from eager: {count} on {inputs}.", "red")
+        else:
+            text = Text("Nothing was compared, so nothing is known about the export.", "red")
+        text = Text().append(text)
+        for number, finding in enumerate(self.findings, 1):
+            text.append(f"\n\n{number}. {printable(finding.op or 'Not placed')}", "bold")
+            for name, value in finding._rows():
+                text.append(f"\n   {name:8}", "dim").append(printable(value))
+        if self.notes:
+            text.append("\n\nNotes", "bold")
+            for note in self.notes:
+                text.append(f"\n - {printable(note)}")
+        return text
+
+    def __str__(self) -> str:
+        return self.__rich__().plain

@@ -1,0 +1,71 @@
+"""Every bound on how far two results may be apart."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+_DEFAULT_RTOL = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-11}
+# Rounding in one operator, in units of the dtype's epsilon.
+POINTWISE_ROUNDING = 16
+_SUM_ROUNDING = {"float16": 16, "float32": 512, "float64": 512}
+# How far other rounding may move a value, in ULP, and how far past its effect a fault must be.
+JITTER_ULP = 2
+JITTER_MARGIN = 16
+# Within this, a value counts as what a guessed cause would give.
+GUESS_RTOL = 4 * float(np.finfo(np.float32).eps)
+
+
+def resolution(array: np.ndarray) -> float:
+    """The difference below which subnormal numbers say nothing."""
+    return float(np.finfo(array.dtype).smallest_subnormal) * 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Tolerance:
+    """For a model's outputs: |actual - expected| <= atol + rtol * |expected|."""
+
+    rtol: float | None = None
+    atol: float | None = None
+    # The default atol is rtol times the tensor's typical magnitude, or times this if it is larger.
+    least_scale: float = 0.0
+
+    def __post_init__(self) -> None:
+        if any(limit is not None and not limit >= 0 for limit in (self.rtol, self.atol)):
+            raise ValueError("rtol and atol must be 0 or more.")
+
+    @property
+    def is_default(self) -> bool:
+        return self.rtol is None and self.atol is None
+
+    @property
+    def lenient(self) -> Tolerance:
+        """For the saturating functions, which runtimes approximate to an absolute error."""
+        return dataclasses.replace(self, least_scale=1.0)
+
+    def allowed(self, expected: np.ndarray) -> np.ndarray | int:
+        if expected.dtype.kind != "f":
+            return 0
+        size = np.abs(expected.astype(np.float64))
+        rtol = _DEFAULT_RTOL[expected.dtype.name] if self.rtol is None else self.rtol
+        if self.atol is not None:
+            return self.atol + rtol * size
+        # The median, since one mask value of -3e38 would make any mean excuse everything.
+        ordinary = size[np.isfinite(size) & (size > 0)]
+        typical = float(np.median(ordinary)) if ordinary.size else 0.0
+        return rtol * size + max(rtol * max(typical, self.least_scale), resolution(expected))
+
+
+def own_rounding(expected: np.ndarray, *, sums: bool, rtol: float | None) -> np.ndarray | int:
+    """How far one operator may err by rounding, but no farther than `rtol` allows."""
+    if expected.dtype.kind != "f":
+        return 0
+    info, size = np.finfo(expected.dtype), np.abs(expected.astype(np.float64))
+    if sums:
+        # A sum errs in proportion to its terms, for which the largest result stands. Mask values
+        # near the dtype's limit don't count.
+        size = np.maximum(size, size[size < float(info.max) / 4].max(initial=0))
+    units = _SUM_ROUNDING[expected.dtype.name] if sums else POINTWISE_ROUNDING
+    relative = min(units * float(info.eps), max(rtol or np.inf, float(info.eps)))
+    return np.maximum(relative * size, resolution(expected))

@@ -1,0 +1,77 @@
+"""Reading an ONNX file, with one clear error for each way in which it can be bad."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from onnxscript_nanfix.files import protos
+
+
+def require_file(path: Path) -> None:
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a directory, not a file.")
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} does not exist.")
+    if path.stat().st_size == 0:
+        raise ValueError(f"{path} is empty.")
+
+
+def data_span(tensor: onnx.TensorProto) -> tuple[str, int, int]:
+    """The file, the offset and the length of an external tensor's data."""
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    offset, length = (entries.get(key) or "0" for key in ("offset", "length"))
+    if not (entries.get("location") and offset.isdecimal() and length.isdecimal()):
+        raise ValueError(f"The tensor {tensor.name!r} has no valid reference to its external data.")
+    bits = math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth
+    return entries["location"], int(offset), int(length) or -(-bits // 8)
+
+
+def _check_data(path: Path, tensor: onnx.TensorProto) -> None:
+    location, offset, length = data_span(tensor)
+    data = path.parent / location
+    # A cache such as Hugging Face's links the model and its data into one other folder.
+    folders = (path.parent.resolve(), path.resolve().parent)
+    if os.path.isabs(location) or not any(data.resolve().is_relative_to(each) for each in folders):
+        raise ValueError(f"{path} refers to data outside its folder: {location!r}.")
+    if not data.is_file():
+        raise FileNotFoundError(f"{path} needs the external data {location!r}, which is missing.")
+    if data.stat().st_size < offset + length:
+        raise ValueError(f"The external data file {data} is truncated.")
+
+
+def load_proto(path: Path) -> onnx.ModelProto:
+    """Load a model, leaving its external data on disk."""
+    require_file(path)
+    if path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
+        raise ValueError(f"{path} is not an ONNX model: it is larger than protobuf's 2 GB.")
+    proto = onnx.ModelProto()
+    try:
+        proto.ParseFromString(path.read_bytes())
+    except DecodeError as error:
+        raise ValueError(
+            f"{path} is truncated, is not an ONNX model, or has subgraphs that nest more than "
+            f"{protos.MAX_NESTING} deep."
+        ) from error
+    # A file that ends between two fields still parses.
+    if not (proto.HasField("graph") and proto.opset_import):
+        raise ValueError(f"{path} is truncated or not an ONNX model: it has no graph or no opset.")
+    for tensor in protos.external_tensors(proto):
+        _check_data(path, tensor)
+    return proto
+
+
+def load_model(path: str | os.PathLike[str]) -> ir.Model:
+    model = ir.from_proto(load_proto(Path(path)))
+    ir.external_data.set_base_dir(model.graph, Path(path).parent.absolute())
+    return model
+
+
+def data_files(model: onnx.ModelProto, path: Path) -> dict[str, Path]:
+    locations = (data_span(tensor)[0] for tensor in protos.external_tensors(model))
+    return {location: path.parent / location for location in locations}

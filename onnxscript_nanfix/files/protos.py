@@ -1,0 +1,71 @@
+"""Walking a ModelProto, which can hold more than its IR can."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+import onnx
+import onnx_ir as ir
+
+Body = onnx.GraphProto | onnx.FunctionProto
+_Model = TypeVar("_Model", onnx.ModelProto, ir.Model)
+
+# Of subgraphs and function calls together. Protobuf itself stops parsing at 32 subgraphs.
+MAX_NESTING = 30
+
+
+def check_nesting(depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise ValueError(f"The model's subgraphs or functions nest more than {MAX_NESTING} deep.")
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def bodies(roots: Iterable[Body], depth: int = 0) -> Iterator[Body]:
+    """These graphs or functions, and every graph inside them."""
+    for body in roots:
+        check_nesting(depth)
+        yield body
+        inner = [graph for node in body.node for graph in subgraphs(node)]
+        yield from bodies(inner, depth + 1)
+
+
+def external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """The weights and the attributes whose data lies in another file."""
+    for body in bodies([model.graph, *model.functions]):
+        attributes = [attribute for node in body.node for attribute in node.attribute]
+        tensors = [tensor for each in attributes for tensor in (each.t, *each.tensors)]
+        if isinstance(body, onnx.GraphProto):
+            tensors += body.initializer
+            tensors += [
+                part for each in body.sparse_initializer for part in (each.values, each.indices)
+            ]
+        yield from (each for each in tensors if each.data_location == onnx.TensorProto.EXTERNAL)
+
+
+def copy_of(model: object, function: str) -> onnx.ModelProto:
+    if isinstance(model, ir.Model):
+        return ir.to_proto(model)
+    if not isinstance(model, onnx.ModelProto):
+        kind = type(model).__name__
+        raise TypeError(f"{function} takes a ModelProto or an ir.Model, not {kind}.")
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
+def like(original: _Model, result: onnx.ModelProto) -> _Model:
+    """A result as the type of model that it was made from."""
+    if isinstance(original, onnx.ModelProto):
+        return result
+    model = ir.from_proto(result)
+    weights = (v.const_value for g in original.graphs() for v in g.initializers.values())
+    if folder := next((w.base_dir for w in weights if isinstance(w, ir.ExternalTensor)), None):
+        ir.external_data.set_base_dir(model.graph, folder)
+    return model

@@ -1,0 +1,44 @@
+"""Exp, and the reductions that are built on it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from onnxscript_nanfix.formulas import logarithms
+from onnxscript_nanfix.formulas.basics import INF, NAN, ints, rounds_once
+from onnxscript_nanfix.formulas.tracing import Tensor, op
+from onnxscript_nanfix.guards._declaration import Witness, X, guard
+
+
+@guard("Exp", "nan", Witness(np.exp))
+def exp(x: Tensor) -> Tensor:
+    return op.Where(op.IsNaN(x), x, op.Exp(x))
+
+
+def _log_softmax(x: np.ndarray) -> np.ndarray:
+    shifted = x - x.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+guard("LogSoftmax", "nan", Witness(_log_softmax, {"axis": 2}))(logarithms.log_softmax)
+
+
+@guard("Softmax", "nan", Witness(lambda x: np.exp(_log_softmax(x)), {"axis": 2}))
+def softmax(x: Tensor, axis: int = -1) -> Tensor:
+    """All NaN unless the row's maximum is finite, as exp(x - max) / sum gives."""
+    is_sound = op.Abs(op.ReduceMax(x, ints(axis))) < INF
+    return op.Where(is_sound, op.Softmax(x, axis=axis), NAN)
+
+
+@guard(
+    "ReduceLogSumExp", "nan", Witness(lambda x: np.log(np.exp(x).sum(2)), {"keepdims": 0}, (X, [2]))
+)
+@rounds_once
+def log_sum_exp(x: Tensor, axes: Any = None, keepdims: int = 1, **attributes: int) -> Tensor:
+    top = op.ReduceMax(x, axes, **attributes)
+    shift = op.Where(op.Abs(top) < INF, top, 0)
+    result = op.Log(op.ReduceSum(op.Exp(x - shift), axes, **attributes)) + shift
+    # A sum over axes of length 1 drops them, whether or not they are known here.
+    return result if keepdims else op.ReduceSum(result, axes, keepdims=0, **attributes)

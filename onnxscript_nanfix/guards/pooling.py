@@ -1,0 +1,70 @@
+"""Max pools that keep a NaN and -inf."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from onnxscript_nanfix.formulas.basics import INF, NAN, cast, ints
+from onnxscript_nanfix.formulas.tracing import FLOAT, Tensor, op
+from onnxscript_nanfix.guards._declaration import Witness, guard
+from onnxscript_nanfix.guards._tracer import can_be_minus_inf, shows
+
+
+def _kinds(x: Tensor) -> Tensor:
+    """1 for NaN, -1 for -inf and otherwise 0."""
+    kinds = cast(op.IsNaN(x), FLOAT)
+    return kinds - cast(op.Equal(x, -INF), FLOAT) if can_be_minus_inf(x) else kinds
+
+
+def _restored(pooled: Tensor, x: Tensor, kind: Tensor) -> Tensor:
+    pooled = op.Where(kind < 0, -INF, pooled) if can_be_minus_inf(x) else pooled
+    return op.Where(kind > 0, NAN, pooled)
+
+
+def _can_average(x: Tensor, attributes: Mapping[str, Any]) -> bool:
+    """Whether AveragePool has the same windows and a kernel, and a clip keeps a NaN."""
+    plain = not attributes.get("ceil_mode") and set(attributes.get("dilations") or [1]) == {1}
+    return plain and x.dtype == FLOAT and not shows("Clip", "nan", FLOAT)
+
+
+def _restored_by_average(pooled: Tensor, x: Tensor, attributes: Mapping[str, Any]) -> Tensor:
+    """The same as `_restored` with fewer passes, since an average keeps a NaN by itself."""
+    windows = {key: attributes.get(key) for key in ("auto_pad", "kernel_shape", "pads", "strides")}
+    if not can_be_minus_inf(x):
+        return pooled + op.Clip(op.AveragePool(x, **windows), 0, 0)
+    # HardSigmoid is a scale, a shift and a clip in one pass: 0 for -inf, 1 for every other number.
+    share = op.AveragePool(op.HardSigmoid(x, alpha=0.5, beta=float(FLOAT.max)), **windows)
+    # A window that is all -inf was pooled to the lowest finite value, and is divided by 0.
+    return pooled / op.HardSigmoid(share, alpha=2.0**64, beta=0.0)
+
+
+def _maxima(x: np.ndarray) -> np.ndarray:
+    return np.lib.stride_tricks.sliding_window_view(x, 3, -1)[..., ::2, :].max(-1)
+
+
+@guard("MaxPool", "nan inf", Witness(_maxima, {"kernel_shape": [3], "strides": [2]}))
+def max_pool(x: Tensor, **attributes: Any) -> tuple[Tensor, Tensor]:
+    """Pool the kinds too: their maximum is 1 if any element is NaN, and -1 if all are -inf."""
+    kind, kind_indices = op.MaxPool(_kinds(x), **attributes)
+    pooled, indices = op.MaxPool(x, **attributes)
+    indices = op.Where(op.Equal(kind, 0), indices, kind_indices)
+    if _can_average(x, attributes):
+        return _restored_by_average(pooled, x, attributes), indices
+    return _restored(pooled, x, kind), indices
+
+
+_GLOBAL = Witness(lambda x: x.max(2, keepdims=True))
+
+
+@guard("GlobalMaxPool", "nan inf", _GLOBAL)
+def global_max_pool(x: Tensor) -> Tensor:
+    return _restored(op.GlobalMaxPool(x), x, op.GlobalMaxPool(_kinds(x)))
+
+
+@guard("GlobalMaxPool", "nan inf missing", _GLOBAL)
+def global_maximum(x: Tensor) -> Tensor:
+    shape = op.Shape(op.GlobalMaxPool(_kinds(x)))
+    return op.Reshape(op.ReduceMax(op.Reshape(x, ints(0, 0, -1)), ints(2)), shape)

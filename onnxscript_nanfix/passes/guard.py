@@ -1,0 +1,186 @@
+"""Replace the nodes that a target gets wrong by their cures, for `export()` and `repair()`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import onnx
+import onnx_ir as ir
+
+from onnxscript_nanfix.formulas.tracing import variables
+from onnxscript_nanfix.guards._tracer import GUARDED_AGAINST, GUARDED_FOR
+from onnxscript_nanfix.passes import templates
+from onnxscript_nanfix.targets import Target, symptoms_behind_old_mark
+
+COSTLY = "its cure costs speed, and is applied only with exact"
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A node that was replaced, or with a reason, one that keeps a fault."""
+
+    op_type: str
+    # The node's name, or else that of its output.
+    node: str
+    # The graph or function that holds it.
+    where: str
+    reason: str | None = None
+
+
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            yield attribute.as_graph()
+        elif attribute.type == ir.AttributeType.GRAPHS:
+            yield from attribute.as_graphs()
+
+
+def share_dtypes(sources: Sequence[ir.Value | None], values: Sequence[ir.Value]) -> None:
+    """Type values like others. The two lists are aligned at their ends, as a Loop's are."""
+    for source, value in zip(reversed(sources), reversed(values), strict=False):
+        if source is not None and value.type is None:
+            value.type = source.type
+
+
+def _infer_types(node: ir.Node, opsets: Mapping[str, int]) -> None:
+    given = [value for value in node.inputs if value is not None]
+    if all(value.type for value in node.outputs) or not all(value.type for value in given):
+        return
+    types = {str(value.name): ir.serde.serialize_value(value).type for value in given}
+    with contextlib.suppress(
+        onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError
+    ):
+        schema = onnx.defs.get_schema(node.op_type, opsets.get(node.domain, 0), node.domain)
+        found = onnx.shape_inference.infer_node_outputs(schema, ir.to_proto(node), types)
+        for value in node.outputs:
+            if value.type is None and value.name in found:
+                value.type = ir.serde.deserialize_type_proto_for_type(found[value.name])
+
+
+def _harmless(node: ir.Node) -> set[str]:
+    marks = node.metadata_props
+    if GUARDED_AGAINST in marks:
+        return set(marks[GUARDED_AGAINST].split())
+    return symptoms_behind_old_mark(marks.get(GUARDED_FOR), node.op_type)
+
+
+class GuardPass(ir.passes.InPlacePass):
+    """`exact` says of a node whether costly cures apply, or with None that it is to stay bare."""
+
+    def __init__(self, target: Target, exact: Callable[[ir.Node], bool | None]) -> None:
+        self._target, self._exact = target, exact
+        self._templates: dict[tuple[object, ...], templates.Template] = {}
+        self.taken: set[str | None] = set()
+        self.entries: list[Entry] = []
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        for graph in model.graphs():
+            self.taken.update(each.name for each in (*graph.inputs, *graph.initializers.values()))
+            self.taken.update(value.name for node in graph for value in node.outputs)
+            self.taken.update(node.name for node in graph)
+        self.guard(model.graph, model.graph.name or "", model.opset_imports)
+        return ir.passes.PassResult(model, any(each.reason is None for each in self.entries))
+
+    def guard(self, graph: ir.Graph, where: str, opsets: Mapping[str, int]) -> None:
+        for node in list(graph):
+            for inner in subgraphs(node):
+                share_dtypes(node.inputs, inner.inputs)
+                self.guard(inner, f"{where}/{inner.name or ''}", opsets)
+                share_dtypes(inner.outputs, node.outputs)
+            self.visit(node, where, opsets)
+
+    def visit(self, node: ir.Node, where: str, opsets: Mapping[str, int]) -> None:
+        _infer_types(node, opsets)
+        if (exact := self._exact(node)) is None:
+            return
+        template = self.template(node, opsets, exact=exact)
+        if template.graph is not None:
+            self.note(node, where)
+            self.replace(node, *self._instantiate(template.graph, node))
+        if template.reason is not None:
+            self.note(node, where, template.reason)
+        elif not (template.graph or exact) and self.template(node, opsets, exact=True).graph:
+            self.note(node, where, COSTLY)
+
+    def would_replace(self, opsets: Mapping[str, int], node: ir.Node) -> bool:
+        exact = self._exact(node)
+        return exact is not None and self.template(node, opsets, exact=exact).graph is not None
+
+    def note(self, node: ir.Node, where: str, reason: str | None = None) -> None:
+        name = node.name or next((each.name for each in node.outputs if each.name), "")
+        self.entries.append(Entry(node.op_type, name, where, reason))
+
+    def replace(self, node: ir.Node, nodes: list[ir.Node], outputs: list[ir.Value]) -> None:
+        assert node.graph is not None
+        named = [value for value in node.outputs if value.name]
+        ir.convenience.replace_nodes_and_values(node.graph, node, [node], nodes, named, outputs)
+
+    def template(
+        self, node: ir.Node, opsets: Mapping[str, int], *, exact: bool
+    ) -> templates.Template:
+        """What stands in for a node."""
+        op_type, opset, harmless = node.op_type, opsets.get("", 0), _harmless(node)
+        if node.domain or not self._target.symptoms(op_type, None, exact=exact) - harmless:
+            return templates.Template(None)
+        try:
+            schema = onnx.defs.get_schema(op_type, opset)
+            formals = [*zip(variables(schema, node.inputs), node.inputs, strict=False)]
+            kernel = formals[op_type == "Where"][0]
+            formals.append((schema.outputs[0].type_str, node.outputs[0]))
+            alike = [value for variable, value in formals if value and variable == kernel]
+            dtype = next((value.dtype for value in alike if value.dtype), None)
+            if dtype is None:
+                return templates.Template(None, "the dtype of its input can't be inferred")
+            if not self._target.symptoms(op_type, dtype, exact=exact) - harmless:
+                return templates.Template(None)
+            for value in alike:
+                value.dtype = dtype
+
+            operands = [templates.Operand.of(value) if value else None for value in node.inputs]
+            shape = (*operands, *(bool(value.name) for value in node.outputs))
+            attributes = [(name, str(each.value)) for name, each in node.attributes.items()]
+            key = (op_type, opset, exact, frozenset(harmless), *shape, *attributes)
+            if key not in self._templates:
+                self._templates[key] = templates.trace(
+                    node, operands, harmless, opset=opset, target=self._target, exact=exact
+                )
+        except (TypeError, ValueError, IndexError, onnx.defs.SchemaError) as error:
+            raise ValueError(f"The {op_type} node {node.name!r} is malformed: {error}") from error
+        return self._templates[key]
+
+    def unused(self, name: str) -> str:
+        candidates = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+        return next(each for each in candidates if each not in self.taken)
+
+    def _instantiate(self, graph: ir.Graph, node: ir.Node) -> tuple[list[ir.Node], list[ir.Value]]:
+        values = dict(zip(graph.inputs, filter(None, node.inputs), strict=True))
+        names = dict(zip(graph.outputs, (v.name for v in node.outputs if v.name), strict=True))
+        # Output names are unique where they can be seen, and so are those derived from them.
+        stem, nodes = f"{names[graph.outputs[0]]}__guard", []
+        for number, old in enumerate(graph):
+            for position, value in enumerate(old.outputs):
+                fresh = value.name and self.unused(f"{stem}{number}_{position}")
+                values[value] = ir.Value(name=names.get(value, fresh), type=value.type)
+            inputs = [value and values[value] for value in old.inputs]
+            outputs = [values[value] for value in old.outputs]
+            new = ir.Node("", old.op_type, inputs, old.attributes.values(), outputs=outputs)
+            new.name = self.unused(f"{stem}{number}")
+            if graph.outputs[0] in old.outputs:
+                new.name, new.doc_string = node.name, node.doc_string
+                marks = (GUARDED_FOR, GUARDED_AGAINST)
+                new.metadata_props.update(
+                    p for p in node.metadata_props.items() if p[0] not in marks
+                )
+            new.metadata_props.update(old.metadata_props)
+            nodes.append(new)
+        return nodes, [values[value] for value in graph.outputs]
+
+
+def warn_of_faults_left(entries: Sequence[Entry], function: str) -> None:
+    if left := [entry for entry in entries if entry.reason not in (None, COSTLY)]:
+        listed = "; ".join(f"{each.op_type} {each.node!r}: {each.reason}" for each in left[:5])
+        warnings.warn(f"{function} skipped {len(left)} nodes. {listed}.", stacklevel=3)

@@ -1,0 +1,115 @@
+"""What released versions have made public. Entries may be added here, but never changed."""
+
+import inspect
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import onnxscript_nanfix as nanfix
+from e2e.contract import INF, NAN
+from e2e.harness import Function
+from onnxscript_nanfix import cli
+from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
+
+DATA = Path(__file__).parent / "data"
+EMBEDDER = f"{DATA.parents[1] / 'examples' / 'embedder.py'}:make"
+CHOICE = "target='onnxruntime', exact=False, only=None, exclude=None"
+# Each as a lambda's parameters.
+SIGNATURES = {
+    "translation_table": f"*, {CHOICE}",
+    "export": f"model, args=(), f=None, *, {CHOICE}, **options",
+    "fixes": "",
+    "check": "model, args=(), *, kwargs=None, onnx_model=None, inputs=(), rtol=None, atol=None, "
+    "provider='CPUExecutionProvider', seed=0, **export_options",
+    "assert_matches": "model, args=(), **options",
+    "repair": "onnx_model, *, target='onnxruntime'",
+}
+FIXES = """
+    addmm amax argmax atan2 attention avg_pool batch_norm bessel cdist clamp cross_entropy
+    cumulative diagonal division elu embedding_bag epsilon erfc erfinv expm1
+    float64_activations float64_functions fmax gamma hypot interpolate isinf lerp log1p
+    log_base logaddexp logit logsigmoid long_sums margin_loss max_pool negative_zero norm
+    normalization portable scalars scatter search sigmoid_tail sign signbit softmax sort
+    sum_dtype threshold unique variance xlogy
+""".split()
+EXPORTING = "m --inputs i --stock --target t --exact --opset 18 --dynamic --json"
+COMMANDS = [
+    "list",
+    *(f"export {EXPORTING} {flag} f" for flag in ("-o", "--output", "--onnx")),
+    f"check {EXPORTING} --onnx f --provider p --rtol 1 --atol 1 --seed 1 --reproductions d",
+    *(f"repair m {flag} f --in-place --target t --dry-run --json" for flag in ("-o", "--output")),
+]
+FINDING = {"op", "source", "module", "input", "expected", "actual", "stage", "fix", "effect"}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_arguments(name):
+    released = inspect.signature(eval(f"lambda {SIGNATURES[name]}: None")).parameters
+    current = inspect.signature(getattr(nanfix, name)).parameters
+    for position, (key, parameter) in enumerate(released.items()):
+        assert (current[key].kind, current[key].default) == (parameter.kind, parameter.default)
+        assert parameter.kind != parameter.POSITIONAL_OR_KEYWORD or list(current)[position] == key
+    assert all(
+        current[key].default is not inspect.Parameter.empty for key in current - released.keys()
+    )
+
+
+def test_fixes():
+    assert set(FIXES) <= {fix.name for fix in nanfix.fixes()}
+    for fix in nanfix.fixes():
+        assert set("name summary overloads budget_ulp witness exact target".split()) <= set(
+            dir(fix)
+        )
+        assert {"expression", "inputs", "dtype"} <= set(dir(fix.witness))
+
+
+def test_a_report():
+    report = nanfix.check(Function(lambda x: x.amax(0)), torch.ones(3), only=[])
+    assert isinstance(report, nanfix.Report) and isinstance(report.findings[0], nanfix.Finding)
+    assert {"ok", "findings", "notes", "compared", "to_json"} <= set(dir(report))
+    assert FINDING | {"inputs", "save_reproduction"} <= set(dir(report.findings[0]))
+    assert nanfix.Report(findings=(), compared=1, notes=()).ok
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_flags(command):
+    assert cli._parser().parse_args(command.split()).command == command.split()[0]
+
+
+def test_exit_codes_and_json_keys(tmp_path, capsys):
+    def run(*arguments):
+        return cli.main([*map(str, arguments), "--json"]), json.loads(
+            capsys.readouterr().out or "0"
+        )
+
+    code, printed = run("export", EMBEDDER, "-o", tmp_path / "m.onnx")
+    assert code == 0 and {"output", "inputs", "outputs"} <= printed.keys()
+    assert run("check", EMBEDDER, "--onnx", tmp_path / "m.onnx")[0] == 0
+    code, printed = run("check", EMBEDDER, "--stock")
+    assert code == 1 and {"ok", "compared", "findings", "notes"} <= printed.keys()
+    assert printed["findings"][0].keys() >= FINDING
+
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 18, "my": 1]>
+        g(float[3] x) => (float[1] y, int64[1] i)
+        { y = ReduceMax(x)  a = my.F(x)  i = ArgMax(a) }""")
+    onnx.save(model, tmp_path / "in.onnx")
+    code, printed = run("repair", tmp_path / "in.onnx", "--dry-run")
+    assert code == 0 and {"target", "output", "changed", "skipped", "notes"} <= printed.keys()
+    assert printed["changed"][0].keys() >= {"op_type", "node", "where"}
+    assert printed["skipped"][0].keys() >= {"op_type", "node", "where", "reason"}
+    assert run("repair", tmp_path / "absent.onnx", "--dry-run")[0] == 2
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "portable"])
+def test_a_file_that_an_earlier_release_repaired(target):
+    model = onnx.load(DATA / f"repaired_0.1.0_{target}.onnx")
+    assert nanfix.repair(model, target=target) == model
+    assert nanfix.repair(model) == model
+    x = np.float32([[[INF, NAN, -INF, -INF]]])
+    outputs = OnnxRuntime()(nanfix.repair(model, target="portable"), {"x": x})
+    expected = [[NAN], [NAN, -INF], [INF, NAN, 0, 0], [NAN] * 4]
+    np.testing.assert_equal([each.ravel() for each in outputs], expected)
