@@ -1,5 +1,7 @@
 """Pretrained models on padded batches."""
 
+import time
+
 import numpy as np
 import onnx
 import pytest
@@ -7,7 +9,7 @@ import torch
 
 import onnxscript_nanfix as nanfix
 from e2e.harness import load
-from e2e.pretrained import GPT2, MINILM, Hidden, resnet, text_example, tokens
+from e2e.pretrained import GPT2, MINILM, Hidden, resnet, text_example, tokens, with_dynamic_shapes
 
 pytestmark = pytest.mark.models
 
@@ -36,12 +38,18 @@ def test_check_finds_the_masked_row_in_stock_minilm():
     assert "all-padding row" in finding.input
 
 
-@pytest.mark.parametrize("name", [MINILM, GPT2, "resnet-50"])
+@pytest.mark.parametrize("name", [MINILM, GPT2, "resnet-50", "decoding step"])
 def test_check_has_no_finding_on_our_export(name):
-    model, args = resnet() if name == "resnet-50" else (Hidden(name).eval(), text_example())
-    report = nanfix.check(model, args)
-    print(report)
-    assert report.ok
+    seconds = []
+    for dtype in (torch.float32, torch.float16):
+        model, args, shapes = with_dynamic_shapes(name, dtype)
+        start = time.process_time()
+        report = nanfix.check(model, args, dynamic_shapes=shapes)
+        seconds.append(time.process_time() - start)
+        print(f"{dtype}, {seconds[-1]:.1f} s: {report}")
+        assert report.ok
+        assert len(report.shapes) > 3
+    assert seconds[1] <= 3 * seconds[0]
 
 
 def same_after_repair(model, args):

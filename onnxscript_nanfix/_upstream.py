@@ -5,11 +5,13 @@ Imports stand inside the functions, so that the parts of the package that need n
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copy
 import functools
 import importlib.metadata
 import re
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -113,6 +115,31 @@ def is_model_input(value: ir.Value) -> bool:
     )
 
 
+def _traced_shape(value: ir.Value) -> Sequence[Any]:
+    return getattr(node.meta.get("val") if (node := fx_node(value)) else None, "shape", ())
+
+
+def shared_axis_names(model: ir.Model) -> set[str]:
+    """The names that the user gave to several axes which torch doesn't take for equal."""
+    symbols = collections.defaultdict(set)
+    for value in model.graph.inputs:
+        for size, symbol in zip(value.shape or (), _traced_shape(value), strict=False):
+            symbols[str(size)].add(str(symbol))
+    return {name for name, found in symbols.items() if len(found) > 1}
+
+
+def fix_specialized_axes(program: torch.onnx.ONNXProgram) -> None:
+    """Declare the size of an input's axis that torch has specialized, but left a symbol for."""
+    assert program.exported_program is not None
+    ranges = program.exported_program.range_constraints.items()
+    fixed = {str(symbol): int(ends.lower) for symbol, ends in ranges if ends.lower == ends.upper}
+    for value in program.model.graph.inputs:
+        for axis, symbol in enumerate(map(str, _traced_shape(value))):
+            if symbol in fixed and value.shape is not None:
+                value.shape = value.shape.copy()
+                value.shape[axis] = fixed[symbol]
+
+
 def take_back_input_names(model: ir.Model) -> list[str]:
     """Undo the exporter's `input_names`, and return them."""
     key = "pkg.torch.onnx.original_node_name"
@@ -139,14 +166,22 @@ def onnx_dtype(dtype: torch.dtype) -> ir.DataType:
 
 
 @required()
-def default_rewrite_rules(*, without: Sequence[Any]) -> list[Any]:
-    """The rules that onnxscript's optimizer applies, less some and their commuted copies."""
-    from onnxscript import rewriter
+def restricted(rule: Any, condition: Callable[..., bool]) -> Any:
+    """A copy of a rewrite rule that also needs `condition(last_node, **bindings)`."""
+    copied, own = copy.copy(rule), rule._condition_function
+    copied._condition_function = lambda at, **bound: (
+        own(at, **bound) and condition(at.root, **bound)
+    )
+    return copied
 
-    # A commuted copy shares this object with its original.
-    dropped = {rule._replacement_pattern for rule in without}
-    rules = rewriter._DEFAULT_REWRITE_RULES
-    return [rule for rule in rules if rule._replacement_pattern not in dropped]
+
+@required()
+def opset_23_fusions() -> tuple[Sequence[Any], ...]:
+    """The rules for RMS norm and for rotary embedding."""
+    from onnxscript.rewriter.rules.fusion import _rms_normalization, _rotary_embedding
+
+    rotary = _rotary_embedding.rotary_embedding_rules
+    return _rms_normalization.rms_normalization_rules, rotary.rules
 
 
 @required()
@@ -226,12 +261,63 @@ def is_weight(node: torch.fx.Node) -> bool:
     return node.op == "placeholder" and node.name.startswith(_WEIGHT_PREFIXES)
 
 
+def packet_name(target: Any) -> str:
+    """Such as "add" for aten.add.Tensor."""
+    return str(getattr(target, "overloadpacket", "")).rpartition(".")[2]
+
+
+def named_arguments(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    formals = target._schema.arguments
+    given = dict(zip((each.name for each in formals), args, strict=False))
+    return {each.name: each.default_value for each in formals} | given | dict(kwargs)
+
+
+@required()
+def axis_specs(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> dict[int, Any]:
+    """By the id of each tensor among the arguments, its part of `dynamic_shapes`."""
+    from torch.export import dynamic_shapes as module
+
+    if hasattr(dynamic_shapes, "dynamic_shapes"):
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
+    found: dict[int, Any] = {}
+    combined = module._combine_args(model, args, kwargs)
+    if not isinstance(dynamic_shapes, dict):
+        combined = type(dynamic_shapes)(combined.values())
+    module._tree_map_with_path(
+        lambda _, x, spec: found.update({id(x): spec}), combined, dynamic_shapes, tree_name="inputs"
+    )
+    return found
+
+
+def axis_ranges(program: torch.export.ExportedProgram) -> dict[tuple[int, int], Any]:
+    """By the position of an input and by its axis, the `min` and `max` of a dynamic size."""
+    nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
+    specs = (each for each in program.graph_signature.input_specs if each.kind.name == "USER_INPUT")
+    found = {}
+    for position, spec in enumerate(specs):
+        for axis, size in enumerate(getattr(nodes[spec.arg.name].meta.get("val"), "shape", ())):
+            if not isinstance(size, int) and (
+                ends := program.range_constraints.get(size.node.expr)
+            ):
+                found[position, axis] = types.SimpleNamespace(
+                    min=max(ends.lower, 1), max=ends.upper
+                )
+    return found
+
+
+def source_line(node: ir.Node) -> str | None:
+    """The file and line of the innermost frame that the exporter recorded."""
+    trace = node.metadata_props.get("pkg.torch.onnx.stack_trace", "")
+    frames = re.findall(r'^\s*File "(.+)", line (\d+)', trace, re.MULTILINE)
+    own = [frame for frame in frames if not re.search(r"[/\\]torch[/\\]|<eval_with_key>", frame[0])]
+    return ":".join((own or frames)[-1]) if frames else None
+
+
 def is_pointwise(target: Any) -> bool:
     import torch
 
     untagged = ("log_sigmoid", "floor_divide", "heaviside", "scalar_tensor", "convert_element_type")
-    name = str(getattr(target, "overloadpacket", "")).rpartition(".")[2]
-    return torch.Tag.pointwise in getattr(target, "tags", ()) or name in untagged
+    return torch.Tag.pointwise in getattr(target, "tags", ()) or packet_name(target) in untagged
 
 
 def mutates(target: Any) -> bool:

@@ -16,7 +16,7 @@ from onnx_ir.passes import common
 from onnxscript_nanfix import _upstream, ops
 from onnxscript_nanfix.files import saving
 from onnxscript_nanfix.ops import _binding, _declaration
-from onnxscript_nanfix.passes import guard, optimizer, output_dtypes
+from onnxscript_nanfix.passes import guard, optimizer, output_dtypes, shields
 from onnxscript_nanfix.targets import Target, get_target
 
 if TYPE_CHECKING:
@@ -142,17 +142,11 @@ def export(
     if options.get("verify"):
         # It left a session of the graph as it was. Releasing runs a slow garbage collection.
         program.release()
+    _upstream.fix_specialized_axes(program)
     input_names = _upstream.take_back_input_names(program.model)
     output_dtypes.cast_outputs(program.model.graph, _upstream.lost_output_dtypes(program))
     guards = guard.GuardPass(runtime, exactness)
-    common.InlinePass()(program.model)
-    if optimize:
-        # ONNX's reference implementation, which folds constants, has faults of its own.
-        optimizer.optimize(
-            program.model, functools.partial(guards.would_replace, program.model.opset_imports)
-        )
-    if guards(program.model).modified and optimize:
-        optimizer.fold(program.model)
+    _finish(program.model, guards, optimize=optimize)
     guard.warn_of_faults_left(guards.entries, "export")
     _upstream.rename(program.model, input_names, output_names)
 
@@ -161,6 +155,18 @@ def export(
     elif f is not None:
         onnx.save(program.model_proto, f)
     return program
+
+
+def _finish(model: ir.Model, guards: guard.GuardPass, *, optimize: bool) -> None:
+    common.InlinePass()(model)
+    with optimizer.forgetting_axes(model, _upstream.shared_axis_names(model)):
+        if optimize:
+            # ONNX's reference implementation, which folds constants, has faults of its own.
+            optimizer.optimize(model, functools.partial(guards.would_replace, model.opset_imports))
+        if guards(model).modified and optimize:
+            optimizer.fold(model)
+    if shields.shield(model):
+        common.NameFixPass()(model)
 
 
 def _save(program: torch.onnx.ONNXProgram, path: Path, options: dict[str, Any]) -> None:

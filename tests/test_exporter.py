@@ -107,7 +107,7 @@ def test_a_failed_export_leaves_the_files(existing):
     assert contents(existing.parent) == before
 
 
-@pytest.mark.parametrize("step", ["onnx.save", "shutil.move"])
+@pytest.mark.parametrize("step", ["onnx.save", "os.replace"])
 def test_a_failed_save_leaves_the_files(existing, monkeypatch, step):
     def fail(*_, **__):
         raise OSError(os.strerror(28))

@@ -12,6 +12,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 from e2e import harness, pages
 from e2e.accuracy.functions import FUNCTIONS
 from e2e.accuracy.measure import SAMPLES, errors
+from e2e.accuracy.others import OTHERS, dtypes_of, worst_error
 
 DTYPES = ("float16", "float32", "float64")
 PLOTTED = ("log1p", "expm1", "logsigmoid", "erfc")
@@ -67,6 +68,12 @@ def main():
         over += [(name, d) for d, (*_, fixed) in found.items() if fixed.max() > function.budget(d)]
     pages.write_section("accuracy.md", "errors", pages.table(["Function", "Budget", *DTYPES], rows))
     plot(results)
+    rows = []
+    for name, fix in OTHERS.items():
+        found = [worst_error(name, dtype, "CPUExecutionProvider") for dtype in dtypes_of(name)]
+        rows.append([name, fix.budget_ulp, *(f"{each:.1f}" for each in found), ""][:4])
+        over += [name] * bool(max(found) > fix.budget_ulp)
+    pages.write_section("accuracy.md", "others", pages.table(["Fix", "Budget", *DTYPES[1:]], rows))
     return f"Over budget: {over}" if over else 0
 
 

@@ -126,6 +126,7 @@ FUNCTIONS = {
     "log1p": Function("log1p", "torch.log1p(x)", mp.log1p),
     "expm1": Function("expm1", "torch.expm1(x)", _within(800, mp.expm1)),
     "logsigmoid": Function("logsigmoid", "F.logsigmoid(x)", lambda x: -_softplus(-x)),
+    "logit": Function("logit", "torch.logit(x)", lambda x: mp.log(x / (1 - x))),
     "log2": Function("log_base", "torch.log2(x)", lambda x: mp.log(x, 2)),
     "log10": Function("log_base", "torch.log10(x)", mp.log10),
     "xlogy": Function("xlogy", "torch.xlogy(x, y)", lambda x, y: x * mp.log(y)),

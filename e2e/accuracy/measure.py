@@ -11,6 +11,8 @@ from e2e.accuracy.functions import FUNCTIONS, mp
 SAMPLES = 6000
 # An error at the top of its range turns up about once in 100,000 arguments.
 DENSE_SAMPLES = 600_000
+# Of the dense float64 samples, those farthest from eager are put to mpmath.
+SCREENED = {True: 100, False: 2000}
 
 
 def _arguments(dtype, seed, samples):
@@ -59,7 +61,7 @@ def _reference(name, dtype, quick):
     points = [_arguments(dtype, seed, SAMPLES) for seed in range(function.arity)]
     # At a zero, an infinity or a NaN, the answer is a convention, and eager's is the one.
     regular = np.all([np.isfinite(each) & (each != 0) for each in points], axis=0)
-    if dtype == "float32":
+    if dtype != "float16":
         points = [
             np.concatenate([each, _arguments(dtype, 2 + seed, DENSE_SAMPLES)])
             for seed, each in enumerate(points)
@@ -83,7 +85,7 @@ def errors(name, dtype, provider, *, quick, **options):
     """The arguments, and at each the larger error with the runtime's optimizer off and on.
 
     The true value is mpmath's. Eager's float64 result stands in for the dense float32 samples, and
-    with `quick` for all of float16 and float32.
+    with `quick` for all of float16 and float32. In float64 it screens the dense samples.
     """
     function = FUNCTIONS[name]
     points, eager, true = _reference(name, dtype, quick)
@@ -91,11 +93,28 @@ def errors(name, dtype, provider, *, quick, **options):
     exported = harness.Exported(as_callable(name), *args, provider=provider, **options)
     scale = np.asarray(function.absolute(*points) if function.absolute else 0, dtype)
 
+    results = {level: exported.run(optimizer=level)[0] for level in exported.sessions}
+
     def error(level):
-        (actual,) = exported.run(optimizer=level)
+        actual = results[level]
         assert actual.dtype == eager.dtype
         # An overflow or underflow that eager shares is no error.
         shared = (~np.isfinite(eager) | (eager == 0)) & (contract.ulp_error(actual, eager) == 0)
         return np.where(shared, 0, contract.ulp_error(actual, true, scale))
 
-    return points, np.maximum(error("off"), error("on"))
+    found = np.maximum(error("off"), error("on"))
+    if dtype == "float64":
+        first_dense, true = (
+            len(found) - DENSE_SAMPLES - len(harness.specials(torch.float64)),
+            true.copy(),
+        )
+        farthest = first_dense + np.argsort(found[first_dense:])[-SCREENED[quick] :]
+        for index in farthest:
+            point = [each[index] for each in points]
+            is_regular = all(np.isfinite(point)) and all(point)
+            if is_regular and not np.isnan(value := _true_value(function, *point)):
+                true[index] = value
+        # For the other dense samples, the distance from eager is no error of ours.
+        found = np.maximum(error("off"), error("on"))
+        found[np.setdiff1d(np.arange(first_dense, len(found)), farthest)] = 0
+    return points, found

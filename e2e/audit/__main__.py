@@ -43,8 +43,12 @@ def problems(pairs, results, target):
             yield f"harmed: {name}, {dtype}: {harms}"
         elif cases := known_differences.unexplained(name, dtype, fixed["differs"]):
             yield f"not listed: {name}, {dtype}: {cases}"
-        elif not fixed["differs"] and known_differences.entry_for(name, dtype):
-            print(f"listed, but no longer different: {name}, {dtype}")
+        elif target == "onnxruntime" and (cases := known_differences.stale(name, dtype, fixed)):
+            yield f"listed, but no longer different: {name}, {dtype}: {cases}"
+
+
+def _names(names):
+    return ", ".join(f"`{name}`" for name in sorted(set(names)))
 
 
 def write_page(pairs, results):
@@ -64,8 +68,8 @@ def write_page(pairs, results):
 
     rows = [
         [
-            ", ".join(f"`{name}`" for name in entry["operators"]),
-            ", ".join(entry.get("dtypes", ["all"])),
+            _names(name for name, _, _ in known_differences.cases_of(entry)),
+            len(list(known_differences.cases_of(entry))),
             known_differences.REASONS[entry["reason"]],
             entry["evidence"],
         ]
@@ -74,7 +78,16 @@ def write_page(pairs, results):
     pages.write_section(
         "conformance.md",
         "differences",
-        pages.table(["Operators", "dtype", "Reason", "Evidence"], rows),
+        pages.table(["Operators", "Cases", "Reason", "Evidence"], rows),
+    )
+
+    unspecified = collections.defaultdict(list)
+    for job, result in results.items():
+        for reason in result["unspecified"].values() if job.door == "onnxruntime" else ():
+            unspecified[reason].append(job.name)
+    rows = [[reason, len(names), _names(names)] for reason, names in sorted(unspecified.items())]
+    pages.write_section(
+        "conformance.md", "unspecified", pages.table(["Evidence", "Cases", "Operators"], rows)
     )
 
     failing = collections.defaultdict(list)

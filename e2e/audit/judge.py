@@ -9,7 +9,8 @@ import torch
 
 from e2e import contract, harness
 from e2e.audit.samples import samples_of
-from onnxscript_nanfix.checking import kernels
+from onnxscript_nanfix import _upstream
+from onnxscript_nanfix.checking import kernels, ties
 from onnxscript_nanfix.guards._tracer import GUARDED_AGAINST
 from onnxscript_nanfix.targets import TARGETS
 
@@ -49,15 +50,48 @@ def _compare(sample, tensors, actual, expected):
     return next(filter(None, problems), None)
 
 
+def _without_ties(sample, tensors, actual):
+    """The outputs, with eager's indices where ours differ only in the order of equal elements."""
+    actual = list(actual)
+
+    def record(operator, args, kwargs):
+        result = operator(*args, **kwargs)
+        if _upstream.packet_name(operator) in ties.RANKINGS and isinstance(result, tuple):
+            indices = result[1].numpy()
+            for position, ours in enumerate(actual):
+                if ties.differ_only_in_ties(operator, args, kwargs, ours, indices):
+                    actual[position] = indices
+        return result
+
+    with _upstream.intercepting(record):
+        _eager(sample, tensors)
+    return actual
+
+
 def outcome(sample, tensors, actual, expected):
-    """None if the outputs are eager's. Else "unspecified" or "differs", with the difference."""
+    """None if the outputs are eager's. Else "unspecified" or "differs", with the reason."""
     if not (problem := _compare(sample, tensors, actual, expected)):
         return None
+    if not _compare(sample, tensors, _without_ties(sample, tensors, actual), expected):
+        return "unspecified", "The order of equal elements"
     with kernels.plain():
         plain = _eager(sample, tensors)
-    if plain is not None and not _compare(sample, tensors, actual, plain):
-        return "unspecified", problem
+    shapes = [[np.shape(each) for each in outputs or ()] for outputs in (actual, expected, plain)]
+    if shapes[0] == shapes[1] == shapes[2]:
+        # Each element may follow either kernel. The nearer of the two is the one to compare with.
+        with np.errstate(all="ignore"):
+            nearer = [
+                np.where(_distance(a, p) < _distance(a, e), p, e)
+                for a, e, p in zip(actual, expected, plain, strict=True)
+            ]
+        if not _compare(sample, tensors, actual, nearer):
+            return "unspecified", "Eager's plain kernels give another answer, which is ours"
     return "differs", problem
+
+
+def _distance(a, b):
+    same = (a == b) | ((a != a) & (b != b))
+    return np.where(same, 0, np.nan_to_num(np.abs(a * 1.0 - b * 1.0), nan=np.inf, posinf=np.inf))
 
 
 def _cause(error):

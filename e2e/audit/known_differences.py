@@ -1,14 +1,14 @@
 """The one list of known differences: known_differences.toml."""
 
+import collections
 import functools
-import re
 import tomllib
 from pathlib import Path
 
 REASONS = {
     "unspecified": "Eager is unspecified, or disagrees with itself",
     "rounding": "Rounding, within the float64 result's bounds",
-    "no kernel": "The runtime has no kernel",
+    "overflow": "Eager leaves float16's range between two operators",
     "not fixed": "Not fixed yet",
 }
 
@@ -18,17 +18,28 @@ def entries():
     return tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))["difference"]
 
 
-def entry_for(name, dtype):
-    return next(
-        (e for e in entries() if name in e["operators"] and dtype in e.get("dtypes", [dtype])), None
-    )
+def cases_of(entry):
+    """The operator, the dtype and the label of each case."""
+    for key, labels in entry["cases"].items():
+        name, *dtypes = key.split()
+        yield from ((name, dtype, f"sample {label}") for dtype in dtypes for label in labels)
+
+
+@functools.cache
+def waived():
+    found = collections.defaultdict(set)
+    for name, dtype, label in (case for entry in entries() for case in cases_of(entry)):
+        found[name, dtype].add(label)
+    return dict(found)
 
 
 def unexplained(name, dtype, cases):
-    """Those of an operator's differing cases that the list doesn't cover."""
-    entry = entry_for(name, dtype)
-    return {
-        case: problem
-        for case, problem in cases.items()
-        if entry is None or not re.search(entry["cases"], case)
-    }
+    """Those of an operator's differing cases that the list doesn't name."""
+    return {case: cases[case] for case in cases.keys() - waived().get((name, dtype), set())}
+
+
+def stale(name, dtype, result):
+    """The cases that the list names, and that agree with eager."""
+    return sorted(
+        waived().get((name, dtype), set()).difference(result["differs"], result["unspecified"])
+    )

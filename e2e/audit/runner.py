@@ -19,7 +19,7 @@ from rich.progress import MofNCompleteColumn, Progress
 import onnxscript_nanfix
 from e2e import contract, harness
 from e2e.audit import judge, samples
-from onnxscript_nanfix.checking import kernels
+from onnxscript_nanfix.checking import kernels, ties
 
 Job = collections.namedtuple("Job", "name dtype door")
 SECONDS_PER_JOB = 180
@@ -35,7 +35,9 @@ def versions():
 class Runner:
     def __init__(self, folder, provider):
         self.folder, self.provider = Path(folder), provider
-        method = [Path(module.__file__) for module in (judge, samples, harness, contract, kernels)]
+        method = [
+            Path(module.__file__) for module in (judge, samples, harness, contract, kernels, ties)
+        ]
         sources = Path(onnxscript_nanfix.__file__).parent.rglob("*.py")
         package = sorted(path for path in sources if path.parent.name not in ("checking", "cli"))
         # A result is reused only while everything that produced it is unchanged.

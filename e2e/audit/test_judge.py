@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from e2e import contract
-from e2e.audit import judge
+from e2e.audit import judge, known_differences
 from e2e.audit.samples import Sample
 from e2e.contract import INF, NAN
 from onnxscript_nanfix.checking import kernels
@@ -58,3 +58,23 @@ def test_the_plain_kernels_keep_views_and_writes_working():
         plain = function(x)
     assert torch.backends.mkldnn.enabled
     torch.testing.assert_close(plain, function(x))
+
+
+def test_ties_may_come_in_any_order_but_must_point_at_their_values():
+    x = torch.tensor([1.0, 1.0, 0.0])
+
+    def verdict(indices, **options):
+        sample = Sample(torch.argsort, ((x,), options))
+        found = judge.outcome(sample, [x], [np.array(indices)], contract.arrays(sample(x)))
+        return found and found[0]
+
+    assert {verdict([2, 0, 1]), verdict([2, 1, 0])} == {None, "unspecified"}
+    assert verdict([2, 1, 0], stable=True) == verdict([2, 0, 0]) == verdict([0, 1, 2]) == "differs"
+
+
+def test_a_waiver_covers_its_own_cases_and_fails_once_stale(monkeypatch):
+    monkeypatch.setattr(known_differences, "waived", lambda: {("sum", "float32"): {"one", "two"}})
+    assert known_differences.unexplained("sum", "float32", {"one": 1, "three": 3}) == {"three": 3}
+    assert known_differences.stale(
+        "sum", "float32", {"differs": {"one": 1}, "unspecified": {}}
+    ) == ["two"]

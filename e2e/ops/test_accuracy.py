@@ -6,6 +6,7 @@ import torch
 
 from e2e.accuracy.functions import FUNCTIONS
 from e2e.accuracy.measure import errors
+from e2e.accuracy.others import OTHERS, dtypes_of, worst_error
 from e2e.harness import expressions
 
 
@@ -32,3 +33,8 @@ def test_the_logarithm_leaves_room_for_any_factor(export, call, low, true):
     (actual,) = export(expressions([call]), x).run()
     # Times a factor, a relative error of 2^-24 is up to 1 ULP, and the product rounds by 0.5.
     assert np.all(np.abs(actual - wanted) <= 3.5 * 2.0**-24 * np.abs(wanted))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [(n, d) for n in OTHERS for d in dtypes_of(n)])
+def test_every_other_budget(provider, name, dtype):
+    assert worst_error(name, dtype, provider) <= OTHERS[name].budget_ulp

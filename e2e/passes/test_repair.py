@@ -25,7 +25,8 @@ def repaired(model, target="onnxruntime"):
     assert model.SerializeToString() == before
     onnx.checker.check_model(result, full_check=True)
     assert nanfix.repair(result, target=target) == result
-    for part in ("opset_import", "metadata_props", "ir_version"):
+    is_converted = model.opset_import[0].version < 11
+    for part in ("opset_import", "metadata_props", "ir_version")[is_converted:]:
         assert getattr(result, part) == getattr(model, part)
     for part in ("input", "output", "initializer"):
         assert getattr(result.graph, part) == getattr(model.graph, part)
@@ -144,7 +145,7 @@ def test_our_own_export_needs_no_repair(export):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (parse("g(float[3] x) => (float[3] y) { y = Relu(x) }", 10), "opset 10"),
+        (parse("g(float[3] x) => (float[3] y) { y = Relu(x) }", 6), "opset 6"),
         (
             parse("""g(float[3] x) => (float[3] y) { y = my.F(x) }
                 <domain: "my", opset_import: ["my": 1]> F(v) => (w) { w = my.F(v) }"""),
@@ -169,7 +170,7 @@ def test_onnxs_own_node_tests_pass_after_repair(target):
             case
             for case in collect_testcases()
             if case.model and {node.op_type for node in case.model.graph.node} & GUARDS.keys()
-            if len(case.model.graph.node) == 1 and case.model.opset_import[0].version >= 11
+            if len(case.model.graph.node) == 1 and case.model.opset_import[0].version >= 7
         ]
     assert {case.model.graph.node[0].op_type for case in cases} == GUARDS.keys()
     tried, on_reference = 0, []

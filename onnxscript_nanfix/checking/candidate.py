@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
+from typing import Any
 
 import numpy as np
 import onnx
@@ -54,6 +55,7 @@ class Candidate:
         self.model, self.names, self.runtime = _as_ir(model), names, runtime
         self.opset = max(self.model.opset_imports.get("", 18), 18)
         self.inputs = _match_inputs(self.model, example, names)
+        self._ranks = [getattr(leaf, "ndim", 0) for leaf in example.leaves]
         self.plain_runtime = dataclasses.replace(runtime, optimize=False)
         # Set if the model loads only with the runtime's graph optimizer off.
         self.load_error = None
@@ -67,10 +69,13 @@ class Candidate:
         return self.plain_runtime.load(self.model)
 
     @property
-    def dynamic_axes(self) -> dict[int, list[int]]:
+    def dynamic_axes(self) -> dict[tuple[int, int], Any]:
+        """By the position of a leaf and by its axis."""
         return {
-            position: [axis for axis, size in enumerate(value.shape or ()) if type(size) is not int]
+            (position, axis): ir.SymbolicDim(None) if value.shape is None else value.shape[axis]
             for position, value in self.inputs.items()
+            for axis in range(self._ranks[position])
+            if value.shape is None or value.shape.is_dynamic(axis)
         }
 
     def feeds(self, call: Call) -> dict[str, np.ndarray]:

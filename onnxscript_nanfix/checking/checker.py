@@ -2,23 +2,36 @@
 
 from __future__ import annotations
 
-import collections
+import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from onnxscript_nanfix import exporter
-from onnxscript_nanfix.checking import diagnosis, eager
+from onnxscript_nanfix.checking import axes, eager, edges, findings, ignoring
 from onnxscript_nanfix.checking.candidate import Candidate, OnnxModel
 from onnxscript_nanfix.checking.capturing import Programs
-from onnxscript_nanfix.checking.inputs import Call, edge_calls
+from onnxscript_nanfix.checking.inputs import Call
 from onnxscript_nanfix.checking.locating import Locator, Verdict
-from onnxscript_nanfix.checking.runs import Runs, run_both
-from onnxscript_nanfix.comparing.report import Finding, Report, listed
+from onnxscript_nanfix.checking.resizing import Axis, Bounds, Resizer
+from onnxscript_nanfix.checking.runs import run_both
+from onnxscript_nanfix.checking.tally import Tally
+from onnxscript_nanfix.comparing.report import Report
 from onnxscript_nanfix.comparing.tolerances import Tolerance
 from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    runtime: OnnxRuntime
+    tolerance: Tolerance
+    seed: int
+    ignore: Sequence[str]
+    progress: Callable[[str], None] = lambda _: None
 
 
 def check(
@@ -32,6 +45,7 @@ def check(
     rtol: float | None = None,
     atol: float | None = None,
     seed: int = 0,
+    ignore: str | Iterable[str] = (),
     **export_options: Any,
 ) -> Report:
     """Compare an export with eager on the example and on edge inputs derived from it.
@@ -51,14 +65,16 @@ def check(
             model magnifies is allowed for. With `rtol` or `atol` given, it is not.
         atol: The absolute tolerance. By default `rtol` times the output's median magnitude.
         seed: Chooses where special values are planted.
+        ignore: Fixes and operators whose findings are accepted, and kinds of edge input to leave
+            out: "zeros", "magnitudes", "nan", "inf", "padding" and "shapes". The report lists them.
         **export_options: For `export()`, such as `dynamic_shapes`, `opset_version` or `exact`.
     """
     if not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
         raise TypeError(f"The model must be a Module or an ExportedProgram, not {type(model)}.")
     example = Call.of("the example", model, args, kwargs)
     further = [Call.of(f"inputs[{position}]", model, each) for position, each in enumerate(inputs)]
-    runtime, tolerance = OnnxRuntime(provider), Tolerance(rtol, atol)
-    return run_check(model, example, further, onnx_model, runtime, tolerance, seed, export_options)
+    settings = Settings(OnnxRuntime(provider), Tolerance(rtol, atol), seed, ignoring.names(ignore))
+    return run_check(model, example, further, onnx_model, settings, export_options)
 
 
 def run_check(
@@ -66,97 +82,93 @@ def run_check(
     example: Call,
     further: list[Call],
     onnx_model: OnnxModel | None,
-    runtime: OnnxRuntime,
-    tolerance: Tolerance,
-    seed: int,
-    export_options: Mapping[str, Any],
-    progress: Callable[[str], None] = lambda _: None,
+    settings: Settings,
+    options: Mapping[str, Any],
 ) -> Report:
-    """`check()`, with labelled inputs and a report of its progress."""
-    module = model
+    """`check()`, with labelled inputs."""
+    module, tally = model, Tally(settings.ignore)
     if isinstance(model, torch.export.ExportedProgram):
         module = model.module()
         if not example.leaves and model.example_inputs is not None:
             example = Call(example.label, tuple(model.example_inputs[0]), model.example_inputs[1])
-    if onnx_model is not None and (unused := set(export_options) - {"dynamic_shapes"}):
+    if onnx_model is not None and (unused := set(options) - {"dynamic_shapes"}):
         raise TypeError(f"{', '.join(sorted(unused))} can't be given with onnx_model.")
-    calls = [example, *(call.like(example, model) for call in further)]
+    given = [example, *(call.like(example, model) for call in further)]
 
-    findings: dict[Any, Finding] = {}
-    notes, labels, compared = [], collections.defaultdict(list), 0
     with eager.preserving_random_state(), eager.preserving(module):
         if module is model and any(each.training for each in module.modules()):
-            notes.append("The model was in training mode, and was checked in eval mode.")
+            tally.notes.append("The model was in training mode, and was checked in eval mode.")
             module.eval()
-        progress("exporting" if onnx_model is None else "loading")
+        settings.progress("exporting" if onnx_model is None else "loading")
         if onnx_model is None:
             with eager.preserving(module):
-                onnx_model = example.export(exporter.export, model, **export_options)
-        candidate = Candidate(onnx_model, example, example.names(model), runtime)
-        for call in calls:
+                onnx_model = example.export(exporter.export, model, **options)
+        candidate = Candidate(onnx_model, example, example.names(model), settings.runtime)
+        for call in given:
             candidate.feeds(call)  # A misfit is an error, and better raised before the long part.
-        if error := candidate.load_error:
-            effect = f"With its graph optimizer on, {error} It was checked with it off."
-            findings[effect] = _unplaced(effect, _shown(example, candidate))
+        asked = axes.asked(module, example, candidate, options)
+        program = getattr(onnx_model, "exported_program", None)
+        bounds = axes.bounds(asked, program if module is model else model)
+        _survey(candidate, example, asked, bounds, tally)
 
         def shapes() -> Any:
-            given = export_options.get("dynamic_shapes")
-            return given or example.dynamic_shapes(model, candidate.dynamic_axes)
+            return options.get("dynamic_shapes") or example.dynamic_shapes(
+                model, candidate.dynamic_axes
+            )
 
-        given = getattr(onnx_model, "exported_program", None)
-        locator = Locator(
-            candidate, Programs(model, example, shapes, candidate.model, given), tolerance
+        programs = Programs(model, example, shapes, candidate.model, program)
+        locator = Locator(candidate, programs, settings.tolerance)
+        resizer = Resizer(example, candidate.names, candidate.dynamic_axes)
+        resized = resizer.calls(bounds, functools.partial(eager.accepts, module))
+        derived = itertools.chain(
+            edges.edge_calls(example, candidate.names, settings.seed), resized
         )
-        for call in itertools.chain(calls, edge_calls(example, candidate.names, seed)):
-            progress(call.label)
-            runs = run_both(module, candidate, call, tolerance)
+        for call in itertools.chain(given, itertools.filterfalse(tally.ignores, derived)):
+            settings.progress(call.label)
+            runs = run_both(module, candidate, call, settings.tolerance)
             verdict = locator.locate(runs) if runs.differences else Verdict()
-            for key, finding in _findings(runs, verdict, module, candidate):
-                findings.setdefault(key, finding)
-            for note in filter(None, (*runs.notes, verdict.excuse)):
-                labels[note].append(call.label)
-            compared += runs.compared
-    notes += [f"{note}: {listed(each)}." for note, each in labels.items()]
-    ranked = tuple(sorted(findings.values(), key=_rank))
-    return Report(findings=ranked, compared=compared, notes=tuple(notes))
+            if runs.skipped:
+                tally.skip(call, runs.skipped)
+            elif verdict.overflow and call.is_extreme:
+                tally.skip(
+                    call, f"Skipped, since eager overflows on it, in {verdict.overflow.target}"
+                )
+            else:
+                tally.count(call, candidate.names, (*runs.notes, verdict.excuse))
+                for key, finding in findings.of(runs, verdict, module, candidate):
+                    tally.findings.setdefault(key, finding)
+    return tally.report(str(settings.runtime))
 
 
-def _shown(call: Call, candidate: Candidate) -> dict[str, Any]:
-    leaves = zip(candidate.names, call.copy().leaves, strict=True)
-    return {"input": call.label, "inputs": {n: x for n, x in leaves if torch.is_tensor(x)}}
-
-
-def _unplaced(effect: str, shown: Mapping[str, Any], mismatch: Any = None) -> Finding:
-    values: Any = {name: getattr(mismatch, name, None) for name in ("expected", "actual")}
-    return Finding(effect=effect, _mismatch=mismatch, **values, **shown)
-
-
-def _findings(
-    runs: Runs, verdict: Verdict, model: torch.nn.Module, candidate: Candidate
-) -> Iterator[tuple[Any, Finding]]:
-    """Each with a key that is the same for one fault on any input."""
-    if runs.failure:
-        yield runs.failure, _unplaced(runs.failure, _shown(runs.call, candidate))
-    if not (verdict.unplaced or verdict.guilty):
-        return
-    shown, outputs = _shown(runs.call, candidate), candidate.model.graph.outputs
-    position, mismatch = min(runs.differences.items(), key=lambda item: item[1].kind == "value")
-    effect = mismatch.describe(f"output {outputs[position].name!r}")
-    if verdict.unplaced:
-        effect = f"{effect}. The fault can't be placed: {verdict.unplaced}."
-        yield (position, mismatch.kind), _unplaced(effect, shown, mismatch)
-    for suspect in verdict.guilty:
-        finding = diagnosis.diagnose(
-            suspect, candidate, lambda: eager.run(model, runs.call, 0), effect=effect, **shown
+def _survey(
+    candidate: Candidate,
+    example: Call,
+    asked: Mapping[Axis, Any],
+    bounds: Mapping[Axis, Bounds],
+    tally: Tally,
+) -> None:
+    """What is known before any input has run."""
+    effects = []
+    if error := candidate.load_error:
+        effects.append(f"With its graph optimizer on, {error} It was checked with it off.")
+    for (position, axis), spec in asked.items():
+        if (position, axis) not in candidate.dynamic_axes:
+            name, size = candidate.names[position], example.leaves[position].shape[axis]
+            text = f"Axis {axis} of {name!r} was asked to be dynamic, and came out fixed at {size}."
+            (tally.notes if axes.may_be_fixed(spec) else effects).append(text)
+    tally.findings |= {effect: findings.plain(effect, example, candidate) for effect in effects}
+    for (position, axis), ends in bounds.items():
+        if (position, axis) in candidate.dynamic_axes and (ends.low > 2 or ends.high < math.inf):
+            tally.not_examined.append(
+                f"Axis {axis} of {candidate.names[position]!r} outside {ends.low:g} to "
+                f"{ends.high:g}, its bounds at export. The ONNX model doesn't refuse other sizes."
+            )
+    if not candidate.dynamic_axes:
+        tally.not_examined.append("Other shapes: the ONNX model has no dynamic axis.")
+    if names := edges.unvaried(example, candidate.names):
+        tally.not_examined.append(
+            f"Other values of {', '.join(names)}: only floats and masks are varied."
         )
-        yield (finding.op, finding.source or finding.module), finding
-
-
-def _rank(finding: Finding) -> tuple[bool, ...]:
-    """Placed faults first, then those on finite inputs, then those that are more than a value."""
-    needs_special_input = any(not x.isfinite().all() for x in finding.inputs.values())
-    is_a_value = getattr(finding._mismatch, "kind", None) == "value"
-    return finding.op is None, needs_special_input, is_a_value
 
 
 def assert_matches(

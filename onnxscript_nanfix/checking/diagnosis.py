@@ -167,6 +167,8 @@ def diagnose(
         if suspect.stage != "runtime optimizer":
             trial.snippet.shrink_to(suspect.mismatch.index)
         dtype = suspect.actual.dtype
+        if "bfloat16" in str([dtype, *(x.dtype for x in trial.snippet.args)]):
+            raise NotPlain("A script can't hand bfloat16 to ONNX Runtime.")
         script = trial.snippet.script(
             where=f"{culprit.target} at {source}",
             opset=candidate.opset,

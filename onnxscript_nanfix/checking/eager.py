@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from onnxscript_nanfix import _upstream
+from onnxscript_nanfix.checking import kernels
 from onnxscript_nanfix.checking.inputs import Call, to_array
 
 
@@ -65,9 +66,18 @@ def _without_fast_path() -> Iterator[None]:
 def run(model: torch.nn.Module, call: Call, count: int) -> list[np.ndarray]:
     """The outputs, of which the export has `count`: it keeps a number only if that is a size."""
     call = call.copy()
-    with preserving(model), _without_fast_path():
+    fast = kernels.fast_products([*call.leaves, *model.parameters()])
+    with preserving(model), _without_fast_path(), fast:
         leaves = _upstream.pytree().tree_leaves(model(*call.args, **call.kwargs))
         outputs = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor | int | float)]
         if len(outputs) != count:
             outputs = list(filter(torch.is_tensor, outputs))
         return [to_array(each).copy() for each in outputs]
+
+
+def accepts(model: torch.nn.Module, call: Call) -> bool:
+    try:
+        run(model, call, 0)
+    except Exception:
+        return False
+    return True

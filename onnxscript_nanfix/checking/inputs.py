@@ -1,15 +1,15 @@
-"""A call of a model, and the edge inputs derived from one."""
+"""A call of a model."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import inspect
-import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import torch
 
@@ -21,9 +21,15 @@ def to_array(value: Any) -> np.ndarray:
     if not isinstance(value, torch.Tensor):
         return np.asarray(value, np.float32 if isinstance(value, float) else None)
     if value.dtype == torch.bfloat16:
-        raise TypeError("bfloat16 can't be checked: ONNX Runtime's Python API has no such arrays.")
+        return value.float().numpy(force=True).astype(ml_dtypes.bfloat16)
     tensor = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
     return tensor.numpy(force=True)
+
+
+def to_tensor(array: np.ndarray) -> torch.Tensor:
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.astype(np.float32)).bfloat16()
+    return torch.from_numpy(array)
 
 
 def _signature(model: Any) -> inspect.Signature:
@@ -45,6 +51,10 @@ class Call:
     label: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    # "given", or one of the kinds of edge input.
+    kind: str = "given"
+    # Whether it may lie beyond what the model is meant for.
+    is_extreme: bool = False
 
     @classmethod
     def of(cls, label: str, model: Any, args: Any, kwargs: Mapping[str, Any] | None = None) -> Call:
@@ -68,12 +78,12 @@ class Call:
         bound = _signature(model).bind_partial(*self.args).arguments
         return leaf_names(bound) + leaf_names(self.kwargs)
 
-    def dynamic_shapes(self, model: torch.nn.Module, axes: Mapping[int, Iterable[int]]) -> Any:
+    def dynamic_shapes(self, model: torch.nn.Module, axes: Collection[tuple[int, int]]) -> Any:
         """The `dynamic_shapes` that make these axes of these leaves dynamic where they can be."""
         call, shapes = self.copy(), torch.export.ShapesCollection()
-        for position, dynamic in axes.items():
-            if dims := dict.fromkeys(dynamic, torch.export.Dim.AUTO):
-                shapes[call.leaves[position]] = dims
+        for position, leaf in enumerate(call.leaves):
+            if dims := {axis: torch.export.Dim.AUTO for at, axis in axes if at == position}:
+                shapes[leaf] = dims
         return shapes.dynamic_shapes(model, call.args, call.kwargs) if len(shapes) else None
 
     def export(self, export: Callable[..., Any], model: Any, **options: Any) -> Any:
@@ -135,72 +145,3 @@ class Call:
                 found = given.dtype if torch.is_tensor(given) else type(given).__name__
                 raise ValueError(f"{self.label}: {name!r} has dtype {found}, not {wanted.dtype}.")
         return call
-
-
-def _filled(x: torch.Tensor, where: Any, value: float) -> torch.Tensor:
-    result = x.detach().clone(memory_format=torch.contiguous_format)
-    result[where] = value
-    return result
-
-
-def _mask_values(name: str, x: torch.Tensor) -> list[float]:
-    """The values that may mean "padding" if x is a mask; none if it isn't one."""
-    named = "mask" in name.lower() or "pad" in name.lower()
-    if x.dtype == torch.bool:
-        return [False, True]  # torch's own modules use both conventions.
-    zeros_and_ones = bool(((x == 0) | (x == 1)).all() and (x == 1).any())
-    if not x.is_floating_point():
-        # Were these token ids or indices, 0 would be a valid one too.
-        return [0] if zeros_and_ones else []
-    if named and zeros_and_ones:
-        return [0]
-    if (named or bool((x == -math.inf).any())) and bool(((x == 0) | (x <= -1e4)).all()):
-        return [-math.inf]
-    return []
-
-
-def _paddings(name: str, x: torch.Tensor, value: float) -> Iterator[tuple[str, torch.Tensor]]:
-    if x.dim() > 0:
-        row = (-1,) * (x.dim() - 1)
-        yield f"{name} with an all-padding row ({value})", _filled(x, row, value)
-        if x.shape[-1] > 1:
-            left = (*row[:1], ..., slice(x.shape[-1] // 2))
-            yield f"{name} with left padding ({value})", _filled(x, left, value)
-
-
-def _edges(
-    name: str, x: torch.Tensor, generator: torch.Generator
-) -> Iterator[tuple[str, torch.Tensor]]:
-    if x.dim() > 1:
-        yield f"{name} with a zero row", _filled(x, (0,) * (x.dim() - 1), 0)
-    if x.dim() > 2:
-        yield f"{name} with a zero sample", _filled(x, 0, 0)
-    yield f"{name} all zeros", _filled(x, ..., 0)
-
-    largest = torch.finfo(x.dtype).max
-    for factor in (100, -100, 1e4, 1e-4, 1e-9):
-        scaled = (x.detach().double() * factor).clamp(-largest, largest).to(x.dtype)
-        yield f"{name} times {factor:g}", scaled
-
-    anywhere = int(torch.randint(x.numel(), (), generator=generator))
-    for value in (math.nan, math.inf, -math.inf):
-        for flat in sorted({0, x.numel() // 2, x.numel() - 1, anywhere}):
-            index = tuple(int(i) for i in torch.unravel_index(torch.tensor(flat), x.shape))
-            yield f"{name} with {value} at {list(index)}", _filled(x, index, value)
-
-
-def edge_calls(example: Call, names: list[str], seed: int) -> Iterator[Call]:
-    """The example with one input at a time made awkward. Token ids and indices stay as they are."""
-    generator = torch.Generator().manual_seed(seed)
-    signals = {}
-    for position, (name, x) in enumerate(zip(names, example.leaves, strict=True)):
-        if not torch.is_tensor(x) or x.numel() == 0 or x.is_complex():
-            continue
-        variants = [each for value in _mask_values(name, x) for each in _paddings(name, x, value)]
-        if x.is_floating_point() and not variants:
-            signals[position] = torch.zeros_like(x)
-            variants = list(_edges(name, x, generator))
-        for label, variant in variants:
-            yield example.with_leaves(label, {position: variant})
-    if len(signals) > 1:
-        yield example.with_leaves("all inputs zero", signals)

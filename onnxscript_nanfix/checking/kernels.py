@@ -1,15 +1,18 @@
-"""A second opinion from eager, whose answers vary with its kernel and the processor."""
+"""Choosing eager's kernels, whose answers and speed vary with the processor."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from onnxscript_nanfix import _upstream
+
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "convolution")
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 def _spread(x: torch.Tensor) -> torch.Tensor:
@@ -35,3 +38,22 @@ def plain() -> Iterator[None]:
         _upstream.intercepting(_on_spread_operands),
     ):
         yield
+
+
+def _in_float32(operator: Any, args: Any, kwargs: Any) -> Any:
+    is_product = _upstream.packet_name(operator) in _PRODUCTS and not _upstream.mutates(operator)
+    dtypes = {each.dtype for each in args if torch.is_tensor(each)} if is_product else ()
+    if len(dtypes) != 1 or args[0].dtype not in _HALVES or not args[0].is_cpu:
+        return operator(*args, **kwargs)
+    wide = (each.float() if torch.is_tensor(each) else each for each in args)
+    return operator(*wide, **kwargs).to(args[0].dtype)
+
+
+def fast_products(tensors: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
+    """If any of these has 16 bits, compute such products in float32 and round them once.
+
+    Eager accumulates in float32 too, but on most processors takes a hundred times as long.
+    """
+    if any(torch.is_tensor(each) and each.dtype in _HALVES for each in tensors):
+        return _upstream.intercepting(_in_float32)
+    return contextlib.nullcontext()

@@ -7,9 +7,10 @@ alone, put into an eager run, spoils the outputs.
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,12 @@ import torch
 from torch.fx import Node
 
 from onnxscript_nanfix import _upstream
+from onnxscript_nanfix.checking import ties
 from onnxscript_nanfix.checking.anchors import CutGraph, segment
 from onnxscript_nanfix.checking.candidate import Candidate
 from onnxscript_nanfix.checking.capturing import Programs, Unplaceable
-from onnxscript_nanfix.checking.inputs import to_array
+from onnxscript_nanfix.checking.inputs import to_array, to_tensor
+from onnxscript_nanfix.checking.overflow import first_overflow
 from onnxscript_nanfix.checking.program import Run, is_elementwise, is_tensor, producer
 from onnxscript_nanfix.checking.rounding import Rounding
 from onnxscript_nanfix.checking.runs import Runs
@@ -49,7 +52,7 @@ class Suspect:
 
 
 def _name(node: Node) -> str:
-    return str(getattr(producer(node).target, "overloadpacket", "")).rpartition(".")[2]
+    return _upstream.packet_name(producer(node).target)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +63,8 @@ class Verdict:
     excuse: str | None = None
     # Why the fault can't be placed.
     unplaced: str | None = None
+    # The operator at which eager overflows, if no operator of the export is guilty.
+    overflow: Node | None = None
 
 
 _ROUNDING = Verdict(excuse="The outputs differ, but by rounding that the model magnifies")
@@ -72,6 +77,24 @@ def own_error(
     expected = to_array(run.values[nodes[-1]])
     allowed = own_rounding(expected, sums=not all(map(is_elementwise, nodes)), rtol=rtol)
     return compare(actual, expected, allowed) or zero_of_other_sign(actual, expected)
+
+
+def _planting(values: Mapping[Node, np.ndarray]) -> Callable[[Node, Any], Any]:
+    def plant(node: Node, value: Any) -> Any:
+        if node not in values:
+            return value
+        planted = to_tensor(values[node]).to(value.device)
+        planted = torch.view_as_complex(planted) if value.is_complex() else planted
+        # With eager's strides, which a later view may rely on.
+        return torch.empty_like(value).copy_(planted)
+
+    return plant
+
+
+def _is_a_tie(node: Node, actual: np.ndarray, run: Run) -> bool:
+    source = producer(node)
+    args, kwargs = torch.fx.map_arg((source.args, source.kwargs), run.values.__getitem__)
+    return ties.differ_only_in_ties(source.target, args, kwargs, actual, to_array(run.values[node]))
 
 
 def _decomposed_wrongly(run: Run, decomposed: Run) -> list[Suspect]:
@@ -109,12 +132,22 @@ class Locator:
             run = Run(self._programs.decomposed, runs.call)
             return (
                 self._in_a_decomposition(runs, run, rounding)
-                or self._in_an_operator(run, rounding)
+                or self._in_an_operator(runs, run, rounding)
+                or self._in_eager(runs, run)
                 or self._in_no_operator(runs, run, rounding)
             )
         except Unplaceable as reason:
-            is_rounding = rounding.explains(runs.actual, runs.expected)
-            return _ROUNDING if is_rounding else Verdict(unplaced=str(reason))
+            if rounding.explains(runs.actual, runs.expected):
+                return _ROUNDING
+            with contextlib.suppress(Unplaceable):
+                if verdict := self._in_eager(runs, Run(self._programs.any, runs.call)):
+                    return verdict
+            return Verdict(unplaced=str(reason))
+
+    def _in_eager(self, runs: Runs, run: Run) -> Verdict | None:
+        is_special = any(each.kind == "special" for each in runs.differences.values())
+        node = first_overflow(run) if is_special or runs.call.is_extreme else None
+        return Verdict(overflow=node) if node else None
 
     def _in_a_decomposition(self, runs: Runs, run: Run, rounding: Rounding) -> Verdict | None:
         if not compare_all(run.outputs, runs.expected, self._tolerance):
@@ -122,13 +155,23 @@ class Locator:
         captured = Run(self._programs.captured, runs.call)
         return self._convict(_decomposed_wrongly(captured, run), rounding)
 
-    def _in_an_operator(self, run: Run, rounding: Rounding) -> Verdict | None:
-        suspects = []
-        for end, actual in self._cut.own_values(rounding.call, run).items():
+    def _in_an_operator(self, runs: Runs, run: Run, rounding: Rounding) -> Verdict | None:
+        suspects, tied = [], {}
+        for end, actual in self._cut.own_values(runs.call, run).items():
             nodes = segment(end, self._cut.anchors)
             if mismatch := own_error(nodes, actual, run, self._tolerance.rtol):
-                suspects.append(Suspect(nodes, actual, mismatch, run))
-        return self._convict(suspects, rounding)
+                if _is_a_tie(end, actual, run):
+                    tied[end] = actual
+                else:
+                    suspects.append(Suspect(nodes, actual, mismatch, run))
+        verdict = self._convict(suspects, rounding)
+        if tied and not verdict:
+            outputs = Run(self._programs.decomposed, runs.call, _planting(tied)).outputs
+            if rounding.explains(runs.actual, outputs):
+                return Verdict(
+                    excuse="Unspecified: the outputs differ by the order of equal elements"
+                )
+        return verdict
 
     def _in_no_operator(self, runs: Runs, run: Run, rounding: Rounding) -> Verdict:
         is_right = functools.partial(rounding.explains, expected=runs.expected)
@@ -143,10 +186,12 @@ class Locator:
             return self._in_a_fusion(
                 runs, run, self._cut.first_that_stops_a_fusion(runs.call, is_right)
             )
-        # Between float16 operators, ONNX Runtime keeps what eager rounds away or overflows on.
+        # Between 16-bit operators, ONNX Runtime keeps what eager rounds away.
         dtypes = {value.dtype for value in run.values.values() if torch.is_tensor(value)}
-        if self._tolerance.is_default and torch.float16 in dtypes:
-            return _ROUNDING
+        if self._tolerance.is_default and dtypes & {torch.float16, torch.bfloat16}:
+            if all(mismatch.kind == "value" for mismatch in runs.differences.values()):
+                return _ROUNDING
+            return Verdict(unplaced="eager rounds or underflows where this runtime keeps float32")
         return Verdict(unplaced="no single operator errs by more than rounding")
 
     def _in_a_fusion(self, runs: Runs, run: Run, inner: Node | None) -> Verdict:
@@ -164,10 +209,10 @@ class Locator:
     def _convict(self, suspects: list[Suspect], rounding: Rounding) -> Verdict | None:
         """None if no suspect is guilty, now or from before."""
         groups = collections.defaultdict(list)
-        # The gravest of a group speaks for it.
         for suspect in suspects:
             groups[suspect.key].append(suspect)
         new = [group for key, group in groups.items() if key not in self._convicted]
+        # The gravest of a group speaks for it.
         new = [sorted(group, key=lambda s: _GRAVITY.index(s.mismatch.kind)) for group in new]
         guilty = [group[0] for group in new if self._spoils_outputs(group, rounding)]
         self._convicted.update(suspect.key for suspect in guilty)
@@ -178,22 +223,13 @@ class Locator:
         if first.mismatch.kind in ("dtype", "shape"):
             return True
         program = self._programs.captured if first.stage else self._programs.decomposed
-        wrong_values = {suspect.nodes[-1]: torch.from_numpy(suspect.actual) for suspect in group}
+        wrong_values = {suspect.nodes[-1]: suspect.actual for suspect in group}
         tolerance = self._tolerance
         if first.mismatch.kind == "value" and _SATURATING.intersection(map(_name, first.nodes)):
             tolerance = tolerance.lenient
-
-        def plant(node: Node, value: Any) -> Any:
-            if node not in wrong_values:
-                return value
-            planted = wrong_values[node].to(value.device)
-            planted = torch.view_as_complex(planted) if value.is_complex() else planted
-            # With eager's strides, which a later view may rely on.
-            return torch.empty_like(value).copy_(planted)
-
         try:
-            outputs = Run(program, rounding.call, plant).outputs
-        except (RuntimeError, IndexError):
+            outputs = Run(program, rounding.call, _planting(wrong_values)).outputs
+        except Unplaceable:
             return True  # Such as an index out of range.
         if not compare_all(outputs, first.run.outputs, tolerance):
             return False

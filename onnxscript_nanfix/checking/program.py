@@ -10,6 +10,9 @@ import torch
 from torch.fx import Node
 
 from onnxscript_nanfix import _upstream
+from onnxscript_nanfix._errors import first_line
+from onnxscript_nanfix.checking import kernels
+from onnxscript_nanfix.checking.capturing import Unplaceable
 from onnxscript_nanfix.checking.inputs import Call, to_array
 
 
@@ -66,8 +69,13 @@ class Run(torch.fx.Interpreter):
             next(given) if spec.kind.name == "USER_INPUT" else state[str(spec.target)]
             for spec in program.graph_signature.input_specs
         ]
-        with torch.no_grad():
-            self.run(*map(self._private, inputs), enable_io_processing=False)
+        try:
+            with torch.no_grad(), kernels.fast_products(inputs):
+                self.run(*map(self._private, inputs), enable_io_processing=False)
+        except (RuntimeError, IndexError, AssertionError) as error:
+            raise Unplaceable(
+                f"torch's program rejects this input ({first_line(error)})"
+            ) from error
         self.outputs = [to_array(self.values[node]) for node in user_outputs(program)]
 
     def _private(self, value: Any) -> Any:

@@ -15,7 +15,7 @@ from onnxscript_nanfix.checking.capturing import Programs, Unplaceable
 from onnxscript_nanfix.checking.inputs import Call
 from onnxscript_nanfix.checking.program import Run
 from onnxscript_nanfix.comparing.equality import compare_all, wrong_elements
-from onnxscript_nanfix.comparing.tolerances import JITTER_MARGIN, JITTER_ULP, Tolerance
+from onnxscript_nanfix.comparing.tolerances import JITTER_MARGIN, JITTER_ULP, Tolerance, is_float
 
 
 def _jitter(seed: int) -> Callable[[Node, Any], Any]:
@@ -47,13 +47,16 @@ class Rounding:
         wrong = compare_all(actual, expected, self.tolerance)
         if not wrong:
             return True
-        if not self.tolerance.is_default or {m.kind for m in wrong.values()} & {"dtype", "shape"}:
+        # A NaN or an infinity on one side is never rounding.
+        if not self.tolerance.is_default or any(each.kind != "value" for each in wrong.values()):
             return False
         try:
             run = functools.partial(Run, self.programs.any, self.call)
+            runs = self._runs or [
+                each.outputs for each in (run(), run(_jitter(0)), run(_jitter(1)))
+            ]
         except Unplaceable:
             return False
-        runs = self._runs or [each.outputs for each in (run(), run(_jitter(0)), run(_jitter(1)))]
         self._runs = runs
         return all(
             self._is_within(actual[i], expected[i], *(run[i] for run in runs)) for i in wrong
@@ -65,7 +68,7 @@ class Rounding:
         if any(each.shape != expected.shape for each in (plain, *jittered)):
             return False
         allowed: Any = self.tolerance.allowed(expected)
-        if expected.dtype.kind == "f":
+        if is_float(expected):
             with np.errstate(all="ignore"):
                 moves = np.abs(np.array(jittered, np.float64) - plain)
             allowed = allowed + JITTER_MARGIN * moves[np.isfinite(moves)].max(initial=0)

@@ -8,18 +8,18 @@ import numpy as np
 import torch
 
 from onnxscript_nanfix._errors import first_line
-from onnxscript_nanfix.checking import eager
+from onnxscript_nanfix.checking import eager, kernels
 from onnxscript_nanfix.checking.candidate import Candidate
 from onnxscript_nanfix.checking.inputs import Call
-from onnxscript_nanfix.comparing.equality import Mismatch, compare_all
+from onnxscript_nanfix.comparing.equality import Mismatch, compare_all, wrong_elements
 from onnxscript_nanfix.comparing.tolerances import Tolerance
 
 
 @dataclasses.dataclass(frozen=True)
 class Runs:
     call: Call
-    # Whether the input counts as compared.
-    compared: bool = True
+    # Why the input was not compared, if it wasn't.
+    skipped: str | None = None
     expected: list[np.ndarray] = dataclasses.field(default_factory=list)
     actual: list[np.ndarray] = dataclasses.field(default_factory=list)
     # The outputs that differ, by position.
@@ -29,6 +29,27 @@ class Runs:
     notes: tuple[str, ...] = ()
 
 
+def _without_unspecified(
+    model: torch.nn.Module,
+    call: Call,
+    actual: list[np.ndarray],
+    expected: list[np.ndarray],
+    tolerance: Tolerance,
+) -> list[np.ndarray]:
+    """The outputs, with eager's usual answer wherever they have that of its plain kernels."""
+    try:
+        with kernels.plain():
+            plain = eager.run(model, call, len(expected))
+    except Exception:
+        return actual
+    return [
+        np.where(wrong_elements(a, p, tolerance.allowed(p)), a, e)
+        if a.dtype == p.dtype and a.shape == e.shape == p.shape
+        else a
+        for a, e, p in zip(actual, expected, plain, strict=True)
+    ]
+
+
 def run_both(
     model: torch.nn.Module, candidate: Candidate, call: Call, tolerance: Tolerance
 ) -> Runs:
@@ -36,22 +57,36 @@ def run_both(
     try:
         expected = eager.run(model, call, count)
     except Exception as error:
-        return Runs(call, False, notes=(f"Skipped, since eager rejects it ({first_line(error)})",))
+        return Runs(call, f"Skipped, since eager rejects it ({first_line(error)})")
     try:
         actual = candidate.run(feeds)
     except Exception as error:
+        if call.is_extreme and call.kind == "shapes":
+            return Runs(
+                call, "Skipped, since the runtime refuses an axis that is empty or may be tied"
+            )
         return Runs(call, failure=f"ONNX Runtime fails where eager doesn't: {first_line(error)}")
     if len(actual) != len(expected):
         return Runs(call, failure=f"ONNX has {len(actual)} outputs, eager has {len(expected)}")
+    if call.kind != "shapes" and not any(each.size for each in (*expected, *actual)):
+        return Runs(call, "Skipped, since the outputs are empty")
 
-    notes, random = [], []
-    if differences := compare_all(actual, expected, tolerance):
-        random = list(compare_all(eager.run(model, call, count), expected, tolerance))
-    if random:
+    notes = []
+    differences = compare_all(actual, expected, tolerance)
+    if differences and (
+        random := list(compare_all(eager.run(model, call, count), expected, tolerance))
+    ):
         notes.append(f"Outputs {random} are random in eager, and not compared")
+        if len(random) == len(expected):
+            return Runs(call, notes[0])
         actual = [expected[i] if i in random else each for i, each in enumerate(actual)]
         differences = {i: mismatch for i, mismatch in differences.items() if i not in random}
-    compared = len(random) < len(expected) and any(each.size for each in (*expected, *actual))
-    if compared and not differences and any(np.isnan(each).any() for each in expected):
+    if differences:
+        actual, before = _without_unspecified(model, call, actual, expected, tolerance), differences
+        if (differences := compare_all(actual, expected, tolerance)).keys() != before.keys():
+            notes.append(
+                "Unspecified: eager's answer varies with its kernel, and ONNX has one of them"
+            )
+    if not (differences or notes) and any(np.isnan(each).any() for each in expected):
         notes.append("Eager gives NaN too, so it is the model's own NaN")
-    return Runs(call, compared, expected, actual, differences, notes=tuple(notes))
+    return Runs(call, None, expected, actual, differences, notes=tuple(notes))

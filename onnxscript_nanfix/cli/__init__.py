@@ -63,6 +63,14 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--provider", default="CPUExecutionProvider", help="default: %(default)s")
     check.add_argument("--rtol", type=float, help="the relative tolerance (default: by dtype)")
     check.add_argument("--atol", type=float, help="the absolute tolerance (default: by magnitude)")
+    check.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="accept the findings of a fix or an operator, or leave out a kind of edge input: "
+        "zeros, magnitudes, nan, inf, padding or shapes (may be repeated)",
+    )
     check.add_argument("--seed", type=int, default=0, help="chooses where values are planted")
     check.add_argument(
         "--reproductions", type=Path, metavar="DIR", help="write a script for each finding here"
@@ -70,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
 
     repair = commands.add_parser("repair", help="replace the nodes that a runtime gets wrong")
     repair.set_defaults(module="repairing")
-    repair.add_argument("model", type=Path, help="an .onnx file of opset 11 or later")
+    repair.add_argument("model", type=Path, help="an .onnx file of opset 7 or later")
     repair.add_argument("-o", "--output", type=Path, metavar="FILE", help="where to write")
     repair.add_argument("--in-place", action="store_true", help="overwrite the model")
     repair.add_argument("--target", default="onnxruntime", help=_TARGET_HELP)

@@ -10,7 +10,7 @@ import torch
 from onnxscript_nanfix import exporter
 from onnxscript_nanfix._errors import printable
 from onnxscript_nanfix.cli import models
-from onnxscript_nanfix.files import saving
+from onnxscript_nanfix.files import loading, saving
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -19,7 +19,9 @@ def run(arguments: argparse.Namespace) -> int:
     if len(arguments.inputs) > 1:
         raise ValueError("export takes one --inputs file, which is its example.")
     with models.quietly():
-        model, example, calls = models.load(arguments)
+        with loading.files_read() as read:
+            model, example, calls = models.load(arguments)
+        saving.refuse_overwriting(output, read, data=True)
         if calls and isinstance(model, torch.export.ExportedProgram):
             raise ValueError("--inputs can't change a program that is exported already.")
         example = calls[0] if calls else example

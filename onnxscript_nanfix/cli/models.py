@@ -52,6 +52,6 @@ def export_options(arguments: argparse.Namespace, model: Any, example: Call) -> 
         if isinstance(model, torch.export.ExportedProgram):
             raise ValueError("--dynamic can't change a program that is exported already.")
         tensors = [(i, leaf) for i, leaf in enumerate(example.leaves) if torch.is_tensor(leaf)]
-        axes = {i: range(leaf.dim()) for i, leaf in tensors}
+        axes = [(i, axis) for i, leaf in tensors for axis in range(leaf.dim())]
         options["dynamic_shapes"] = example.dynamic_shapes(model, axes)
     return {name: value for name, value in options.items() if value}

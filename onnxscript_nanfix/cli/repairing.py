@@ -29,12 +29,8 @@ def _destination(arguments: argparse.Namespace, data: dict[str, Path]) -> Path |
             raise ValueError("Give -o FILE, --in-place or --dry-run.")
         return None
     saving.check_destination(output)
-    for written in (output, output.with_name(f"{output.name}.data"))[: 2 if data else 1]:
-        if any(saving.is_same(written, read) for read in (source, *data.values())):
-            raise ValueError(
-                f"Writing {written} would overwrite the input or its data. "
-                "Choose another output, or use --in-place."
-            )
+    read = (source, *data.values())
+    saving.refuse_overwriting(output, read, data=bool(data), advice=", or use --in-place")
     return output
 
 
@@ -47,12 +43,12 @@ def run(arguments: argparse.Namespace) -> int:
     model = loading.load_proto(arguments.model)
     data = loading.data_files(model, arguments.model)
     written = _destination(arguments, data)
-    entries = repair_in_place(model, arguments.target, exact=arguments.exact)
+    entries, notes = repair_in_place(model, arguments.target, exact=arguments.exact)
     changed = [entry for entry in entries if entry.reason is None]
     skipped = [entry for entry in entries if entry.reason not in (None, COSTLY)]
-    notes = [_LIMIT]
     if costly := [entry for entry in entries if entry.reason == COSTLY]:
-        notes.insert(0, f"Left {_counted(costly)}, which can lose digits: --exact cures them.")
+        notes.append(f"Left {_counted(costly)}, which can lose digits: --exact cures them.")
+    notes.append(_LIMIT)
 
     if arguments.dry_run or (arguments.in_place and not changed):
         written = None

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxscript_nanfix.comparing.tolerances import Tolerance
+from onnxscript_nanfix.comparing.tolerances import Tolerance, is_float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Mismatch:
 
 
 def wrong_elements(actual: np.ndarray, expected: np.ndarray, allowed: Any) -> np.ndarray:
-    if expected.dtype.kind != "f":
+    if not is_float(expected):
         return np.asarray(actual != expected)
     with np.errstate(all="ignore"):
         close = np.abs(actual.astype(np.float64) - expected) <= allowed
@@ -63,7 +63,7 @@ def compare(actual: np.ndarray, expected: np.ndarray, allowed: Any) -> Mismatch 
 
 def zero_of_other_sign(actual: np.ndarray, expected: np.ndarray) -> Mismatch | None:
     """No fault by itself, but it is one where a later operator tells the two zeros apart."""
-    if expected.dtype.kind != "f":
+    if not is_float(expected):
         return None
     wrong = np.asarray(
         (actual == 0) & (expected == 0) & (np.signbit(actual) != np.signbit(expected))

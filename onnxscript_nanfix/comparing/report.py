@@ -6,7 +6,7 @@ import dataclasses
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from rich.text import Text
 from onnxscript_nanfix._errors import printable
 from onnxscript_nanfix.comparing.equality import Mismatch
 from onnxscript_nanfix.files import saving
+
+_SCOPE = ("runtime", "inputs", "shapes", "not_examined", "ignored")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -74,7 +76,7 @@ def listed(labels: Sequence[str], most: int = 3) -> str:
     return "; ".join(labels[:most]) + f"; and {len(labels) - most} more" * (len(labels) > most)
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
@@ -87,6 +89,15 @@ class Report:
     compared: int
     # Skipped inputs, the model's own NaNs, and other things that are no fault of the export.
     notes: tuple[str, ...]
+    # What was examined: on which runtime, a description of each input, and each set of shapes.
+    runtime: str = ""
+    inputs: tuple[str, ...] = ()
+    shapes: tuple[str, ...] = ()
+    not_examined: tuple[str, ...] = ()
+    # The findings and the inputs that `ignore` named.
+    ignored: tuple[str, ...] = ()
+
+    _kinds: Mapping[str, int] = dataclasses.field(default_factory=dict, repr=False, compare=False)
 
     @property
     def ok(self) -> bool:
@@ -102,14 +113,16 @@ class Report:
             "findings": findings,
             "notes": self.notes,
         }
+        report |= {key: getattr(self, key) for key in _SCOPE}
         return json.dumps(report, indent=2, allow_nan=False)
 
     def __rich__(self) -> Text:
-        inputs = _counted(self.compared, "input")
+        inputs = counted(self.compared, "input")
         if self.ok:
-            text = Text(f"The export matches eager on {inputs}.", "green")
+            but = ", apart from what was ignored" * bool(self.ignored)
+            text = Text(f"The export matches eager on {inputs}{but}.", "green")
         elif self.findings:
-            count = _counted(len(self.findings), "finding")
+            count = counted(len(self.findings), "finding")
             text = Text(f"The export differs from eager: {count} on {inputs}.", "red")
         else:
             text = Text("Nothing was compared, so nothing is known about the export.", "red")
@@ -118,10 +131,16 @@ class Report:
             text.append(f"\n\n{number}. {printable(finding.op or 'Not placed')}", "bold")
             for name, value in finding._rows():
                 text.append(f"\n   {name:8}", "dim").append(printable(value))
-        if self.notes:
-            text.append("\n\nNotes", "bold")
-            for note in self.notes:
-                text.append(f"\n - {printable(note)}")
+        kinds = ", ".join(f"{count} {kind}" for kind, count in self._kinds.items())
+        examined = {"runtime": self.runtime, "inputs": kinds, "shapes": listed(self.shapes, 8)}
+        text.append("\n\nExamined", "bold")
+        for name, value in examined.items():
+            text.append(f"\n   {name:8}", "dim").append(printable(value or "none"))
+        notes = [note for note in self.notes if note not in self.not_examined]
+        sections = {"Not examined": self.not_examined, "Ignored": self.ignored, "Notes": notes}
+        for title, lines in sections.items():
+            text.append(f"\n\n{title}" * bool(lines), "bold")
+            text.append("".join(f"\n - {printable(line)}" for line in lines))
         return text
 
     def __str__(self) -> str:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 
+import ml_dtypes
 import numpy as np
 
-_DEFAULT_RTOL = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-11}
+_DEFAULT_RTOL = {"bfloat16": 8e-2, "float16": 1e-2, "float32": 1e-4, "float64": 1e-11}
 # Rounding in one operator, in units of the dtype's epsilon.
 POINTWISE_ROUNDING = 16
-_SUM_ROUNDING = {"float16": 16, "float32": 512, "float64": 512}
+_SUM_ROUNDING = {"bfloat16": 16, "float16": 16, "float32": 512, "float64": 512}
 # How far other rounding may move a value, in ULP, and how far past its effect a fault must be.
 JITTER_ULP = 2
 JITTER_MARGIN = 16
@@ -17,9 +18,13 @@ JITTER_MARGIN = 16
 GUESS_RTOL = 4 * float(np.finfo(np.float32).eps)
 
 
+def is_float(array: np.ndarray) -> bool:
+    return array.dtype.name in _DEFAULT_RTOL
+
+
 def resolution(array: np.ndarray) -> float:
     """The difference below which subnormal numbers say nothing."""
-    return float(np.finfo(array.dtype).smallest_subnormal) * 128
+    return float(ml_dtypes.finfo(array.dtype).smallest_subnormal) * 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +50,7 @@ class Tolerance:
         return dataclasses.replace(self, least_scale=1.0)
 
     def allowed(self, expected: np.ndarray) -> np.ndarray | int:
-        if expected.dtype.kind != "f":
+        if not is_float(expected):
             return 0
         size = np.abs(expected.astype(np.float64))
         rtol = _DEFAULT_RTOL[expected.dtype.name] if self.rtol is None else self.rtol
@@ -59,9 +64,9 @@ class Tolerance:
 
 def own_rounding(expected: np.ndarray, *, sums: bool, rtol: float | None) -> np.ndarray | int:
     """How far one operator may err by rounding, but no farther than `rtol` allows."""
-    if expected.dtype.kind != "f":
+    if not is_float(expected):
         return 0
-    info, size = np.finfo(expected.dtype), np.abs(expected.astype(np.float64))
+    info, size = ml_dtypes.finfo(expected.dtype), np.abs(expected.astype(np.float64))
     if sums:
         # A sum errs in proportion to its terms, for which the largest result stands. Mask values
         # near the dtype's limit don't count.

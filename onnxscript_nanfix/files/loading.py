@@ -2,15 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import math
 import os
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
+import onnx.parser
 import onnx_ir as ir
+from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
 from onnxscript_nanfix.files import protos
+
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_PARSE_ERRORS = (
+    *(DecodeError, json_format.ParseError, text_format.ParseError),
+    *(onnx.parser.ParseError, UnicodeDecodeError),
+)
+
+
+def _refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ValueError(
+                f"{path} is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`."
+            )
 
 
 def require_file(path: Path) -> None:
@@ -20,6 +40,7 @@ def require_file(path: Path) -> None:
         raise FileNotFoundError(f"{path} does not exist.")
     if path.stat().st_size == 0:
         raise ValueError(f"{path} is empty.")
+    _refuse_lfs_pointer(path)
 
 
 def data_span(tensor: onnx.TensorProto) -> tuple[str, int, int]:
@@ -41,8 +62,19 @@ def _check_data(path: Path, tensor: onnx.TensorProto) -> None:
         raise ValueError(f"{path} refers to data outside its folder: {location!r}.")
     if not data.is_file():
         raise FileNotFoundError(f"{path} needs the external data {location!r}, which is missing.")
+    _refuse_lfs_pointer(data)
     if data.stat().st_size < offset + length:
         raise ValueError(f"The external data file {data} is truncated.")
+
+
+def parse(path: Path) -> onnx.ModelProto:
+    """Read a model in the format that its ending stands for, as `onnx.load` does."""
+    kind = onnx.serialization.registry.get_format_from_file_extension(path.suffix) or "protobuf"
+    contents = path.read_bytes()
+    # Version 0.1.0 wrote binary under any ending. That starts with the tag of the IR version.
+    if kind == "protobuf" or contents.startswith(b"\x08"):
+        return onnx.load_model_from_string(contents)
+    return onnx.load_model_from_string(contents.decode("utf-8-sig"), kind)
 
 
 def load_proto(path: Path) -> onnx.ModelProto:
@@ -50,10 +82,9 @@ def load_proto(path: Path) -> onnx.ModelProto:
     require_file(path)
     if path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
         raise ValueError(f"{path} is not an ONNX model: it is larger than protobuf's 2 GB.")
-    proto = onnx.ModelProto()
     try:
-        proto.ParseFromString(path.read_bytes())
-    except DecodeError as error:
+        proto = parse(path)
+    except _PARSE_ERRORS as error:
         raise ValueError(
             f"{path} is truncated, is not an ONNX model, or has subgraphs that nest more than "
             f"{protos.MAX_NESTING} deep."
@@ -75,3 +106,27 @@ def load_model(path: str | os.PathLike[str]) -> ir.Model:
 def data_files(model: onnx.ModelProto, path: Path) -> dict[str, Path]:
     locations = (data_span(tensor)[0] for tensor in protos.external_tensors(model))
     return {location: path.parent / location for location in locations}
+
+
+@contextlib.contextmanager
+def files_read() -> Iterator[set[Path]]:
+    """Collects the files that Python opens or has imported, among them a factory's own weights."""
+    found: set[Path] = set()
+    listening = True
+
+    def hook(event: str, args: tuple[object, ...]) -> None:
+        if listening and event == "open" and isinstance(args[0], str | os.PathLike):
+            found.add(Path(args[0]).absolute())
+
+    # A hook can't be removed, only silenced.
+    sys.addaudithook(hook)
+    try:
+        yield found
+    finally:
+        listening = False
+        sources = (
+            vars(module).get("__file__")
+            for module in list(sys.modules.values())
+            if inspect.ismodule(module)
+        )
+        found.update(Path(each) for each in sources if isinstance(each, str))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ _Model = TypeVar("_Model", onnx.ModelProto, ir.Model)
 
 # Of subgraphs and function calls together. Protobuf itself stops parsing at 32 subgraphs.
 MAX_NESTING = 30
+_SMALL = 16
 
 
 def check_nesting(depth: int) -> None:
@@ -69,3 +71,25 @@ def like(original: _Model, result: onnx.ModelProto) -> _Model:
     if folder := next((w.base_dir for w in weights if isinstance(w, ir.ExternalTensor)), None):
         ir.external_data.set_base_dir(model.graph, folder)
     return model
+
+
+def without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy in which the weights are inputs. Small constants, such as shapes, stay."""
+    graph = model.graph
+    probe = onnx.ModelProto(
+        ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions
+    )
+    for field in ("node", "input", "output", "value_info"):
+        getattr(probe.graph, field).extend(getattr(graph, field))
+    declared = {value.name for value in graph.input}
+    sparse = {each.values.name: each for each in graph.sparse_initializer}
+    for tensor in (*graph.initializer, *(each.values for each in sparse.values())):
+        is_small = math.prod(tensor.dims) <= _SMALL and tensor.name not in sparse
+        if is_small and tensor.data_location != tensor.EXTERNAL:
+            probe.graph.initializer.append(tensor)
+        elif tensor.name not in declared:
+            described = onnx.helper.make_tensor_value_info(
+                tensor.name, tensor.data_type, sparse.get(tensor.name, tensor).dims
+            )
+            probe.graph.input.append(described)
+    return probe

@@ -9,13 +9,15 @@ from onnxscript_nanfix.formulas.basics import INF, cast, select
 from onnxscript_nanfix.formulas.fitting import FULL_PRECISION, Fit, mp
 from onnxscript_nanfix.formulas.logarithms import expm1, log1p
 from onnxscript_nanfix.formulas.signs import is_infinite, keeping_zero_sign, signbit, with_sign_of
-from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, Tensor, immune, op
+from onnxscript_nanfix.formulas.tracing import DOUBLE, Tensor, immune, op
 
 # Beyond this, x * x may overflow and adding 1 to it changes nothing.
 _LARGE = 2.0**28
 # (tan(r) - r) / r^3 in r^2, to just past (pi/4)^2.
 _TAN_FIT_END = 0.62
 _TAN_EXCESS = Fit(lambda s: (mp.tan(mp.sqrt(s)) / mp.sqrt(s) - 1) / s, 0, _TAN_FIT_END)
+# (atan(r) - r) / r^3 in r^2.
+_ATAN_EXCESS = Fit(lambda s: (mp.atan(mp.sqrt(s)) / mp.sqrt(s) - 1) / s, 0, 1)
 
 
 @functools.cache
@@ -69,16 +71,23 @@ def tan(x: Tensor) -> Tensor:
     turns, rest = _reduced(x)
     square = rest * rest
     near = rest + rest * square * _TAN_EXCESS(square, FULL_PRECISION)
-    tangent = op.Where(square < _TAN_FIT_END, near, op.Div(*_bare_sine_and_cosine(rest)))
+    # The larger of the two follows from the smaller with less error than the runtime gives it.
+    sine, cosine = _bare_sine_and_cosine(rest)
+    is_flat = op.Abs(sine) < op.Abs(cosine)
+    smaller = op.Where(is_flat, sine, cosine)
+    larger = with_sign_of(op.Sqrt(1 - smaller * smaller), op.Where(is_flat, cosine, sine))
+    far = op.Where(is_flat, sine / larger, larger / cosine)
+    tangent = op.Where(square < _TAN_FIT_END, near, far)
     return keeping_zero_sign(op.Where(_is_odd(turns), -op.Reciprocal(tangent), tangent), x)
 
 
 def atan(x: Tensor) -> Tensor:
-    """A float32 estimate y, plus the angle that it misses by, which is as good as its tangent."""
-    near = op.Clip(x, -1e30, 1e30)
-    estimate = cast(op.Atan(cast(near, FLOAT)), DOUBLE)
-    sine, cosine = _bare_sine_and_cosine(estimate)
-    return keeping_zero_sign(estimate + (near * cosine - sine) / (cosine + near * sine), x)
+    """A polynomial in |x| or its reciprocal, whichever is at most 1."""
+    size = op.Abs(x)
+    near = op.Where(size > 1, op.Reciprocal(size), size)
+    square = near * near
+    angle = near + near * square * _ATAN_EXCESS(square, FULL_PRECISION)
+    return with_sign_of(op.Where(size > 1, math.pi / 2 - angle, angle), x)
 
 
 def asin(x: Tensor) -> Tensor:

@@ -160,7 +160,7 @@ def aten__softmax_backward_data(
 
 LOGIT = declare(
     "logit",
-    "logit with eps turns a NaN into the upper bound.",
+    "logit with eps turns a NaN into the upper bound, and near 1/2 it loses its digits.",
     Witness("torch.logit(x, 0.2)", {"x": [NAN, 0.0, 0.7]}),
     ulp=4,
 )
@@ -173,6 +173,10 @@ def aten_logit(self: Tensor, eps: float | None = None) -> Tensor:
             low = cast(eps, x.dtype)
             # With crossed bounds the lower one wins, unlike in Clip.
             x = op.Where(x < low, low, op.Where(x > 1 - low, 1 - low, x))
-        return op.Log(x / (1 - x))
+        # Near 1/2 the odds round to 1, so the log is taken from their excess over it.
+        near = op.Clip(x, 0.25, 0.75)
+        middle = op.Abs(near * 2 - 1) / op.Min(near, 1 - near)
+        inner = logarithms.refined_log(logarithms.log1p(middle), middle) * op.Sign(near - 0.5)
+        return op.Where(op.Equal(x, near), inner, op.Log(x / (1 - x)))
 
     return elementwise(formula, self)

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from onnxscript_nanfix.formulas import signs
 from onnxscript_nanfix.formulas.basics import (
     INF,
     NAN,
@@ -202,11 +201,5 @@ def aten_var_mean(
     vector = at_least_1d(self)
     x, dims, keepdim = widened(vector), reduced_axes(vector, dim), keepdim and rank(self) > 0
     axes = ints(*dims)
-    # Eager keeps a running mean, which any element after an infinity turns into NaN.
-    infinite = cast(signs.is_infinite(x), INT64)
-    last = op.Slice(infinite, ints(*[-1] * len(dims)), ints(*[2**62] * len(dims)), axes)
-    spoiled = op.ReduceSum(infinite, axes, keepdims=keepdim) > op.ReduceSum(
-        last, axes, keepdims=keepdim
-    )
-    mean = op.Where(spoiled, NAN, op.ReduceSum(x, axes, keepdims=keepdim) / _count(x, axes))
+    mean = op.ReduceSum(x, axes, keepdims=keepdim) / _count(x, axes)
     return cast(_variance(x, axes, correction, keepdim), self.dtype), cast(mean, self.dtype)

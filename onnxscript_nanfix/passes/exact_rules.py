@@ -1,4 +1,8 @@
-"""Value-preserving versions of those of onnxscript's rewrite rules that change values."""
+"""Value-preserving versions of those of onnxscript's rewrite rules that change values.
+
+The stock ones match a constant with a tolerance, go wrong on disjoint clamps and NaN bounds, drop a
+cast that rounds, and ignore a scatter's reduction.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 from onnxscript.rewriter import pattern
-from onnxscript.rewriter.rules import common
+
+from onnxscript_nanfix.passes.stock_rules import constant
 
 _FITS_FLOAT32 = {
     ir.DataType[name] for name in ("BOOL", "INT8", "UINT8", "INT16", "FLOAT16", "BFLOAT16", "FLOAT")
@@ -16,10 +21,8 @@ _FITS_FLOAT32 = {
 
 
 def _scalar(value: ir.Value | None) -> np.ndarray | None:
-    if value is None or value.is_graph_input():
-        return None
-    tensor = ir.convenience.get_const_tensor(value)
-    return tensor.numpy() if tensor is not None and len(tensor.shape) == 0 else None
+    array = constant(value)
+    return array if array is not None and array.ndim == 0 else None
 
 
 def _no_op(op_type: str, identity: int) -> pattern.RewriteRule:
@@ -123,22 +126,3 @@ def rules_for(model: ir.Model) -> list[pattern.RewriteRule]:
     clamps = [op_type for op_type in _CLAMPS if op_type in present]
     pairs = [pair for pair in itertools.product(clamps, clamps) if pair != ("Relu", "Relu")]
     return [*_RULES, *(_MergeClamps.rule(*pair) for pair in pairs)]
-
-
-# The stock rules that ours stand in for.
-UNSOUND = (
-    # Match a constant with a tolerance.
-    *(common.add_0_rule, common.sub_0_rule, common.mul_by_1_rule, common.div_by_1_rule),
-    # Go wrong on disjoint intervals, NaN bounds and open sides.
-    *(common.min_min_rule, common.max_max_rule, common.min_max_rule, common.max_min_rule),
-    common.successive_clip_rule,
-    common.successive_clip_relu_rule,
-    common.successive_relu_clip_rule,
-    # Drops a cast that rounds.
-    common.cast_cast_rule,
-    # Ignores the reduction.
-    common.no_op_static_scatter_nd_rule,
-    # Compare only shapes, and so may pair other matrices. They have no stand-in.
-    common.one_reshape_matmul_reshape_rule,
-    common.two_reshapes_matmul_reshape_rule,
-)

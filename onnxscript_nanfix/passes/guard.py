@@ -17,6 +17,7 @@ from onnxscript_nanfix.passes import templates
 from onnxscript_nanfix.targets import Target, symptoms_behind_old_mark
 
 COSTLY = "its cure costs speed, and is applied only with exact"
+TOO_OLD = f"its cure needs opset {templates.OLDEST_OPSET}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,9 +89,10 @@ class GuardPass(ir.passes.InPlacePass):
     def guard(self, graph: ir.Graph, where: str, opsets: Mapping[str, int]) -> None:
         for node in list(graph):
             for inner in subgraphs(node):
-                share_dtypes(node.inputs, inner.inputs)
+                is_control_flow = not node.domain and node.op_type in ("If", "Loop", "Scan")
+                share_dtypes(node.inputs if is_control_flow else (), inner.inputs)
                 self.guard(inner, f"{where}/{inner.name or ''}", opsets)
-                share_dtypes(inner.outputs, node.outputs)
+                share_dtypes(inner.outputs if is_control_flow else (), node.outputs)
             self.visit(node, where, opsets)
 
     def visit(self, node: ir.Node, where: str, opsets: Mapping[str, int]) -> None:
@@ -103,8 +105,10 @@ class GuardPass(ir.passes.InPlacePass):
             self.replace(node, *self._instantiate(template.graph, node))
         if template.reason is not None:
             self.note(node, where, template.reason)
-        elif not (template.graph or exact) and self.template(node, opsets, exact=True).graph:
-            self.note(node, where, COSTLY)
+        elif not (template.graph or exact):
+            dearer = self.template(node, opsets, exact=True)
+            if dearer.graph or dearer.reason == TOO_OLD:
+                self.note(node, where, COSTLY)
 
     def would_replace(self, opsets: Mapping[str, int], node: ir.Node) -> bool:
         exact = self._exact(node)
@@ -137,6 +141,8 @@ class GuardPass(ir.passes.InPlacePass):
                 return templates.Template(None, "the dtype of its input can't be inferred")
             if not self._target.symptoms(op_type, dtype, exact=exact) - harmless:
                 return templates.Template(None)
+            if opset < templates.OLDEST_OPSET:
+                return templates.Template(None, TOO_OLD)
             for value in alike:
                 value.dtype = dtype
 

@@ -7,6 +7,7 @@ through `onnx_ir` would rewrite what it doesn't touch, and would lose sparse ten
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
@@ -15,13 +16,13 @@ import onnx_ir as ir
 
 from onnxscript_nanfix._errors import first_line, root_cause
 from onnxscript_nanfix.files import protos
-from onnxscript_nanfix.passes import guard
+from onnxscript_nanfix.passes import guard, templates, upgrade
 from onnxscript_nanfix.targets import Target, get_target
 
 _Model = TypeVar("_Model", onnx.ModelProto, ir.Model)
 _Key = tuple[str, str, str]
 
-OLDEST_OPSET = 11
+OLDEST_OPSET = 7
 
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -46,19 +47,7 @@ def _readable(body: protos.Body, given: Mapping[str, onnx.AttributeProto]) -> No
 
 def _view(model: onnx.ModelProto) -> ir.Graph:
     """The main graph with inferred types, and without a copy of its weights."""
-    graph = model.graph
-    probe = onnx.ModelProto(
-        ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions
-    )
-    for field in ("node", "input", "output", "value_info"):
-        getattr(probe.graph, field).extend(getattr(graph, field))
-    declared = {value.name for value in graph.input}
-    for tensor in (*graph.initializer, *(each.values for each in graph.sparse_initializer)):
-        if not tensor.dims and tensor.data_location != tensor.EXTERNAL:
-            probe.graph.initializer.append(tensor)
-        elif tensor.name not in declared:
-            described = onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, None)
-            probe.graph.input.append(described)
+    probe = protos.without_weights(model)
     with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         probe = onnx.shape_inference.infer_shapes(probe)
     _readable(probe.graph, {})
@@ -83,7 +72,7 @@ class _Repair(guard.GuardPass):
 
     def run(self) -> None:
         model, opsets = self._model, _opsets(self._model.opset_import)
-        if (opset := opsets.setdefault("", OLDEST_OPSET)) < OLDEST_OPSET:
+        if (opset := opsets.setdefault("", templates.OLDEST_OPSET)) < OLDEST_OPSET:
             raise ValueError(f"The model has opset {opset}; repair needs {OLDEST_OPSET} or later.")
         self._check_calls(model.graph, 0, {})
         view = _view(model)
@@ -175,13 +164,26 @@ class _Repair(guard.GuardPass):
         return name, list(view.outputs)
 
 
-def repair_in_place(model: onnx.ModelProto, target: str, *, exact: bool) -> list[guard.Entry]:
-    run = _Repair(model, get_target(target), exact=exact)
+def _run(model: onnx.ModelProto, target: Target, exact: bool) -> list[guard.Entry]:
+    run = _Repair(model, target, exact=exact)
     try:
         run.run()
     except ir.serde.SerdeError as error:
         raise ValueError(f"The model is malformed: {first_line(root_cause(error))}") from error
     return list(dict.fromkeys(run.entries))
+
+
+def repair_in_place(
+    model: onnx.ModelProto, target: str, *, exact: bool
+) -> tuple[list[guard.Entry], list[str]]:
+    """Gives what became of each faulty node, and notes on the model as a whole."""
+    entries = _run(model, get_target(target), exact)
+    if not any(entry.reason == guard.TOO_OLD for entry in entries):
+        return entries, []
+    old, new = _opsets(model.opset_import)[""], templates.OLDEST_OPSET
+    upgrade.upgrade(model, new)
+    note = f"Converted the model from opset {old} to {new}, which the cures need."
+    return _run(model, get_target(target), exact), [note]
 
 
 def repair(onnx_model: _Model, *, target: str = "onnxruntime", exact: bool = False) -> _Model:
@@ -197,8 +199,11 @@ def repair(onnx_model: _Model, *, target: str = "onnxruntime", exact: bool = Fal
         exact: Also apply the cures that slow a real model down.
 
     Raises:
-        ValueError: For an unknown target, an opset below 11, or nesting more than 30 deep.
+        ValueError: For an unknown target, an opset below 7, or nesting more than 30 deep.
     """
     copy = protos.copy_of(onnx_model, "repair")
-    guard.warn_of_faults_left(repair_in_place(copy, target, exact=exact), "repair")
+    entries, notes = repair_in_place(copy, target, exact=exact)
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    guard.warn_of_faults_left(entries, "repair")
     return protos.like(onnx_model, copy)

@@ -14,6 +14,9 @@ from onnxscript_nanfix.formulas.tracing import NUMBER, Tensor, bound_dtypes, imm
 from onnxscript_nanfix.guards._tracer import GuardingTracer, can_be_minus_inf
 from onnxscript_nanfix.targets import Target
 
+# The first with float comparisons, negative axes, and bounds and counts as inputs.
+OLDEST_OPSET = 11
+
 
 class Inexpressible(Exception):
     """The model's opset lacks something that a cure needs."""
@@ -29,6 +32,8 @@ class _Recorder:
     def eval(
         self, schema: onnx.defs.OpSchema, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
+        if not onnx.defs.has(schema.name, self._opset):
+            raise Inexpressible(f"its cure needs {schema.name}, which opset {self._opset} lacks")
         own, inputs = onnx.defs.get_schema(schema.name, self._opset), list(args)
         allowed = {each.type_param_str: each.allowed_type_strs for each in own.type_constraints}
         for variable, dtype in bound_dtypes(own, args).items():

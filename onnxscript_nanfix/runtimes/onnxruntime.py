@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
+import functools
+import math
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
+import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxscript_nanfix import _upstream
 from onnxscript_nanfix._errors import first_line
-from onnxscript_nanfix.runtimes import Loaded, Runtime
+from onnxscript_nanfix.runtimes import Feeds, Loaded, Runtime
 
 _PROTOBUF_LIMIT = 1 << 30
 
@@ -38,6 +45,9 @@ class OnnxRuntime(Runtime):
                 f"The provider {self.provider!r} is not available: {', '.join(available)} are."
             )
 
+    def __str__(self) -> str:
+        return f"ONNX Runtime {_module().__version__}, {self.provider}"
+
     def load(self, model: onnx.ModelProto | ir.Model) -> Loaded:
         runtime, folder = _module(), None
         options = runtime.SessionOptions()
@@ -59,12 +69,15 @@ class OnnxRuntime(Runtime):
         try:
             session = runtime.InferenceSession(source, options, providers=[self.provider])
         except Exception as error:
-            raise ValueError(f"ONNX Runtime can't load the model: {first_line(error)}") from error
+            cause = _missing_kernel(model, str(error)) or first_line(error)
+            raise ValueError(f"ONNX Runtime can't load the model: {cause}") from error
         # It falls back to the CPU without an error.
         if session.get_providers()[0] != self.provider:
             raise ValueError(f"The provider {self.provider!r} failed to start.")
         # The runtime maps the data file, so the folder lives as long as the session.
         session.folder = folder
+        if any("bfloat16" in each.type for each in (*session.get_inputs(), *session.get_outputs())):
+            return functools.partial(_run_with_bfloat16, session)
         return lambda feeds: list(session.run(None, dict(feeds)))
 
 
@@ -72,3 +85,39 @@ def _needs_data_file(model: ir.Model) -> bool:
     weights = [value.const_value for value in model.graph.initializers.values()]
     external = any(isinstance(each, ir.ExternalTensor) for each in weights)
     return external or sum(each.nbytes for each in weights if each is not None) > _PROTOBUF_LIMIT
+
+
+def _missing_kernel(model: onnx.ModelProto | ir.Model, message: str) -> str | None:
+    found = re.search(r"implementation for (\w+)\(\d+\) node with name '(.*)'", message)
+    if found is None:
+        return None
+    graph = (model if isinstance(model, ir.Model) else ir.from_proto(model)).graph
+    nodes = (n for n in graph.all_nodes() if (n.op_type, n.name or "") == found.groups())
+    text = f"it has no kernel for the {found[1]} node {found[2]!r}"
+    if node := next(nodes, None):
+        operand = node.inputs[node.op_type == "Where"] if node.inputs else None
+        text += f" in {operand.dtype.numpy()}" if operand and operand.dtype else ""
+        text += f", from {source}" if (source := _upstream.source_line(node)) else ""
+    return f"{text}."
+
+
+def _run_with_bfloat16(session: Any, feeds: Feeds) -> list[np.ndarray]:
+    """Through the values' memory, since the Python API converts no bfloat16."""
+    make = _module().OrtValue
+
+    def value(array: np.ndarray) -> Any:
+        if array.dtype != ml_dtypes.bfloat16:
+            return make.ortvalue_from_numpy(array)
+        return make.ortvalue_from_numpy_with_onnx_type(
+            array.view(np.uint16), onnx.TensorProto.BFLOAT16
+        )
+
+    def array(value: Any) -> np.ndarray:
+        if "bfloat16" not in value.data_type():
+            return value.numpy()
+        memory = ctypes.string_at(value.data_ptr(), 2 * math.prod(value.shape()))
+        return np.frombuffer(memory, ml_dtypes.bfloat16).reshape(value.shape()).copy()
+
+    arrays = {name: np.array(each, order="C") for name, each in feeds.items()}
+    values = {name: value(each) for name, each in arrays.items()}
+    return [array(each) for each in session.run_with_ort_values(None, values)]

@@ -103,3 +103,11 @@ def test_errors_are_one_line(tmp_path, monkeypatch, capsys, arguments, message):
     assert run("check", *arguments.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_ignore(factory, capsys):
+    assert run("check", factory, "--stock", "--ignore", "inf,amax", "--json") == 0
+    assert [each.split(":")[0] for each in json.loads(capsys.readouterr().out)["ignored"]] == [
+        "amax",
+        "inf",
+    ]

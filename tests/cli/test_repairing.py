@@ -93,11 +93,14 @@ def nest(source, depth=31):
     source.write_bytes(model.SerializeToString())
 
 
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 4800\n"
 DAMAGE = {
     "does not exist": lambda path: path.unlink(),
     "is empty": lambda path: path.write_bytes(b""),
     "is truncated": lambda path: path.write_bytes(path.read_bytes()[:60]),
     "not an ONNX model": lambda path: path.write_text("name,value\n"),
+    "m.onnx is a Git LFS pointer": lambda path: path.write_text(POINTER),
+    "w is a Git LFS pointer": lambda path: (path.parent / "w").write_text(POINTER),
     "which is missing": lambda path: (path.parent / "w").unlink(),
     "w is truncated": lambda path: (path.parent / "w").write_bytes(b"1"),
     "outside its folder: '../w'": lambda path: relocate(path, "../w"),
@@ -123,3 +126,22 @@ def test_never_overwrites_what_it_reads(source, capsys, output):
     assert repair(source, "-o", source.parent / output) == 2
     assert "--in-place" in capsys.readouterr().err
     assert contents(source.parent) == before
+
+
+@pytest.mark.filterwarnings("ignore:The onnxtxt format")
+@pytest.mark.parametrize("ending", [".json", ".textproto", ".onnxtxt"])
+def test_text_formats_go_by_the_ending(source, tmp_path, ending):
+    onnx.save(onnx.load(source), text := tmp_path / f"in{ending}")
+    text.write_text(text.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    assert repair(text, "-o", tmp_path / "binary.onnx") == 0
+    assert gives_nan(tmp_path / "binary.onnx")
+    assert repair(source, "-o", tmp_path / f"out{ending}") == 0
+    assert gives_nan(onnx.load(tmp_path / f"out{ending}").SerializeToString())
+    text.write_bytes(text.read_bytes()[:90])
+    assert repair(text, "--dry-run") == 2
+
+
+def test_binary_under_a_text_ending_as_an_earlier_release_wrote_it(source, tmp_path):
+    (tmp_path / "m.json").write_bytes(onnx.load(source).SerializeToString())
+    assert repair(tmp_path / "m.json", "-o", tmp_path / "out.onnx") == 0
+    assert gives_nan(tmp_path / "out.onnx")

@@ -1,0 +1,97 @@
+"""The example with awkward values in it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from onnxscript_nanfix.checking.inputs import Call
+
+KINDS = ("zeros", "magnitudes", "nan", "inf", "padding", "shapes")
+_EXTREME = 1e4
+# The kind, the label and the tensor.
+_Variant = tuple[str, str, torch.Tensor]
+
+
+def _filled(x: torch.Tensor, where: Any, value: float) -> torch.Tensor:
+    result = x.detach().clone(memory_format=torch.contiguous_format)
+    result[where] = value
+    return result
+
+
+def mask_values(name: str, x: torch.Tensor) -> list[float]:
+    """The values that may mean "padding" if x is a mask; none if it isn't one."""
+    named = "mask" in name.lower() or "pad" in name.lower()
+    if x.dtype == torch.bool:
+        return [False, True]  # torch's own modules use both conventions.
+    zeros_and_ones = bool(((x == 0) | (x == 1)).all() and (x == 1).any())
+    if not x.is_floating_point():
+        # Were these token ids or indices, 0 would be a valid one too.
+        return [0] if zeros_and_ones else []
+    if named and zeros_and_ones:
+        return [0]
+    if (named or bool((x == -math.inf).any())) and bool(((x == 0) | (x <= -1e4)).all()):
+        return [-math.inf]
+    return []
+
+
+def _paddings(name: str, x: torch.Tensor, value: float) -> Iterator[_Variant]:
+    if x.dim() > 0:
+        row = (-1,) * (x.dim() - 1)
+        yield "padding", f"{name} with an all-padding row ({value})", _filled(x, row, value)
+        if x.shape[-1] > 1:
+            left = (*row[:1], ..., slice(x.shape[-1] // 2))
+            yield "padding", f"{name} with left padding ({value})", _filled(x, left, value)
+
+
+def _edges(name: str, x: torch.Tensor, generator: torch.Generator) -> Iterator[_Variant]:
+    if x.dim() > 1:
+        yield "zeros", f"{name} with a zero row", _filled(x, (0,) * (x.dim() - 1), 0)
+    if x.dim() > 2:
+        yield "zeros", f"{name} with a zero sample", _filled(x, 0, 0)
+    yield "zeros", f"{name} all zeros", _filled(x, ..., 0)
+
+    largest = torch.finfo(x.dtype).max
+    for factor in (100, -100, _EXTREME, 1e-4, 1e-9):
+        scaled = (x.detach().double() * factor).clamp(-largest, largest).to(x.dtype)
+        yield "magnitudes", f"{name} times {factor:g}", scaled
+
+    anywhere = int(torch.randint(x.numel(), (), generator=generator))
+    for value in (math.nan, math.inf, -math.inf):
+        for flat in sorted({0, x.numel() // 2, x.numel() - 1, anywhere}):
+            index = tuple(int(i) for i in torch.unravel_index(torch.tensor(flat), x.shape))
+            yield str(abs(value)), f"{name} with {value} at {list(index)}", _filled(x, index, value)
+
+
+def edge_calls(example: Call, names: list[str], seed: int) -> Iterator[Call]:
+    """The example with one input at a time made awkward. Token ids and indices stay as they are."""
+    generator = torch.Generator().manual_seed(seed)
+    signals = {}
+    for position, (name, x) in enumerate(zip(names, example.leaves, strict=True)):
+        if not torch.is_tensor(x) or x.numel() == 0 or x.is_complex():
+            continue
+        variants = [each for value in mask_values(name, x) for each in _paddings(name, x, value)]
+        if x.is_floating_point() and not variants:
+            signals[position] = torch.zeros_like(x)
+            variants = list(_edges(name, x, generator))
+        for kind, label, variant in variants:
+            call = example.with_leaves(label, {position: variant})
+            yield dataclasses.replace(
+                call, kind=kind, is_extreme=label.endswith(f"times {_EXTREME:g}")
+            )
+    if len(signals) > 1:
+        yield dataclasses.replace(example.with_leaves("all inputs zero", signals), kind="zeros")
+
+
+def unvaried(example: Call, names: list[str]) -> list[str]:
+    """The inputs whose values `edge_calls` leaves as they are."""
+    return [
+        name
+        for name, x in zip(names, example.leaves, strict=True)
+        if torch.is_tensor(x)
+        and (x.is_complex() or not (x.is_floating_point() or mask_values(name, x)))
+    ]

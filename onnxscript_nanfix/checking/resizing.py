@@ -1,0 +1,148 @@
+"""The example at other sizes of its dynamic axes."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from onnxscript_nanfix.checking.edges import mask_values
+from onnxscript_nanfix.checking.inputs import Call
+
+# The position of a leaf, and one of its axes.
+Axis = tuple[int, int]
+_Plan = dict[Axis, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Bounds:
+    low: float = 1
+    high: float = math.inf
+
+
+def _resized(x: torch.Tensor, axis: int, size: int, *, blend: bool) -> torch.Tensor:
+    """Cut or repeated, so that every value is one that the model may be given."""
+    positions = torch.arange(size, device=x.device)
+    result = x.detach().index_select(axis, positions % x.shape[axis])
+    if not blend or size <= x.shape[axis]:
+        return result
+    # Blended with other elements, since copies could hide a wrong index.
+    added = result.narrow(axis, x.shape[axis], size - x.shape[axis])
+    generator = torch.Generator().manual_seed(size)
+    others = x.detach().flatten()[torch.randint(x.numel(), added.shape, generator=generator)]
+    added.copy_(torch.where(others.isfinite(), added * 0.75 + others * 0.25, added))
+    return result
+
+
+def _evaluated(dim: ir.SymbolicDim, sizes: Mapping[str, int]) -> int | None:
+    try:
+        value = dim.evaluate(sizes)
+    except ValueError:
+        return None  # A name need not be an expression.
+    return value if isinstance(value, int) else None
+
+
+class Resizer:
+    def __init__(
+        self, example: Call, names: list[str], dims: Mapping[Axis, ir.SymbolicDim]
+    ) -> None:
+        self._example, self._names, self._dims = example, names, dims
+        self._sizes = {axis: example.leaves[axis[0]].shape[axis[1]] for axis in dims}
+        symbols = {str(dim): self._sizes[axis] for axis, dim in dims.items()}
+        self._symbols = {name: size for name, size in symbols.items() if name.isidentifier()}
+        # Axes such as "past + 1" follow from the others.
+        self._derived = [
+            axis
+            for axis, dim in dims.items()
+            if dim.value
+            and not dim.value.isidentifier()
+            and _evaluated(dim, self._symbols) == self._sizes[axis]
+        ]
+        groups = collections.defaultdict(list)
+        for axis in (axis for axis in dims if axis not in self._derived):
+            groups[dims[axis].value or axis, self._sizes[axis]].append(axis)
+        self._groups = list(groups.values())
+
+    def _plans(self, group: list[Axis], size: int) -> list[_Plan]:
+        """The group alone, then with the axes that the model may tie to it without naming them."""
+        old, sizes = self._sizes[group[0]], self._sizes
+        alone = dict.fromkeys(group, size)
+        equal = {axis: size for axis in sizes if sizes[axis] == old}
+        alike = {axis: size for axis in equal if axis[1] == group[0][1]}
+        sums = {axis: n - old + size for axis, n in sizes.items() if self._is_sum(axis, group[0])}
+        multiples = {axis: n // old * size for axis, n in sizes.items() if old > 1 and n % old == 0}
+        plans = []
+        for plan in (
+            alone,
+            sums | alike | alone,
+            alike | alone,
+            sums | equal,
+            equal,
+            multiples | alone,
+        ):
+            symbols = self._symbols | {str(self._dims[axis]): n for axis, n in plan.items()}
+            derived = {axis: _evaluated(self._dims[axis], symbols) or 0 for axis in self._derived}
+            plan = {axis: n for axis, n in (plan | derived).items() if n != sizes[axis]}
+            plans += [plan] * (min(plan.values(), default=-1) >= 0 and plan not in plans)
+        return plans
+
+    def _is_sum(self, whole: Axis, part: Axis) -> bool:
+        """As a mask is as long as a cache and the new tokens."""
+        rests = {1, *(n for axis, n in self._sizes.items() if axis[1] > 0 and axis != part)}
+        return whole[0] != part[0] and self._sizes[whole] - self._sizes[part] in rests
+
+    def _may_be_tied(self, group: list[Axis]) -> bool:
+        others = [axis for axis in self._sizes if axis not in (*group, *self._derived)]
+        return any(self._is_sum(a, b) or self._is_sum(b, a) for a in group for b in others)
+
+    def _call(self, plan: _Plan, *, indices_below: int = 0) -> Call:
+        leaves: dict[int, Any] = dict(enumerate(self._example.leaves))
+        for (position, axis), size in plan.items():
+            x = self._example.leaves[position]
+            blend = x.is_floating_point() and not mask_values(self._names[position], x)
+            leaves[position] = _resized(leaves[position], axis, size, blend=blend)
+        for position, x in leaves.items() if indices_below else ():
+            if torch.is_tensor(x) and x.dtype in (torch.int32, torch.int64):
+                leaves[position] = x.fmod(indices_below)
+        changed = dict.fromkeys(position for position, _ in plan)
+        label = ", ".join(f"{self._names[i]} of shape {list(leaves[i].shape)}" for i in changed)
+        return dataclasses.replace(self._example.with_leaves(label, leaves), kind="shapes")
+
+    def _accepted(
+        self, group: list[Axis], size: int, accepts: Callable[[Call], bool]
+    ) -> list[Call]:
+        """The first arrangement that eager takes, or else the first of all."""
+        plans = self._plans(group, size)
+        tries = (self._call(plan, indices_below=n) for n in (0, size) for plan in plans)
+        # Eager may be lenient about a tie that the export relies on, so both ways are tried.
+        is_loose = self._may_be_tied(group)
+        found = list(itertools.islice(filter(accepts, tries), 1 + is_loose))
+        alone = [self._call(plan) for plan in plans[:1]]
+        return [
+            dataclasses.replace(call, is_extreme=is_loose and call.label == alone[0].label)
+            for call in found or alone
+        ]
+
+    def calls(
+        self, bounds: Mapping[Axis, Bounds], accepts: Callable[[Call], bool]
+    ) -> Iterator[Call]:
+        seen = set()
+        for group in (group for group in self._groups if self._example.leaves[group[0][0]].numel()):
+            old, limits = self._sizes[group[0]], [bounds.get(axis, Bounds()) for axis in group]
+            low, high = max(each.low for each in limits), min(each.high for each in limits)
+            wanted = (1, old // 2, old - 1, old + 1 + old % 2, old * 2, 0)
+            for size in dict.fromkeys(
+                int(min(max(n, low if low > 2 else 0), high)) for n in wanted
+            ):
+                for call in self._accepted(group, size, accepts) if size != old else ():
+                    if call.label not in seen:
+                        seen.add(call.label)
+                        yield dataclasses.replace(
+                            call, is_extreme=call.is_extreme or size == 0 < low
+                        )

@@ -1,0 +1,72 @@
+"""What a check has seen so far, and the report that comes of it."""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from onnxscript_nanfix.checking import findings, ignoring
+from onnxscript_nanfix.checking.inputs import Call
+from onnxscript_nanfix.comparing.report import Finding, Report, counted, listed
+
+_DIGITS = re.compile(r"\d+")
+
+
+class Tally:
+    def __init__(self, ignore: Sequence[str]) -> None:
+        self._ignore = ignore
+        self._compared: list[tuple[str, str]] = []
+        self._shapes: dict[str, None] = {}
+        self._labels: dict[str, list[str]] = collections.defaultdict(list)
+        self._skipped: dict[str, list[str]] = collections.defaultdict(list)
+        self._ignored: collections.Counter[str] = collections.Counter()
+        self.findings: dict[Any, Finding] = {}
+        self.notes: list[str] = []
+        self.not_examined: list[str] = []
+
+    def ignores(self, call: Call) -> bool:
+        self._ignored[call.kind] += call.kind in self._ignore
+        return call.kind in self._ignore
+
+    def skip(self, call: Call, reason: str) -> None:
+        # Reasons that differ only in their numbers are listed once.
+        alike = (each for each in self._skipped if _DIGITS.sub("", each) == _DIGITS.sub("", reason))
+        self._skipped[next(alike, reason)].append(call.label)
+
+    def count(self, call: Call, names: Sequence[str], notes: Iterable[str | None]) -> None:
+        self._compared.append((call.kind, call.label))
+        leaves = zip(names, call.leaves, strict=True)
+        self._shapes[", ".join(f"{n} {list(x.shape)}" for n, x in leaves if torch.is_tensor(x))] = (
+            None
+        )
+        for note in filter(None, notes):
+            self._labels[note].append(call.label)
+
+    def report(self, runtime: str) -> Report:
+        kept, ignored = [], []
+        for finding in sorted(self.findings.values(), key=findings.rank):
+            if name := next((n for n in self._ignore if ignoring.covers(n, finding)), None):
+                ignored.append(f"{name}: {finding.op} at {finding.source}, on {finding.input}")
+            else:
+                kept.append(finding)
+        ignored += [
+            f"{kind}: {counted(n, 'input')}, not run" for kind, n in (+self._ignored).items()
+        ]
+        unused = [n for n in self._ignore if not any(each.startswith(f"{n}: ") for each in ignored)]
+        skipped = [f"{reason}: {listed(labels)}." for reason, labels in self._skipped.items()]
+        notes = [f"{note}: {listed(labels)}." for note, labels in self._labels.items()]
+        return Report(
+            findings=tuple(kept),
+            compared=len(self._compared),
+            notes=(*self.notes, *notes, *skipped),
+            runtime=runtime,
+            inputs=tuple(label for _, label in self._compared),
+            shapes=tuple(self._shapes),
+            not_examined=(*skipped, *self.not_examined),
+            ignored=(*ignored, *(f"{name}: nothing to ignore" for name in unused)),
+            _kinds=collections.Counter(kind for kind, _ in self._compared),
+        )
