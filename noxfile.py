@@ -17,7 +17,7 @@ nox.options.reuse_venv = "yes"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 PINNED = ("-c", "constraints.txt")
-DEFAULT_MARKS = "not (models or slow or runtimes)"
+DEFAULT_MARKS = "not (models or slow or runtimes or zoo)"
 COMPAT = {
     "oldest": (
         *("torch==2.11.0", "onnxscript==0.7.2", "onnxruntime==1.32.0", "onnx==1.24.0"),
@@ -88,7 +88,16 @@ def e2e(session):
 def harm(session):
     """Audit the operators that the table overrides."""
     install(session)
-    module(session, "e2e.audit", "--overridden", *session.posargs)
+    module(
+        session,
+        "e2e.audit",
+        "--overridden",
+        "--dtypes",
+        "float32",
+        "float16",
+        "float64",
+        *session.posargs,
+    )
 
 
 @nox.session
@@ -117,6 +126,20 @@ def models(session):
     """Export, check and repair pretrained models. Downloads them from Hugging Face."""
     install(session, "transformers")
     pytest(session, "-rP", "-m", "models", "e2e")
+
+
+@nox.session
+def programs(session):
+    """Judge 1,000 fresh random programs, and write their totals into docs/conformance.md."""
+    install(session)
+    module(session, "e2e.programs", *session.posargs)
+
+
+@nox.session
+def zoo(session):
+    """Export shrunk architectures with dynamic shapes, and run them at three shapes."""
+    install(session, "transformers")
+    pytest(session, "-m", "zoo", "e2e")
 
 
 @nox.session

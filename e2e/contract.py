@@ -8,10 +8,15 @@ NAN, INF = float("nan"), float("inf")
 FLOATS = (torch.float16, torch.float32, torch.float64)
 
 
+def _array(x):
+    """A complex tensor as ONNX holds it, with the two parts along a last axis."""
+    return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).numpy(force=True)
+
+
 def arrays(outputs):
     """The tensors and numbers in a nested result, as NumPy arrays."""
     return [
-        leaf.detach().numpy() if isinstance(leaf, torch.Tensor) else np.asarray(leaf)
+        _array(leaf) if isinstance(leaf, torch.Tensor) else np.asarray(leaf)
         for leaf in pytree.tree_leaves(outputs)
         if leaf is not None
     ]

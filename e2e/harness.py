@@ -153,6 +153,15 @@ def expressions(sources, names="x"):
 
 def specials(dtype):
     """The values at which floating-point code goes wrong, and some ordinary ones."""
+    if dtype == torch.bool:
+        return torch.tensor([False, True])
+    if dtype.is_complex:
+        parts = torch.tensor([0.0, -0.0, 0.5, -1.0, 3.0], dtype=dtype.to_real())
+        return torch.complex(*torch.meshgrid(parts, parts, indexing="ij")).flatten()
+    if not dtype.is_floating_point:
+        # Without 0, by which eager refuses to divide, and which the ordinary samples have.
+        positive = [1, 2, 3, 7, 100, torch.iinfo(dtype).max // 3, torch.iinfo(dtype).max]
+        return torch.tensor(positive + [-each for each in positive] * dtype.is_signed, dtype=dtype)
     info = torch.finfo(dtype)
     positive = [0.0, info.tiny * 4, 1e-3, 0.1, 0.3, 0.5, 1.0, 1.5, 2.0, 3.0, 7.0, 12.0, 30.0]
     positive += [100.0, 1000.0, info.max**0.5 * 2, info.max, contract.INF]

@@ -15,8 +15,8 @@ from onnx_ir.passes import common
 
 from onnxscript_nanfix import _upstream, ops
 from onnxscript_nanfix.files import saving
-from onnxscript_nanfix.ops import _binding, _declaration
-from onnxscript_nanfix.passes import guard, optimizer, output_dtypes, shields
+from onnxscript_nanfix.ops import _binding, _declaration, complex_numbers
+from onnxscript_nanfix.passes import dtypes, guard, optimizer, output_dtypes, shields
 from onnxscript_nanfix.targets import Target, get_target
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def _fix_names(names: str | Iterable[str], argument: str) -> set[str]:
 
 
 def _choose(target: str, exact: bool, only: _Names, exclude: _Names) -> _Choice:
-    fixes = sorted(ops.fixes(), key=lambda fix: fix.exact)
+    fixes = sorted(ops.fixes(), key=lambda fix: (fix.exact, fix.target is not None))
     if only is None:
         names = {f.name for f in fixes if (exact or not f.exact) and f.target in (None, target)}
     else:
@@ -48,12 +48,14 @@ def _choose(target: str, exact: bool, only: _Names, exclude: _Names) -> _Choice:
     names -= _fix_names(exclude or (), "exclude")
     # An overload that has an exact fix is exact only through it.
     upgradable = {overload for fix in fixes if fix.exact for overload in fix.overloads}
-    return {
-        overload: (translation, fix.exact or (exact and overload not in upgradable))
-        for fix in fixes
-        if fix.name in names
-        for overload, translation in _declaration.translations(fix).items()
-    }
+    choice: _Choice = {}
+    for fix in (fix for fix in fixes if fix.name in names):
+        for overload, translation in _declaration.translations(fix).items():
+            if _upstream.resolve_overload(overload) is not None:
+                # Retracing keeps a translation of ours, where an earlier fix has one.
+                translation = translation or choice.get(overload, (None,))[0]
+                choice[overload] = translation, fix.exact or (exact and overload not in upgradable)
+    return choice
 
 
 def _table(target: Target, choice: _Choice) -> dict[Callable[..., Any], Callable[..., Any]]:
@@ -127,7 +129,7 @@ def export(
     if isinstance(f, str | os.PathLike):
         saving.check_destination(Path(f))
 
-    import torch
+    from onnxscript_nanfix import refusals
 
     optimize = options.pop("optimize", True)
     # Names are given last, as in torch: until then two outputs may be one value, or an input.
@@ -135,10 +137,8 @@ def export(
     if axes := options.get("dynamic_axes"):
         options["dynamic_axes"] = {name: axes[name] for name in axes if name not in output_names}
 
-    program = torch.onnx.export(
-        model, args, dynamo=True, custom_translation_table=table, optimize=False, **options
-    )
-    assert program is not None
+    with_complex = "aten::complex" in choice
+    program = _translate(model, args, table, options, with_complex=with_complex, exact=exact)
     if options.get("verify"):
         # It left a session of the graph as it was. Releasing runs a slow garbage collection.
         program.release()
@@ -149,6 +149,7 @@ def export(
     _finish(program.model, guards, optimize=optimize)
     guard.warn_of_faults_left(guards.entries, "export")
     _upstream.rename(program.model, input_names, output_names)
+    refusals.validate(program.model)
 
     if isinstance(f, str | os.PathLike):
         _save(program, Path(f), options)
@@ -157,16 +158,53 @@ def export(
     return program
 
 
+def _translate(
+    model: Any, args: Any, table: Any, options: dict[str, Any], *, with_complex: bool, exact: bool
+) -> torch.onnx.ONNXProgram:
+    import torch
+
+    from onnxscript_nanfix import refusals
+
+    reached: list[Any] = []
+
+    def choose(node: Any, on_reals: Any) -> Any:
+        reached[:] = [node]
+        found = complex_numbers.translation(node, on_reals) if with_complex else None
+        return found and _binding.bind(
+            _binding.ANY_COMPLEX, found, target=Target("", ()), exact=exact
+        )
+
+    is_dynamic = options.get("dynamic_shapes") is not None or options.get("dynamic_axes")
+    is_dynamic = is_dynamic or getattr(model, "range_constraints", None)
+    try:
+        with (
+            _upstream.dispatching(choose),
+            _upstream.lenient_promotion(),
+            _upstream.recurrent_kernels(dynamic=bool(is_dynamic)),
+        ):
+            program = torch.onnx.export(
+                model, args, dynamo=True, custom_translation_table=table, optimize=False, **options
+            )
+    except torch.onnx.OnnxExporterError as error:
+        if not reached:
+            raise
+        raise refusals.of_translation(reached[0], error) from error
+    assert program is not None
+    return program
+
+
 def _finish(model: ir.Model, guards: guard.GuardPass, *, optimize: bool) -> None:
     common.InlinePass()(model)
+    dtypes.mend(model)
     with optimizer.forgetting_axes(model, _upstream.shared_axis_names(model)):
         if optimize:
             # ONNX's reference implementation, which folds constants, has faults of its own.
             optimizer.optimize(model, functools.partial(guards.would_replace, model.opset_imports))
         if guards(model).modified and optimize:
             optimizer.fold(model)
-    if shields.shield(model):
-        common.NameFixPass()(model)
+    dtypes.mend(model)
+    shields.shield(model)
+    common.NameFixPass()(model)
 
 
 def _save(program: torch.onnx.ONNXProgram, path: Path, options: dict[str, Any]) -> None:

@@ -11,7 +11,7 @@ import pytest
 import onnxscript_nanfix as nanfix
 
 LAYERS = "_errors _upstream files runtimes formulas guards targets passes comparing".split()
-LAYERS += "ops exporter checking cli __main__".split()
+LAYERS += "ops refusals exporter checking cli __main__".split()
 ROOT = Path(nanfix.__file__).parent
 
 

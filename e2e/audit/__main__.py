@@ -109,6 +109,7 @@ def main():
         "operators", nargs="*", help="OpInfo names (default: all, and write the docs)"
     )
     parser.add_argument("--overridden", action="store_true", help="only those in the table")
+    parser.add_argument("--dtypes", nargs="+", choices=samples.DTYPES, default=samples.DTYPES)
     parser.add_argument("--target", default="onnxruntime")
     parser.add_argument("--provider", default="CPUExecutionProvider")
     parser.add_argument("--results", default=".audit", help="where results are kept, to resume")
@@ -118,8 +119,8 @@ def main():
         parser.error(f"unknown operators: {', '.join(sorted(unknown))}")
 
     pairs = [(name, d) for name in chosen or samples.operators() for d in samples.dtypes_of(name)]
-    target = arguments.target
-    is_partial = chosen or target != "onnxruntime"
+    pairs, target = [pair for pair in pairs if pair[1] in arguments.dtypes], arguments.target
+    is_partial = chosen or target != "onnxruntime" or arguments.dtypes != samples.DTYPES
     runner = Runner(arguments.results, arguments.provider)
     results = runner.run([Job(*pair, target) for pair in pairs])
     # To rule out harm, stock is needed only where ours doesn't agree.

@@ -16,6 +16,7 @@ from onnxscript_nanfix.targets import TARGETS
 
 # Relative to the element plus the output's scale. ULP budgets are checked in test_accuracy.py.
 TOLERANCE = {"float16": 4e-3, "float32": 1e-5, "float64": 1e-12}
+_WIDER = {torch.float16: torch.float64, torch.float32: torch.float64, torch.cfloat: torch.cdouble}
 
 
 def difference(actual, expected, precise, elementwise):
@@ -44,7 +45,7 @@ def _eager(sample, tensors):
 def _compare(sample, tensors, actual, expected):
     if len(actual) != len(expected):
         return f"{len(actual)} outputs, not {len(expected)}"
-    widened = [each.double() if each.is_floating_point() else each for each in tensors]
+    widened = [each.to(_WIDER.get(each.dtype, each.dtype)) for each in tensors]
     precise = _eager(sample, widened) or [None] * len(expected)
     problems = map(difference, actual, expected, precise, itertools.repeat(sample.is_grid))
     return next(filter(None, problems), None)
@@ -125,7 +126,21 @@ def unguarded(model, target):
     return sorted(found)
 
 
-def _judge_together(samples, door, provider):
+def _is_beyond_the_capture(sample, tensors, expected):
+    """Whether torch.export's own program for the sample is wrong or void at these sizes."""
+    try:
+        example = tuple(sample.tensors)
+        program = _upstream.capture(
+            harness.Function(sample), example, {}, harness.dynamic_shapes(example)
+        )
+        return bool(
+            _compare(sample, tensors, contract.arrays(program.module()(*tensors)), expected)
+        )
+    except Exception:
+        return True
+
+
+def _judge_together(samples, door, provider, dynamic):
     """One export for all the samples. Raises if it can't be exported, loaded or run."""
     examples = {number: sample.tensors for number, sample in samples.items()}
 
@@ -138,7 +153,13 @@ def _judge_together(samples, door, provider):
 
     # Our own export goes by the name of its target.
     how = ("stock",) if door == "stock" else ("export", {"target": door})
-    program = harness.export_program(harness.Function(run_all), flat(examples), *how)
+    whole, args = harness.Function(run_all), flat(examples)
+    whole.layers = torch.nn.ModuleList(
+        s.operator for s in samples.values() if isinstance(s.operator, torch.nn.Module)
+    )
+    shapes = harness.dynamic_shapes(args) if dynamic and args else None
+    program = harness.export_program(whole, args, *how, dynamic_shapes=shapes)
+    inputs = iter(program.model.graph.inputs)
     model = program.model_proto.SerializeToString()
     sessions = [harness.open_session(model, provider, level) for level in ("off", "on")]
     counts = [len(each(*each.tensors)) for each in samples.values()]
@@ -147,21 +168,33 @@ def _judge_together(samples, door, provider):
     result = empty_result()
     result["unguarded"] = [] if door == "stock" else unguarded(program.model_proto, door)
     for (number, sample), count in zip(samples.items(), counts, strict=True):
-        for label, tensors in sample.variants():
+        shapes = [next(inputs).shape for _ in sample.tensors]
+        axes = [[axis for axis in range(len(each)) if each.is_dynamic(axis)] for each in shapes]
+        for label, tensors in sample.resized(axes) if dynamic else sample.variants():
             if (expected := _eager(sample, tensors)) is None:
                 continue
-            result["compared"] += 1
+            is_resized, found = dynamic and label != "ordinary", None
             for session in sessions:
-                outputs = harness.run_session(session, flat(examples | {number: tensors}))
-                actual = outputs[starts[number] : starts[number] + count]
-                if found := outcome(sample, tensors, actual, expected):
-                    result[found[0]][f"sample {number}, {label}"] = found[1]
+                try:
+                    outputs = harness.run_session(session, flat(examples | {number: tensors}))
+                    actual = outputs[starts[number] : starts[number] + count]
+                    found = outcome(sample, tensors, actual, expected) or found
+                except Exception as error:
+                    if not is_resized:
+                        raise
+                    found = "differs", _cause(error)
+            if found and is_resized and _is_beyond_the_capture(sample, tensors, expected):
+                found = "unspecified", "At this size torch.export's own program is wrong or void"
+            result["compared"] += 1
+            if found:
+                result[found[0]][f"sample {number}, {label}"] = found[1]
     return result
 
 
 def judge(name, dtype, door, provider):
     """How many cases were compared, the cases that differ, and the samples that gave no answer."""
     torch.set_grad_enabled(False)
+    torch.backends.mha.set_fastpath_enabled(False)
     samples = dict(enumerate(samples_of(name, dtype)))
     result = empty_result()
     # An export costs far more than a sample, so samples go alone only after a failure.
@@ -169,7 +202,7 @@ def judge(name, dtype, door, provider):
     while pending:
         group = pending.pop(0)
         try:
-            part = _judge_together(group, door, provider)
+            part = _judge_together(group, door, provider, dtype == "dynamic")
         except Exception as error:
             if len(group) > 1:
                 pending += [{number: sample} for number, sample in group.items()]

@@ -7,14 +7,17 @@ import re
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.common_modules import ModuleInfo, module_db
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from e2e.contract import INF, NAN
 from e2e.harness import specials
+from onnxscript_nanfix.checking import resizing
 
-DTYPES = ("float32", "float16", "float64")
+# Two are no dtypes: "dynamic" runs float32 at other sizes, and "layers" has torch's modules.
+DTYPES = "float32 float16 float64 int64 int32 uint8 bool complex64 dynamic layers".split()
 SAMPLES_PER_OPERATOR = 4
 MAX_ELEMENTS = 20_000
 
@@ -22,25 +25,33 @@ LEFT_OUT = {
     "random": r"rand.*|bernoulli|cauchy|exponential|geometric|log_normal|multinomial|normal.*"
     r"|uniform|nn\.functional\.(.*dropout.*|rrelu|fractional_max_pool.*)",
     "sparse": r"sparse\..*|to_sparse",
-    "complex": r"c(double|float|half)|complex|polar|view_as_complex",
-    "FFT": r"fft\..*|stft",
+    "complex, in another width": r"c(double|float|half)|complex|polar|view_as_complex",
     "matrix factorisation": r"cholesky.*|geqrf|logdet|lu.*|matrix_exp|ormqr|pca_lowrank|pinverse|qr"
     r"|svd.*|triangular_solve|linalg\.(?!cross|diagonal|multi_dot|norm|vander|vec).*",
     "uninitialised memory": r"(new_)?empty.*|resize_.*",
     "GPU only, or no NumPy dtype": r"jiterator.*|bmm\.triton.*|bfloat16",
 }
+_SPECTRA = re.compile(r"fft\..*|stft")
+_ODD_LAYERS = re.compile("Lazy|Fractional")
 
 
 @functools.cache
 def operators():
     left_out = re.compile("|".join(LEFT_OUT.values()))
-    return {info.full_name: info for info in op_db if not left_out.fullmatch(info.full_name)}
+    found = {info.full_name: info for info in op_db if not left_out.fullmatch(info.full_name)}
+    return found | {info.name: info for info in module_db if not _ODD_LAYERS.search(info.name)}
 
 
 def dtypes_of(name):
-    return [
-        each for each in DTYPES if operators()[name].supports_dtype(getattr(torch, each), "cpu")
-    ]
+    info = operators()[name]
+    if isinstance(info, ModuleInfo):
+        return ["layers"]
+    chosen = ["complex64"] if _SPECTRA.fullmatch(name) else DTYPES[:-1]
+    return [each for each in chosen if info.supports_dtype(_torch_dtype(each), "cpu")]
+
+
+def _torch_dtype(name):
+    return getattr(torch, name, torch.float32)
 
 
 @dataclasses.dataclass
@@ -75,6 +86,29 @@ class Sample:
                     [*tensors[:index], planted, *tensors[index + 1 :]],
                 )
 
+    def resized(self, axes):
+        """The inputs as they are, then with these axes of each of them at other lengths."""
+        yield "ordinary", self.tensors
+        for label, length in _LENGTHS.items() if any(axes) else ():
+            yield (
+                label,
+                [_resized(x, own, length) for x, own in zip(self.tensors, axes, strict=True)],
+            )
+
+
+_LENGTHS = {
+    "one longer": lambda n: n + (n > 1),
+    "twice as long": lambda n: n * 2 if n > 1 else n,
+    "one shorter": lambda n: n - (n > 1),
+    "length 1": lambda n: min(n, 1),
+}
+
+
+def _resized(x, axes, length):
+    for axis in axes if x.numel() else ():
+        x = resizing._resized(x, axis, length(x.shape[axis]), blend=x.is_floating_point())
+    return x
+
 
 def _leaves(result):
     return [leaf for leaf in pytree.tree_leaves(result) if leaf is not None]
@@ -90,7 +124,7 @@ def _planted(tensor):
 
 
 def _plain(tensor):
-    return tensor.detach().clone(memory_format=torch.contiguous_format)
+    return tensor.detach().resolve_conj().clone(memory_format=torch.contiguous_format)
 
 
 class _RefuseDropout(TorchDispatchMode):
@@ -108,13 +142,21 @@ def _eager_accepts(sample):
         return False
 
 
+def _calls(info, dtype):
+    if not isinstance(info, ModuleInfo):
+        return ((info.op, ((s.input, *s.args), s.kwargs)) for s in info.sample_inputs("cpu", dtype))
+    given = info.module_inputs_func(info, "cpu", dtype, requires_grad=False, training=False)
+    made = ((each.constructor_input, each.forward_input) for each in given if each.forward_input)
+    return ((info.module_cls(*c.args, **c.kwargs).eval(), (f.args, f.kwargs)) for c, f in made)
+
+
 def samples_of(name, dtype):
     """Evenly spaced OpInfo samples, and for an elementwise operator the grid of special values."""
-    info, dtype = operators()[name], getattr(torch, dtype)
+    info, dtype = operators()[name], _torch_dtype(dtype)
     torch.manual_seed(0)
     candidates = [
-        Sample(info.op, pytree.tree_map_only(torch.Tensor, _plain, ((s.input, *s.args), s.kwargs)))
-        for s in itertools.islice(info.sample_inputs("cpu", dtype), 200)
+        Sample(function, pytree.tree_map_only(torch.Tensor, _plain, arguments))
+        for function, arguments in itertools.islice(_calls(info, dtype), 200)
     ]
     small = [each for each in candidates if sum(map(torch.numel, each.tensors)) <= MAX_ELEMENTS]
     usable = list(filter(_eager_accepts, small or candidates[:1]))

@@ -24,9 +24,25 @@ def ints(*values: int) -> Tensor:
     return constant(values, INT64)
 
 
+def vector(size: Any) -> Tensor:
+    """A number, a 0-d value or a vector of one element, as such a vector of int64."""
+    return ints(size) if isinstance(size, int) else op.Reshape(cast(size, INT64), ints(1))
+
+
 def widened(x: Any) -> Tensor:
     """A 16-bit float as float32, in which eager computes it; anything else as it is."""
     return cast(x, FLOAT) if x.dtype in HALVES else x
+
+
+def rounded_to(x: Tensor, dtype: ir.DataType) -> Tensor:
+    """A float32 with only the digits of a 16-bit float, by Veltkamp's splitting.
+
+    A runtime may skip a pair of casts.
+    """
+    if dtype not in HALVES:
+        return x
+    spread = x * (2 ** (23 - dtype.mantissa_bitwidth) + 1)
+    return op.Where(op.Abs(spread) < INF, spread - (spread - x), x)
 
 
 def rounds_once(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -7,7 +7,7 @@ import itertools
 import math
 from typing import Any
 
-from onnxscript_nanfix.formulas.basics import polynomial
+from onnxscript_nanfix.formulas.basics import INF, polynomial
 from onnxscript_nanfix.formulas.fitting import Fit, mp
 from onnxscript_nanfix.formulas.tracing import Tensor, op
 
@@ -46,3 +46,28 @@ def bessel_i(x: Tensor, tolerance: float, *, order: int, scaled: bool) -> Tensor
         far = far * op.Exp(size)
     # Unscaled, an infinite x gives inf / inf, which is eager's NaN.
     return op.Where(size > _SERIES_END, far / op.Sqrt(size), near)
+
+
+def _flattened_k(order: int, inverse: Any) -> Any:
+    x = 1 / inverse
+    return mp.besselk(order, x) * mp.exp(x) * mp.sqrt(x)
+
+
+_K_SERIES_END = 1.5
+_FAR_K = [Fit(functools.partial(_flattened_k, order), 0, 1 / _K_SERIES_END) for order in (0, 1)]
+
+
+def bessel_k(x: Tensor, tolerance: float, *, order: int, scaled: bool) -> Tensor:
+    """K(x), or if scaled exp(x) K(x). The series is DLMF 10.31.1."""
+    terms = [
+        float((mp.digamma(k + 1) + mp.digamma(k + 1 + order)) / 2)
+        / (4**k * math.factorial(k) * math.factorial(k + order))
+        for k in range(13)
+    ]
+    near = polynomial(x * x, terms) * (x * 0.5 if order else 1)
+    near = near - (op.Log(x) - math.log(2)) * _series(x, order, tolerance)
+    near = op.Where(op.Equal(x, 0), INF, op.Reciprocal(x) - near if order else near)
+    far = _FAR_K[order](op.Reciprocal(x), tolerance) / op.Sqrt(x)
+    if scaled:
+        return op.Where(x > _K_SERIES_END, far, near * op.Exp(x))
+    return op.Where(x > _K_SERIES_END, far * op.Exp(-x), near)

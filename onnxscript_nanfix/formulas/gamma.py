@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from onnxscript_nanfix.formulas.basics import INF, NAN, cast
-from onnxscript_nanfix.formulas.fitting import Fit, mp
+from onnxscript_nanfix.formulas.fitting import FULL_PRECISION, Fit, mp
 from onnxscript_nanfix.formulas.tracing import DOUBLE, Tensor, immune, op
 
 # From here up, the asymptotic forms (DLMF 5.11.1 and 5.11.2) don't cancel.
@@ -58,6 +58,12 @@ def lgamma(x: Tensor, tolerance: float) -> Tensor:
     right = _lgamma_right(op.Where(reflects, -x, x), tolerance)
     # gamma(x) gamma(-x) = -pi / (x sin(pi x))
     left = -op.Log(op.Abs(_sin_pi(x - op.Round(x)) * x) / math.pi) - right
+    if tolerance <= FULL_PRECISION:
+        # Near its zeros the two logs cancel. Stepping up to the fitted interval takes only one.
+        z, factors = x - op.Round(x), (op.Where(x < 1.5 - k, x + k, 1) for k in range(20))
+        steps = op.Abs(functools.reduce(op.Mul, factors))
+        z = op.Where(z < 0.5, z, -0.5)
+        left = op.Where(x > -18, z * _LGAMMA_NEAR_2(z, tolerance) - op.Log(steps), left)
     is_pole = op.And(x <= 0, op.Equal(x, op.Floor(x)))
     return op.Where(is_pole, INF, op.Where(reflects, left, right))
 

@@ -26,6 +26,8 @@ DOUBLE = ir.DataType.DOUBLE
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 NUMBER = "pkg.onnxscript_nanfix.number"
+# On a float32 that stands for a Python float, the same value in float64.
+WIDE = "pkg.onnxscript_nanfix.wide"
 _FIXED_TYPES = {"tensor(bool)": BOOL, "tensor(int64)": INT64}
 _current: contextvars.ContextVar[Tracer] = contextvars.ContextVar("tracer")
 
@@ -92,6 +94,8 @@ class Tracer:
             to = getattr(to, "dtype", None) if name == "CastLike" else ir.DataType(to)
             if to is not None:
                 return constant(number, to)
+        if name in ("Cast", "CastLike") and isinstance(args[0], ir.Value):
+            args = [args[0].meta.get(WIDE, args[0]), *args[1:]]
         dtypes, typed = bound_dtypes(schema, args), list(args)
         for position, (variable, arg) in enumerate(
             zip(variables(schema, args), args, strict=False)

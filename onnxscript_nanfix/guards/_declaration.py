@@ -33,6 +33,7 @@ class Guard:
     cure: Callable[..., Any]
     when: Callable[..., bool] | None
     dtypes: Collection[ir.DataType] | None
+    handles: Callable[..., bool]
 
 
 GUARDS: dict[str, list[Guard]] = {}
@@ -44,6 +45,7 @@ def guard(
     *witnesses: Witness,
     when: Callable[..., bool] | None = None,
     dtypes: Collection[ir.DataType] | None = None,
+    handles: Callable[..., bool] = lambda *_, **__: True,
 ) -> Callable[[_Cure], _Cure]:
     """Make a formula the cure of an operator. Of two that would do, the earlier is taken.
 
@@ -54,10 +56,13 @@ def guard(
             "digits" (a finite result is inaccurate) and "missing" (there is no kernel).
         when: Given the inputs and attributes, whether a node can show the symptoms at all.
         dtypes: Those that the cure takes, if not every float.
+        handles: Given the inputs and attributes, whether the cure takes such a node.
     """
 
     def register(cure: _Cure) -> _Cure:
-        declared = Guard(op_type, frozenset(symptoms.split()), witnesses, cure, when, dtypes)
+        declared = Guard(
+            op_type, frozenset(symptoms.split()), witnesses, cure, when, dtypes, handles
+        )
         GUARDS.setdefault(op_type, []).append(declared)
         return cure
 
@@ -73,8 +78,16 @@ def possible(
     return symptoms.difference(*ruled_out)
 
 
-def choose(op_type: str, symptoms: set[str], dtype: ir.DataType | None) -> Guard | None:
+def choose(
+    op_type: str,
+    symptoms: set[str],
+    dtype: ir.DataType | None,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> Guard | None:
     """The guard that cures the most of the symptoms."""
     fitting = (each for each in GUARDS.get(op_type, ()) if not each.dtypes or dtype in each.dtypes)
-    useful = [each for each in fitting if each.symptoms & symptoms]
+    useful = [
+        each for each in fitting if each.symptoms & symptoms and each.handles(*args, **kwargs)
+    ]
     return max(useful, key=lambda each: len(each.symptoms & symptoms), default=None)

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import onnx
 import onnx_ir as ir
 
 from onnxscript_nanfix.formulas import scalars
-from onnxscript_nanfix.formulas.tracing import Tracer, bound_dtypes, immune, tracer
+from onnxscript_nanfix.formulas.basics import cast, widened
+from onnxscript_nanfix.formulas.tracing import FLOAT, Tracer, bound_dtypes, immune, tracer
 from onnxscript_nanfix.guards._declaration import choose, possible
 
 # The metadata of a node whose symptoms do no harm: the target's name, and those symptoms.
 GUARDED_FOR = "pkg.onnxscript_nanfix.guarded_for"
 GUARDED_AGAINST = "pkg.onnxscript_nanfix.guarded_against"
+_BFLOAT16 = ir.DataType.BFLOAT16
+_MOVING = set(
+    """Cast CastLike Identity Shape Size Reshape Flatten Squeeze Unsqueeze Transpose Concat Slice
+    Split SplitToSequence Gather GatherElements""".split()
+)
 
 
 class Faults(Protocol):
@@ -34,18 +40,31 @@ class GuardingTracer(Tracer):
     def __init__(self, recorder: Any, *, opset: int, target: Faults, exact: bool) -> None:
         super().__init__(recorder, opset=opset, exact=exact)
         self.target = target
+        # Those that the stock graph has in bfloat16. Few others have a kernel, even on a GPU.
+        self.bfloat16_operators: Callable[[], Collection[str]] = frozenset
         # Whether any cure was used, and the operators with a symptom that nothing cures.
         self.cured = False
         self.uncured: dict[str, set[str]] = {}
+
+    def _in_float32(
+        self, schema: onnx.defs.OpSchema, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        wide = [widened(each) if isinstance(each, ir.Value) else each for each in args]
+        outputs = self.emit(schema, wide, kwargs)
+        values = [outputs] if isinstance(outputs, ir.Value) else outputs
+        narrow = [cast(each, _BFLOAT16) if each.dtype == FLOAT else each for each in values]
+        return narrow[0] if isinstance(outputs, ir.Value) else narrow
 
     def emit(
         self, schema: onnx.defs.OpSchema, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         name, dtype = schema.name, kernel_dtype(schema, args)
+        if dtype == _BFLOAT16 and name not in _MOVING and name not in self.bfloat16_operators():
+            return self._in_float32(schema, args, kwargs)
         harmless = {symptom for op_type, symptom in self.immunities if op_type == name}
         symptoms = self.target.symptoms(name, dtype, exact=self.exact) if dtype else set()
         if symptoms := possible(name, symptoms - harmless, args, kwargs):
-            if guard := choose(name, symptoms, dtype):
+            if guard := choose(name, symptoms, dtype, args, kwargs):
                 self.cured = True
                 with immune(name, " ".join(guard.symptoms)):
                     return guard.cure(*args, **kwargs)

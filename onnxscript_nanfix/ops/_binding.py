@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +15,8 @@ from onnxscript_nanfix.formulas.tracing import op, tracer
 from onnxscript_nanfix.guards._tracer import GuardingTracer
 from onnxscript_nanfix.targets import Target
 
-_COMPLEX = (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
+COMPLEX_DTYPES = (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
+ANY_COMPLEX = "complex"
 
 
 def stock(overload: str) -> Callable[..., Any]:
@@ -30,6 +33,16 @@ def untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
 
+def _stock_operators(overload: str, recorder: Any, args: Any, kwargs: Any) -> set[str]:
+    """The operators that the stock translation would emit for these arguments."""
+    scratch = _upstream.scratch_recorder(recorder)
+    with contextlib.suppress(Exception), evaluator.default_as(scratch):
+        stock(overload)(*args, **kwargs)
+    for node in scratch.nodes:
+        node.resize_inputs(0)
+    return {node.op_type for node in scratch.nodes}
+
+
 def bind(
     overload: str, translation: Callable[..., Any] | None, *, target: Target, exact: bool
 ) -> Callable[..., Any]:
@@ -39,12 +52,15 @@ def bind(
         recorder = evaluator.default()
         opset = _upstream.recorder_opset(recorder)
         # Complex tensors bypass the table, but complex numbers and dtypes arrive here.
-        if any(map(_is_complex, (*args, *kwargs.values()))):
+        if overload != ANY_COMPLEX and any(map(_is_complex, (*args, *kwargs.values()))):
             if function := _upstream.stock_translation(overload, opset):
                 return function(*args, **kwargs)
             raise NotImplementedError(f"{overload} with a complex argument is not supported.")
 
         traced: Any = GuardingTracer(recorder, opset=opset, target=target, exact=exact)
+        traced.bfloat16_operators = functools.cache(
+            lambda: _stock_operators(overload, recorder, args, kwargs)
+        )
         # Stock functions and the exporter's values record through ONNX Script's evaluator.
         with traced.active(), evaluator.default_as(traced):
             result = (translation or stock(overload))(*args, **kwargs)
@@ -58,7 +74,7 @@ def bind(
 
 def _is_complex(argument: Any) -> bool:
     return isinstance(argument, complex) or (
-        isinstance(argument, ir.DataType) and argument in _COMPLEX
+        isinstance(argument, ir.DataType) and argument in COMPLEX_DTYPES
     )
 
 

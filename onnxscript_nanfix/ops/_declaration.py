@@ -89,7 +89,10 @@ def _claim(fix: Fix, overloads: tuple[str, ...], function: Callable[..., Any] | 
     for overload in overloads:
         name = overload if "::" in overload else f"aten::{overload}"
         for owner in DECLARED.values():
-            # An exact fix may take an overload over from a default one.
-            if name in owner._translations and owner.exact == fix.exact:
+            # A fix for `exact` or for one target may take an overload over from a default one.
+            if name in owner._translations and (owner.exact, owner.target) == (
+                fix.exact,
+                fix.target,
+            ):
                 raise ValueError(f"{name} already belongs to the fix {owner.name!r}.")
         fix._translations[name] = function

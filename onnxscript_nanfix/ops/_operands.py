@@ -6,12 +6,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix.formulas.basics import cast, ints, rounds_once
 from onnxscript_nanfix.formulas.tracing import BOOL, FLOAT, HALVES, INT64, Tensor, op
+from onnxscript_nanfix.passes.dtypes import joined, kind
 
 _COMPARABLE = {
     BOOL: ir.DataType.INT32,
@@ -19,18 +19,6 @@ _COMPARABLE = {
     ir.DataType.BFLOAT16: FLOAT,
 }
 _PROMOTION_CAST = "prims.convert_element_type.default"
-
-
-def _kind(dtype: ir.DataType) -> int:
-    return 0 if dtype == BOOL else 2 if dtype.is_floating_point() else 1
-
-
-def _join(a: ir.DataType, b: ir.DataType) -> ir.DataType:
-    if a == b or _kind(a) != _kind(b):
-        return max(a, b, key=_kind)
-    if a.is_floating_point():
-        return FLOAT if a.bitwidth == b.bitwidth else max(a, b, key=lambda dtype: dtype.bitwidth)
-    return ir.DataType.from_numpy(np.promote_types(a.numpy(), b.numpy()))
 
 
 def result_dtype(*operands: Any) -> ir.DataType:
@@ -42,7 +30,7 @@ def result_dtype(*operands: Any) -> ir.DataType:
         [each.dtype for each in tensors if rank(each) == 0],
         [number_dtypes[type(each)] for each in operands if type(each) in number_dtypes],
     ]
-    return max((functools.reduce(_join, tier) for tier in tiers if tier), key=_kind)
+    return max((functools.reduce(joined, tier) for tier in tiers if tier), key=kind)
 
 
 def promoted(*operands: Any, to_float: bool = False) -> list[Any]:
@@ -79,6 +67,14 @@ def is_promotion_cast(x: ir.Value) -> bool:
     """Whether the exporter, not the model, converted this operand."""
     node = _upstream.fx_node(x)
     return node is not None and str(node.target) == _PROMOTION_CAST
+
+
+def original_dtype(x: Tensor) -> ir.DataType:
+    """The dtype before a cast, which bounds the values."""
+    source = x.producer()
+    operand = source.inputs[0] if source is not None and source.op_type == "Cast" else None
+    is_whole = operand is not None and operand.dtype is not None and kind(operand.dtype) < 2
+    return operand.dtype if is_whole else x.dtype  # type: ignore[union-attr,return-value]
 
 
 def in_model_dtype(result: Tensor, x: Tensor) -> Tensor:

@@ -153,8 +153,8 @@ def aten_scalar_tensor(s: Tensor | Number, dtype: int = -1, **_: Any) -> Tensor:
 
 retraces(
     SCALARS,
-    *("full", "full_like", "new_full", "fill.Scalar", "masked_fill.Scalar"),
-    *("pow.Scalar", "constant_pad_nd", "pad", "arange", "arange.start", "arange.start_step"),
+    *("full", "full_like", "new_full", "fill.Scalar"),
+    *("pow.Scalar", "constant_pad_nd", "arange", "arange.start", "arange.start_step"),
 )
 
 
@@ -174,4 +174,15 @@ def aten_linspace(start: Any, end: Any, steps: Any, dtype: int = -1, **_: Any) -
 
 @translates(SCALARS, "where.Scalar", "where.ScalarSelf", "where.ScalarOther")
 def aten_where(condition: Tensor, self: Tensor | Number, other: Tensor | Number) -> Tensor:
-    return op.Where(condition, *promoted(self, other))
+    return _where(condition, *promoted(self, other))
+
+
+@translates(SCALARS, "masked_fill.Scalar")
+def aten_masked_fill(self: Tensor, mask: Tensor, value: Any) -> Tensor:
+    return _where(mask, cast(value, self.dtype), self)
+
+
+def _where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype != BOOL:
+        return op.Where(condition, a, b)
+    return op.Or(op.And(condition, a), op.And(op.Not(condition), b))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,10 +30,26 @@ NORMALIZATION = declare(
 )
 
 
+_LONGEST_SUM = 2**17
+
+
+def _mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    # An axis at a time, since the error of a sum grows with its length.
+    return functools.reduce(lambda y, axis: op.ReduceMean(y, ints(axis)), reversed(axes), x)
+
+
 def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
-    mean = op.ReduceMean(x, ints(*axes))
+    mean = _mean(x, axes)
     deviation = x - mean
-    return mean, op.ReduceMean(deviation * deviation, ints(*axes))
+    return mean, _mean(deviation * deviation, axes)
+
+
+def _fits_node(x: Tensor, sizes: Sequence[Any]) -> bool:
+    """Whether the fused node, which has one long sum, is accurate over axes of these sizes."""
+    if x.dtype == DOUBLE or 0 in x.shape:
+        return False
+    is_static = all(isinstance(size, int) for size in sizes)
+    return math.prod(sizes) <= _LONGEST_SUM if is_static else len(sizes) < 2
 
 
 def _inverse_deviation(variance: Tensor, eps: float) -> Tensor:
@@ -150,21 +168,34 @@ def aten_layer_norm(
     return aten_native_layer_norm(input, normalized_shape, weight, bias, eps)[0]
 
 
+def _group_sizes(x: Tensor, groups: Any) -> list[Any]:
+    channels, *others = x.shape[1:]
+    members = channels // groups if isinstance(channels, int) and isinstance(groups, int) else 1
+    return (
+        [*others[:-1], others[-1] * members if isinstance(others[-1], int) else others[-1]]
+        if others
+        else [members]
+    )
+
+
 def _group_norm(
     input: Tensor, groups: Any, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     x, groups = widened(input), op.Reshape(cast(groups, INT64), ints(1))
     members = size_of(x, 1) / groups
-    length = op.ReduceProd(op.Shape(x, start=2))
-    grouped_shape = op.Concat(size_of(x, 0), groups, members, length, axis=0)
+    grouped_shape = op.Concat(size_of(x, 0), groups, members, op.Shape(x, start=2), axis=0)
+    inner = range(2, rank(input) + 1)
     grouped = op.Reshape(x, grouped_shape, allowzero=True)
-    mean, variance = _moments(grouped, (2, 3))
+    # Taken about a first estimate, which leaves small terms to sum.
+    estimate = _mean(grouped, inner)
+    excess, variance = _moments(grouped - estimate, inner)
+    mean = estimate + excess
     scale = _inverse_deviation(variance, eps)
-    by_group = op.Concat(groups, members, ints(1), axis=0)
+    by_group = op.Concat(groups, members, ints(*[1] * (len(inner) - 1)), axis=0)
     w, b = (v if v is None else op.Reshape(cast(v, x.dtype), by_group) for v in (weight, bias))
     output = op.Reshape(_scaled(grouped, mean, scale, w, b), op.Shape(x), allowzero=True)
     dtype = (input if weight is None else weight).dtype
-    mean, scale = (cast(op.Squeeze(each, ints(2, 3)), dtype) for each in (mean, scale))
+    mean, scale = (cast(op.Squeeze(each, ints(*inner)), dtype) for each in (mean, scale))
     return cast(output, input.dtype), mean, scale
 
 
@@ -180,7 +211,7 @@ def aten_native_group_norm(
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     output, mean, scale = _group_norm(input, group, weight, bias, eps)
-    if input.dtype != DOUBLE and 0 not in input.shape:
+    if _fits_node(input, _group_sizes(input, group)):
         output = stock("aten::native_group_norm")(input, weight, bias, N, C, HxW, group, eps)[0]
     return output, mean, scale
 
@@ -194,7 +225,7 @@ def aten_group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Tensor:
-    if input.dtype != DOUBLE and 0 not in input.shape:
+    if _fits_node(input, _group_sizes(input, num_groups)):
         return stock("aten::group_norm")(input, num_groups, weight, bias, eps)
     return _group_norm(input, num_groups, weight, bias, eps)[0]
 
@@ -214,7 +245,7 @@ def aten_instance_norm(
     parameters = (weight, bias, running_mean, running_var)
     if not use_input_stats:
         return aten_native_batch_norm(input, *parameters, False, momentum, eps)[0]
-    if input.dtype != DOUBLE:
+    if _fits_node(input, input.shape[2:]):
         return stock("aten::instance_norm")(input, *parameters, True, momentum, eps)
     return _group_norm(input, size_of(input, 1), weight, bias, eps)[0]
 

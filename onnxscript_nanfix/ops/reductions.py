@@ -13,7 +13,9 @@ from onnxscript_nanfix.formulas.basics import (
     arange,
     cast,
     ints,
+    select,
     size_of,
+    sliced,
     swapped,
     widened,
 )
@@ -26,6 +28,7 @@ from onnxscript_nanfix.ops._operands import (
     at_least_1d,
     in_model_dtype,
     is_float,
+    original_dtype,
     rank,
     reduced_axes,
     static_size,
@@ -123,6 +126,28 @@ LONG_SUMS = declare(
 )
 
 
+def _exact_sum(x: Tensor, axes: Tensor, keepdims: bool) -> Tensor:
+    """In three limbs, since a runtime may add int64 in float64. Exact for 2^31 terms."""
+    low = op.Mod(x, 2**22)
+    rest = (x - low) / 2**22
+    middle = op.Mod(rest, 2**22)
+    sums = [
+        op.ReduceSum(each, axes, keepdims=keepdims)
+        for each in (low, middle, (rest - middle) / 2**22)
+    ]
+    return sums[0] + sums[1] * 2**22 + sums[2] * 2**44
+
+
+def _exact_product(x: Tensor, axes: list[int], keepdim: bool, lengths: list[int | None]) -> Tensor:
+    """By halving, for the same reason."""
+    for axis, length in zip(axes, lengths, strict=True):
+        x = op.Pad(x, ints(0, 1), 1, ints(axis))
+        for _ in range(32 if length is None else length.bit_length()):
+            even = op.Pad(x, op.Concat(ints(0), op.Mod(size_of(x, axis), 2), axis=0), 1, ints(axis))
+            x = sliced(even, axis, step=2) * sliced(even, axis, 1, step=2)
+    return x if keepdim else op.Squeeze(x, ints(*axes))
+
+
 def _reduce(
     operator: Callable[..., Tensor],
     self: Tensor,
@@ -131,23 +156,39 @@ def _reduce(
     dtype: int | None = None,
 ) -> Tensor:
     x = as_accumulator(self, dtype)
-    if axes := reduced_axes(x, dim):
-        if isinstance(dim, Sequence) and dim and 0 not in x.shape:
-            axes = list(dim)  # As they were given: the fusions of RMS norm look for -1.
-        terms = x if is_float(x) else cast(x, INT64)
-        x = cast(operator(terms, ints(*axes), keepdims=keepdim), x.dtype)
-    return in_model_dtype(x, self)
+    if not (axes := reduced_axes(x, dim)):
+        return in_model_dtype(x, self)
+    if is_float(x):
+        # The fusions of RMS norm look for -1, but on an empty tensor ONNX Runtime ignores that.
+        source = self.producer()
+        is_square = source is not None and source.op_type == "Pow" and 0 not in x.shape
+        axes = [-1] if is_square and axes == [rank(x) - 1] else axes
+        return in_model_dtype(operator(x, ints(*axes), keepdims=keepdim), self)
+    terms = cast(x, INT64)
+    if operator is _PRODUCT:
+        result = _exact_product(terms, axes, keepdim, [static_size(x, axis) for axis in axes])
+    else:
+        add = operator if original_dtype(self).bitwidth <= 16 else _exact_sum
+        result = add(terms, ints(*axes), keepdims=keepdim)
+    return cast(result, x.dtype)
+
+
+_PRODUCT = op.ReduceProd
 
 
 aten_sum = translates(SUM_DTYPE, "sum", "sum.dim_IntList")(functools.partial(_reduce, op.ReduceSum))
-translates(SUM_DTYPE, "prod", "prod.dim_int")(functools.partial(_reduce, op.ReduceProd))
+translates(SUM_DTYPE, "prod", "prod.dim_int")(functools.partial(_reduce, _PRODUCT))
 
 
 @translates(SUM_DTYPE, "mean", "mean.dim")
-def aten_mean(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    mean = _reduce(op.ReduceMean, self, *args, **kwargs)
-    # ReduceMean of nothing gives 0. If an axis that stays is the empty one, so is the result.
-    return mean + NAN if 0 in self.shape else mean
+def aten_mean(self: Tensor, dim: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+    mean = _reduce(op.ReduceMean, self, dim, *args, **kwargs)
+    axes = reduced_axes(self, dim)
+    if all(static_size(self, axis) for axis in axes):
+        return mean
+    # ReduceMean of nothing gives 0.
+    count = op.ReduceMin(op.Gather(op.Shape(self), ints(*axes)), keepdims=False)
+    return mean * select(count > 0, 1, NAN, mean.dtype)
 
 
 @translates(SUM_DTYPE, "cumsum")

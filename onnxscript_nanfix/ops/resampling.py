@@ -1,135 +1,191 @@
-"""Interpolation."""
+"""Nearest, linear and cubic interpolation, with eager's output size and its choice of pixels."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
-from onnxscript_nanfix.formulas.basics import INF, arange, cast, ints, size_of, widened
-from onnxscript_nanfix.formulas.tracing import BOOL, DOUBLE, INT64, Tensor, constant, op
-from onnxscript_nanfix.ops._binding import stock
-from onnxscript_nanfix.ops._declaration import Witness, declare, translates
-from onnxscript_nanfix.ops._operands import is_float
-
-INTERPOLATE = declare(
-    "interpolate",
-    "Antialiased interpolation ignores scale_factor and misplaces its filter with align_corners.",
-    Witness(
-        "F.interpolate(x, scale_factor=0.7, mode='bilinear', antialias=True)",
-        {"x": [[[[1.0, 2.0, 4.0, 8.0], [3.0, 5.0, 7.0, 9.0]]]]},
-    ),
-    ulp=16,
-)
+from onnxscript_nanfix.formulas.basics import INF, arange, cast, ints, polynomial, size_of, widened
+from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, INT64, Tensor, constant, op
+from onnxscript_nanfix.ops._declaration import translates
+from onnxscript_nanfix.ops._operands import is_float, static_size
+from onnxscript_nanfix.ops.antialiasing import INTERPOLATE
 
 
-def _triangle(distance: np.ndarray) -> np.ndarray:
-    return np.maximum(1 - distance, 0)
+class _Axis:
+    """One axis of an interpolation. Sizes are Python numbers where they are static."""
+
+    def __init__(self, x: Tensor, index: int, count: Any, scale: Any) -> None:
+        self.index, self.scale = index, scale
+        self.length: Any = static_size(x, index)
+        if self.length is None:
+            self.length = op.Squeeze(size_of(x, index))
+        if count is None and isinstance(self.length, int) and isinstance(scale, float):
+            count = math.floor(self.length * scale)
+        elif count is None:
+            count = cast(cast(self.length, DOUBLE) * cast(scale, DOUBLE), INT64)
+        self.count = count
+        self.is_static = isinstance(self.length, int) and isinstance(count, int)
+
+    def step(self, dtype: ir.DataType, align_corners: bool = False) -> Tensor:
+        """How far apart the output's samples lie in the input."""
+        length, count = cast(self.length, dtype), cast(self.count, dtype)
+        if align_corners:
+            return (length - 1) / op.Max(count - 1, 1)
+        if self.scale is None:
+            return length / count
+        return cast(op.Reciprocal(cast(self.scale, DOUBLE)), dtype)
+
+    def positions(self) -> Tensor:
+        return arange(cast(self.count, INT64))
+
+    def stays(self) -> Tensor:
+        return op.Equal(cast(self.count, INT64), cast(self.length, INT64))
+
+    def last(self) -> Tensor:
+        return cast(self.length, INT64) - 1
+
+    def source(self, dtype: ir.DataType, align_corners: bool, *, clipped: bool = True) -> Tensor:
+        index, step = cast(self.positions(), dtype), self.step(dtype, align_corners)
+        source = index * step if align_corners else (index + 0.5) * step - 0.5
+        return op.Clip(source, 0, INF) if clipped else source
+
+    def trailing(self, values: Tensor) -> Tensor:
+        return op.Reshape(values, ints(-1, *[1] * (-1 - self.index)))
 
 
-def _cubic(distance: np.ndarray) -> np.ndarray:
-    """Keys's cubic convolution kernel (1981), with a = -1/2."""
-    near = (1.5 * distance - 2.5) * distance**2 + 1
-    far = ((-0.5 * distance + 2.5) * distance - 4) * distance + 2
-    return np.where(distance < 1, near, np.where(distance < 2, far, 0))
+def _axes(x: Tensor, sizes: Sequence[Any] | None, scales: Sequence[Any] | None) -> list[_Axis]:
+    dims = len(x.shape) - 2
+    pairs = zip(sizes or [None] * dims, scales or [None] * dims, strict=True)
+    return [_Axis(x, index, *pair) for index, pair in enumerate(pairs, -dims)]
 
 
-_FILTERS = {"bilinear": (_triangle, 1), "bicubic": (_cubic, 2)}
+def _nearest(x: Tensor, sizes: Any, scales: Any) -> Tensor:
+    axes = _axes(x, sizes, scales)
+    factors = [a.scale or (a.count / a.length if a.is_static else None) for a in axes]
+    is_whole = all(isinstance(each, float) and each in (*range(1, 9), 16, 32) for each in factors)
+    if is_whole and (sizes is None or scales is None) and x.dtype != DOUBLE:
+        # For these factors no rounding can move a sample to the next pixel.
+        how = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        return op.Resize(x, None, constant([1, 1, *factors], FLOAT), mode="nearest", **how)
+    for axis in reversed(axes):
+        positions = axis.positions()
+        source = op.Min(cast(cast(positions, FLOAT) * axis.step(FLOAT), INT64), axis.last())
+        # Eager ignores the scale if the length stays or doubles.
+        doubles = op.Equal(cast(axis.count, INT64), (axis.last() + 1) * 2)
+        source = op.Where(axis.stays(), positions, op.Where(doubles, positions / 2, source))
+        x = op.Gather(x, source, axis=axis.index)
+    return x
 
 
-def _step(length: int, count: int, align_corners: bool, scale: float | None) -> float:
-    """How far apart the output's samples lie in the input."""
-    if align_corners:
-        return (length - 1) / (count - 1) if count > 1 else 0
-    return 1 / scale if scale else length / count
-
-
-def _filtered(x: Tensor, axis: int, length: int, count: int, step: float, mode: str) -> Tensor:
-    kernel, radius = _FILTERS[mode]
-    stretch = max(step, 1)
-    centres = step * (np.arange(count)[:, None] + 0.5)
-    starts = np.maximum((centres - radius * stretch + 0.5).astype(int), 0)
-    ends = np.minimum((centres + radius * stretch + 0.5).astype(int), length)
-    positions = starts + np.arange((ends - starts).max())
-    inside = positions < ends
-    weights = kernel(np.abs(positions + 0.5 - centres) / stretch) * inside
-    weights /= weights.sum(1, keepdims=True)
-
-    shape = (*positions.shape, *[1] * (-1 - axis))
-    taps = op.Gather(x, constant(np.minimum(positions, length - 1), INT64), axis=axis)
-    terms = taps * constant(weights.reshape(shape), x.dtype)
-    return op.ReduceSum(
-        op.Where(constant(inside.reshape(shape), BOOL), terms, 0), ints(axis), keepdims=False
-    )
-
-
-def aten__upsample_aa(
-    mode: str,
-    self: Tensor,
-    output_size: Sequence[Any],
-    align_corners: bool,
-    scales_h: float | None = None,
-    scales_w: float | None = None,
-) -> Tensor:
-    axes = list(zip(self.shape[2:], output_size, (scales_h, scales_w), strict=True))
-    is_static = all(isinstance(size, int) for axis in axes for size in axis[:2])
-
-    def follows_sizes(length: Any, count: Any, scale: float | None) -> bool:
-        return scale is None or scale == int(scale) or (is_static and length * scale == count)
-
-    by_node = not align_corners and all(follows_sizes(*axis) for axis in axes)
-    if not is_float(self) or (by_node and self.dtype != DOUBLE):
-        return stock(f"aten::_upsample_{mode}2d_aa")(self, output_size, align_corners)
-    if not is_static:
-        raise NotImplementedError(
-            f"Antialiased {mode} interpolation with align_corners, a fractional scale_factor or "
-            "float64 needs a static height and width: ONNX's Resize can't express it."
-        )
-    x = widened(self)
-    for axis, (length, count, scale) in zip((-1, -2), reversed(axes), strict=True):
-        if length != count:
-            x = _filtered(x, axis, length, count, _step(length, count, align_corners, scale), mode)
-    return cast(x, self.dtype)
-
-
-for _mode in _FILTERS:
-    translates(INTERPOLATE, f"_upsample_{_mode}2d_aa")(functools.partial(aten__upsample_aa, _mode))
-
-
-def _linear1d(
-    self: Tensor, output_size: Sequence[Any], align_corners: bool, scales: float | None = None
-) -> Tensor:
-    x, count = widened(self), cast(output_size[0], INT64)
-    last = op.Squeeze(size_of(x, -1)) - 1
-    index = cast(arange(count), x.dtype)
-    if align_corners:
-        source = index * (cast(last, x.dtype) / cast(op.Max(count - 1, 1), x.dtype))
-    else:
-        step = 1 / scales if scales else cast(last + 1, x.dtype) / cast(count, x.dtype)
-        source = op.Clip((index + 0.5) * step - 0.5, 0, INF)
-    left = op.Min(cast(source, INT64), last)
-    share = op.Clip(source - cast(left, x.dtype), 0, 1)
+def _blended(x: Tensor, axis: _Axis, align_corners: bool) -> Tensor:
+    source, positions = axis.source(x.dtype, align_corners), axis.positions()
+    left = op.Min(cast(source, INT64), axis.last())
     # When the length stays, whatever the scale, eager reads each element as both neighbours.
-    stays = op.Equal(count, last + 1)
-    share = op.Where(stays, 0, share)
+    share = axis.trailing(op.Where(axis.stays(), 0, op.Clip(source - cast(left, x.dtype), 0, 1)))
     lower, upper = (
-        op.Gather(x, op.Where(stays, arange(count), each), axis=-1)
-        for each in (left, op.Min(left + 1, last))
+        op.Gather(x, op.Where(axis.stays(), positions, each), axis=axis.index)
+        for each in (left, op.Min(left + 1, axis.last()))
     )
-    return cast(lower * (1 - share) + upper * share, self.dtype)
+    return lower * (1 - share) + upper * share
 
 
-@translates(INTERPOLATE, "upsample_linear1d.vec")
-def aten_upsample_linear1d_vec(
-    input: Tensor,
-    output_size: Sequence[Any] | None,
-    align_corners: bool,
-    scale_factors: Sequence[float] | None,
-) -> Tensor:
-    if output_size is not None:
-        return _linear1d(input, output_size, align_corners)
-    assert scale_factors is not None
-    count = op.Floor(cast(op.Squeeze(size_of(input, -1)), DOUBLE) * scale_factors[0])
-    return _linear1d(input, [count], align_corners, scale_factors[0])
+def _is_exact(scale: Any) -> bool:
+    """Whether float32 holds its product with any ordinary length."""
+    return isinstance(scale, float) and (scale * 8).is_integer()
+
+
+def _fits_node(x: Tensor, axes: list[_Axis], align_corners: bool) -> bool:
+    """Resize works out sizes in float32, copies what keeps its size, and has no float64 kernel."""
+    keeps_an_axis = any(axis.is_static and axis.count == axis.length for axis in axes)
+    is_odd = not align_corners and not all(_is_exact(axis.scale or 1.0) for axis in axes)
+    return not is_float(x) or not (x.dtype == DOUBLE or keeps_an_axis or is_odd)
+
+
+def _resized(x: Tensor, axes: list[_Axis], align_corners: bool, mode: str) -> Tensor:
+    how = {
+        "mode": mode,
+        "coordinate_transformation_mode": "align_corners" if align_corners else "half_pixel",
+    }
+    counts = op.Concat(*(op.Reshape(cast(a.count, INT64), ints(1)) for a in axes), axis=0)
+    scales = [axis.scale for axis in axes]
+    if align_corners or any(scale is None for scale in scales):
+        return op.Resize(x, None, None, op.Concat(op.Shape(x, end=2), counts, axis=0), **how)
+    return op.Resize(x, None, constant([1, 1, *scales], FLOAT), **how)
+
+
+def _ends_on_the_last_pixel(axis: _Axis, align_corners: bool) -> bool:
+    """Whether some sample may lie exactly on it."""
+    if align_corners:
+        return True
+    factor = axis.scale or (axis.count / axis.length if axis.is_static else None)
+    if not isinstance(factor, float):
+        return False
+    if not axis.is_static:
+        return factor % 2 == 1
+    sources = np.maximum((np.arange(axis.count) + 0.5) / factor - 0.5, 0)
+    return bool(np.isclose(sources, axis.length - 1, 0, 1e-7).any())
+
+
+def _linear(x: Tensor, sizes: Any, align_corners: bool, scales: Any) -> Tensor:
+    axes = _axes(x, sizes, scales)
+    if is_float(x) and (len(axes) == 1 or not _fits_node(x, axes, align_corners)):
+        blend = functools.partial(_blended, align_corners=align_corners)
+        return cast(functools.reduce(blend, reversed(axes), widened(x)), x.dtype)
+    result = _resized(x, axes, align_corners, "linear")
+    # There, eager reads the pixel twice, once with the weight 0, so an infinity becomes NaN.
+    edges = [
+        axis.trailing(op.Equal(axis.source(FLOAT, align_corners), cast(axis.last(), FLOAT)))
+        for axis in axes
+        if is_float(x) and _ends_on_the_last_pixel(axis, align_corners)
+    ]
+    if not edges:
+        return result
+    return result + op.Where(functools.reduce(op.Or, edges), result, 0) * 0
+
+
+def _convolved(x: Tensor, axis: _Axis, align_corners: bool) -> Tensor:
+    """With Keys's cubic kernel (1981), for a = -3/4."""
+    source = axis.source(x.dtype, align_corners, clipped=False)
+    left, terms = op.Floor(source), []
+    for offset in (-1, 0, 1, 2):
+        distance = op.Abs(source - left - offset)
+        weight = polynomial(
+            distance, [1, 0, -2.25, 1.25] if offset in (0, 1) else [3, -6, 3.75, -0.75]
+        )
+        taps = op.Max(op.Min(cast(left, INT64) + offset, axis.last()), 0)
+        terms.append(op.Gather(x, taps, axis=axis.index) * axis.trailing(weight))
+    return op.Sum(*terms)
+
+
+def _cubic(x: Tensor, sizes: Any, align_corners: bool, scales: Any) -> Tensor:
+    axes = _axes(x, sizes, scales)
+    if _fits_node(x, axes, align_corners):
+        return _resized(x, axes, align_corners, "cubic")
+    convolve = functools.partial(_convolved, align_corners=align_corners)
+    return cast(functools.reduce(convolve, reversed(axes), widened(x)), x.dtype)
+
+
+def _with_single_scales(translation: Any, arguments: int, self: Tensor, *args: Any) -> Tensor:
+    """The overloads that take a scale for each axis."""
+    scales = args[arguments:]
+    is_given = len(scales) == len(args[0]) and not any(each is None for each in scales)
+    return translation(self, *args[:arguments], scales if is_given else None)
+
+
+_TRANSLATIONS: dict[tuple[str, ...], Any] = {
+    ("nearest1d", "nearest2d", "nearest3d"): _nearest,
+    ("linear1d", "bilinear2d", "trilinear3d"): _linear,
+    ("bicubic2d",): _cubic,
+}
+for _names, _translation in _TRANSLATIONS.items():
+    translates(INTERPOLATE, *(f"upsample_{name}.vec" for name in _names))(_translation)
+    _plain = functools.partial(
+        _with_single_scales, _translation, 1 + (_translation is not _nearest)
+    )
+    translates(INTERPOLATE, *(f"upsample_{name}" for name in _names))(_plain)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxscript_nanfix.formulas import signs
-from onnxscript_nanfix.formulas.basics import INF, cast, rounds_once
+from onnxscript_nanfix.formulas.basics import INF, cast, rounded_to, rounds_once, widened
 from onnxscript_nanfix.formulas.tracing import FLOAT, Number, Tensor, op
 from onnxscript_nanfix.ops._declaration import Witness, declare, retraces, translates
 from onnxscript_nanfix.ops._operands import comparable, is_float, promoted
@@ -96,8 +96,14 @@ def aten_div_mode(self: Tensor, other: Tensor | Number, rounding_mode: str | Non
         return aten_floor_divide(self, other)
     if rounding_mode is None:
         return aten_div(self, other)
-    quotient = op.Div(*promoted(self, other))
-    return signs.truncate(quotient) if is_float(quotient) else quotient
+    a, b = promoted(self, other)
+    if not is_float(a):
+        return a / b
+    quotient = widened(a) / widened(b)
+    # Eager rounds a 16-bit quotient before it truncates, unless the divisor has one element.
+    if any(size != 1 for size in getattr(other, "shape", ())):
+        quotient = rounded_to(quotient, a.dtype)
+    return cast(signs.truncate(quotient), a.dtype)
 
 
 @translates(DIVISION, "remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor")

@@ -47,7 +47,7 @@ def share_dtypes(sources: Sequence[ir.Value | None], values: Sequence[ir.Value])
             value.type = source.type
 
 
-def _infer_types(node: ir.Node, opsets: Mapping[str, int]) -> None:
+def infer_types(node: ir.Node, opsets: Mapping[str, int]) -> None:
     given = [value for value in node.inputs if value is not None]
     if all(value.type for value in node.outputs) or not all(value.type for value in given):
         return
@@ -96,7 +96,7 @@ class GuardPass(ir.passes.InPlacePass):
             self.visit(node, where, opsets)
 
     def visit(self, node: ir.Node, where: str, opsets: Mapping[str, int]) -> None:
-        _infer_types(node, opsets)
+        infer_types(node, opsets)
         if (exact := self._exact(node)) is None:
             return
         template = self.template(node, opsets, exact=exact)

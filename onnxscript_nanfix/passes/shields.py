@@ -79,10 +79,8 @@ def _overflows_when_folded(node: ir.Node, layer: ir.Node) -> bool:
 
 
 @np.errstate(all="ignore")
-def shield(model: ir.Model) -> bool:
-    """Returns whether it added a node."""
-    nodes = list(model.graph.all_nodes())
-    for node in nodes:
+def shield(model: ir.Model) -> None:
+    for node in list(model.graph.all_nodes()):
         if node.domain:
             continue
         if node.op_type in _IDENTITIES and (found := _number(node)):
@@ -95,4 +93,3 @@ def shield(model: ir.Model) -> bool:
                 and _overflows_when_folded(node, layer)
             ):
                 _insert(node, 0, "Sum")
-    return sum(1 for _ in model.graph.all_nodes()) > len(nodes)

@@ -114,6 +114,7 @@ def trace(
     inputs = [each.tensor() if each else None for each in operands]
     attributes = {name: each.value for name, each in node.attributes.items()}
     tracer = GuardingTracer(_Recorder(opset), opset=opset, target=target, exact=exact)
+    tracer.bfloat16_operators = lambda: [node.op_type]
     try:
         with tracer.active(), immune(node.op_type, " ".join(harmless)):
             results = _call(node.op_type, list(inputs), attributes, opset)

@@ -97,7 +97,7 @@ def _missing_kernel(model: onnx.ModelProto | ir.Model, message: str) -> str | No
     if node := next(nodes, None):
         operand = node.inputs[node.op_type == "Where"] if node.inputs else None
         text += f" in {operand.dtype.numpy()}" if operand and operand.dtype else ""
-        text += f", from {source}" if (source := _upstream.source_line(node)) else ""
+        text += f", from {source}" if (source := _upstream.recorded_source(node)) else ""
     return f"{text}."
 
 

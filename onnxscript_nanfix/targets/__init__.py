@@ -51,6 +51,7 @@ def _faults(
 # The CPU provider of version 1.32. Earlier ones also misplace a NaN in TopK.
 _ONNXRUNTIME = (
     *_faults("ArgMax ArgMin GlobalMaxPool MaxPool ReduceMax ReduceMin ScatterElements", "nan"),
+    *_faults("GRU LSTM", "nan", _FLOATS - _DOUBLE),
     *_faults("LogSoftmax", "nan", _DOUBLE),
     *_faults("Sign", "nan", _HALVES),
     *_faults("Clip GlobalMaxPool MaxPool", "inf"),

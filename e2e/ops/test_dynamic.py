@@ -1,0 +1,90 @@
+"""Arithmetic on sizes, and shapes that depend on sizes, at many lengths."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from e2e.harness import expressions, noise
+
+FREE = torch.export.Dim.DYNAMIC
+ARITHMETIC = """-(-n // 4); (n - 9) // 2; 20 // (-n); (3 - n) % 4; n % -3; n ** 3; abs(n - 7); +n
+max(n, 5) - min(n, 3); n / 3; (n / 3) ** 0.5; (n / 3) // 0.25; (n / 7) % -0.3; math.floor(n * 1.3)
+math.ceil(n / 10 * 3); round(n / 2); round(n / 7, 2); torch.sym_int(n * -0.7); n << 2
+(n - 9) >> 1; n & 6; n | 3; torch.sym_sqrt(n); torch.sym_sum([n, n, 1]); 2.5 * n - n
+math.trunc(n / -4)
+torch.sym_ite(n > 5, n, -n); torch.sym_ite((n >= 4) & (n != 6) | (n == 2), n, 0 * n + 1)"""
+
+
+@pytest.mark.parametrize("door", ["table", "export"])
+def test_arithmetic_on_sizes(export, door):
+    sources = [each.strip() for line in ARITHMETIC.splitlines() for each in line.split(";")]
+
+    def function(x):
+        scope = {"n": x.shape[0], "math": math, "torch": torch}
+        return {each: x.new_full((), eval(each, scope)) for each in sources}
+
+    exported = export(function, torch.ones(6).double(), door=door, dynamic_shapes=(({0: FREE},),))
+    for length in (1, 2, 3, 5, 7, 10, 13, 90):
+        exported.check(torch.ones(length).double(), ulp=1)
+
+
+def test_padding_to_a_multiple(export):
+    def function(x):
+        return F.pad(x, (0, -(-x.shape[1] // 4) * 4 - x.shape[1]))
+
+    exported = export(function, noise(2, 6), door="export", dynamic_shapes=(({1: FREE},),))
+    for length in range(1, 10):
+        exported.check(noise(2, length))
+
+
+def pools():
+    for stride, padding in ((2, 0), (2, 1), (3, 1)):
+        how = f"3, {stride}, {padding}, ceil_mode=True"
+        yield from (f"F.{pool}_pool2d(x, {how})" for pool in ("max", "avg"))
+        yield f"F.avg_pool2d(x, {how}, count_include_pad=False)"
+    yield from (f"F.{pool}_pool2d(x, 2, 2, 1, ceil_mode=True)" for pool in ("max", "avg"))
+
+
+RESIZING = {
+    "splits": ["x.chunk(2, 2)", "x.split((x.shape[3] + 1) // 2, 3)", "x.squeeze(2)"],
+    "nearest": [
+        f"F.interpolate(x, {how}, mode='{mode}')"
+        for mode in ("nearest", "nearest-exact")
+        for how in ("size=(46, 82)", "scale_factor=1.3", "scale_factor=3.0", "scale_factor=0.7")
+    ],
+    "smooth": [
+        f"F.interpolate(x, {how}, mode='{mode}', align_corners={corners})"
+        for mode in ("bilinear", "bicubic")
+        for how in ("size=(7, 1)", "scale_factor=1.3", "scale_factor=2.0")
+        for corners in (False, True)
+    ],
+    "pools": list(pools()),
+}
+
+
+@pytest.mark.parametrize("family", RESIZING)
+def test_shapes_that_depend_on_sizes(export, family):
+    shapes = (({2: FREE, 3: FREE},),)
+    exported = export(
+        expressions(RESIZING[family]), noise(1, 2, 10, 10), door="export", dynamic_shapes=shapes
+    )
+    for size in ((10, 10), (14, 4), (5, 90), (26, 22), (3, 3), (7, 9)):
+        # Eager and the runtime both round a sample's position to float32.
+        exported.check(noise(1, 2, *size), ulp=16, scale=max(size) if family == "smooth" else 1)
+
+
+def test_reductions_over_an_axis_that_turns_out_empty(export):
+    sources = ["x.mean(0)", "x.mean()", "x.sum(-1)", "x.mean(-1)", "x.prod(0)", "x.long().sum(0)"]
+    sources += [
+        "x.long().prod(0)",
+        "x.amax(-1)",
+        "x.bool().all(0)",
+        "x.bool().any(-1)",
+        "x.norm(dim=-1)",
+    ]
+    exported = export(
+        expressions(sources), noise(3, 2), door="export", dynamic_shapes=(({0: "n"},),)
+    )
+    exported.check(noise(0, 2), ulp=1)

@@ -1,0 +1,1 @@
+"""Random programs of several steps, and whole architectures, at several shapes."""

@@ -1,0 +1,54 @@
+"""Export one random program with dynamic axes, and compare it with eager at each shape."""
+
+import contextlib
+import io
+import warnings
+
+import torch
+
+from e2e import contract, harness
+from e2e.programs.generator import SHAPES
+from onnxscript_nanfix import _upstream
+from onnxscript_nanfix._errors import first_line, root_cause
+from onnxscript_nanfix.refusals import Refusal
+
+AXES = (({0: "rows", 1: "columns"},) * 2,)
+
+
+def _problem(run, expected):
+    try:
+        pairs = enumerate(zip(run(), expected, strict=True))
+        return next((f"v{i}: {d}" for i, pair in pairs if (d := contract.difference(*pair))), None)
+    except Exception as error:
+        return first_line(error)
+
+
+def _judge(program, provider):
+    model, example = harness.Function(program.function()), program.inputs(SHAPES[0])
+    try:
+        exported = harness.export_program(model, example, "export", dynamic_shapes=AXES)
+    except Refusal as error:
+        return "refused", str(error)
+    except torch.onnx.OnnxExporterError as error:
+        is_captured = "step 1/3" not in str(error)
+        return "no model" if is_captured else "not captured", first_line(root_cause(error))
+    try:
+        serialized = exported.model_proto.SerializeToString()
+        sessions = [harness.open_session(serialized, provider, level) for level in ("off", "on")]
+    except Exception as error:
+        return "no model", first_line(error)
+    for inputs in map(program.inputs, SHAPES):
+        expected = contract.arrays(model(*inputs))
+        for session in sessions:
+            if problem := _problem(lambda: harness.run_session(session, inputs), expected):  # noqa: B023
+                # torch.export may have assumed something of the sizes, and its program says so.
+                captured = _upstream.capture(model, example, {}, AXES).module()
+                if not _problem(lambda: contract.arrays(captured(*inputs)), expected):  # noqa: B023
+                    return "wrong", f"at {list(inputs[0].shape)}, {problem}"
+    return "right", None
+
+
+def judge(program, provider="CPUExecutionProvider"):
+    """One of "right", "wrong", "refused", "no model" and "not captured", and the reason."""
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+        return _judge(program, provider)

@@ -1,0 +1,20 @@
+"""A seeded minute of random programs. Hypothesis shrinks one that fails."""
+
+import hypothesis
+
+from e2e.programs.generator import programs
+from e2e.programs.judge import judge
+
+
+@hypothesis.settings(
+    max_examples=30,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+@hypothesis.given(programs())
+def test_random_programs(provider, program):
+    outcome, reason = judge(program, provider)
+    hypothesis.assume(outcome != "not captured")
+    assert outcome == "right", reason

@@ -1,0 +1,111 @@
+"""Architectures from transformers, shrunk and seeded, with dynamic shapes and padded rows."""
+
+import numpy as np
+import pytest
+import torch
+
+from e2e import contract, harness
+from e2e.harness import noise
+from e2e.pretrained import tokens
+
+pytestmark = pytest.mark.zoo
+
+KINDS = {
+    "encoder": "bert roberta distilbert albert electra mpnet deberta-v2 modernbert xlnet roformer",
+    "translator": "t5 bart",
+    "decoder": "gpt2 llama qwen2 qwen3 gemma2 phi gpt_neox opt mixtral qwen2_moe",
+    "vision": "vit deit resnet convnext mobilenet_v2 regnet segformer dinov2",
+    "audio": "wav2vec2 hubert whisper",
+}
+SMALL = {
+    32: "hidden_size d_model n_embd dim embedding_size word_embed_proj_dim pooler_hidden_size",
+    64: "intermediate_size d_ff d_inner ffn_dim encoder_ffn_dim decoder_ffn_dim hidden_dim "
+    "moe_intermediate_size shared_expert_intermediate_size",
+    2: "num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers "
+    "num_decoder_layers num_key_value_heads num_experts_per_tok",
+    4: "num_attention_heads num_heads n_head n_heads encoder_attention_heads num_local_experts "
+    "decoder_attention_heads num_experts num_conv_pos_embedding_groups",
+    8: "head_dim d_kv d_head num_conv_pos_embeddings patch_size",
+    100: "vocab_size",
+}
+_STAGES = {"depths": [1] * 4, "hidden_sizes": [8, 16, 16, 32]}
+_WAVE = {"conv_dim": [16] * 3, "conv_stride": [5, 2, 2], "conv_kernel": [10, 3, 3]}
+OWN = {
+    "resnet": _STAGES,
+    "convnext": _STAGES | {"patch_size": 4},
+    "regnet": _STAGES | {"groups_width": 8},
+    "segformer": _STAGES | {"num_attention_heads": [1, 2, 2, 4], "sr_ratios": [2, 2, 1, 1]},
+    "mobilenet_v2": {"depth_multiplier": 0.25},
+    **dict.fromkeys(("vit", "deit", "dinov2"), {"image_size": 32}),  # noqa: RUF024
+    **dict.fromkeys(("wav2vec2", "hubert"), _WAVE),
+    "whisper": {"max_source_positions": 20, "num_mel_bins": 8},
+}
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, name, kind):
+        import transformers
+
+        super().__init__()
+        defaults = transformers.AutoConfig.for_model(name).to_dict()
+        small = {
+            key: size for size, keys in SMALL.items() for key in keys.split() if key in defaults
+        }
+        ids = {key: 1 for key in defaults if key.endswith("_token_id")}
+        config = transformers.AutoConfig.for_model(name, **small | ids | OWN.get(name, {}))
+        torch.manual_seed(0)
+        model = transformers.AutoModel.from_config(config)
+        self.model, self.kind = model.encoder if name == "whisper" else model, kind
+        self.eval()
+
+    def forward(self, x, mask=None, past=None):
+        import transformers
+
+        if self.kind == "decoder":
+            cache = transformers.DynamicCache()
+            for layer, (keys, values) in enumerate(past or ()):
+                cache.update(keys, values, layer)
+            output = self.model(x, attention_mask=mask, past_key_values=cache, use_cache=True)
+            return output[0], [(layer.keys, layer.values) for layer in cache.layers]
+        if self.kind == "translator":
+            return self.model(x, attention_mask=mask, decoder_input_ids=x, use_cache=False)[0]
+        return self.model(x, **({} if mask is None else {"attention_mask": mask}))[0]
+
+
+def inputs(name, model, dtype, batch, length):
+    """The arguments, and their dynamic axes."""
+    if model.kind == "vision":
+        size = 32 if "image_size" in OWN.get(name, ()) else 8 * length
+        axes = {0: "batch"} | ({2: "height"} if name in ("resnet", "convnext", "regnet") else {})
+        return (noise(batch, 3, size if 2 in axes else 32, 32, dtype=dtype),), (axes,)
+    if name == "whisper":
+        return (noise(batch, 8, 40, dtype=dtype),), ({0: "batch"},)
+    if model.kind == "audio":
+        return (noise(batch, 70 * length, dtype=dtype),), ({0: "batch", 1: "samples"},)
+    ids, mask = tokens(batch, length) % 98 + 2, torch.ones(batch, length, dtype=torch.int64)
+    if batch > 2:
+        mask[1, : length // 2] = mask[2] = 0
+    if model.kind != "decoder":
+        return (ids, mask), ({0: "batch", 1: "length"},) * 2
+    new, cached = length // 2 - 1, {0: "batch", 2: "past"}
+    past = [(k.clone(), v.clone()) for k, v in model(ids[:, :-new], mask[:, :-new])[1]]
+    axes = ({0: "batch", 1: "new"}, {0: "batch", 1: "total"}, [(cached, cached)] * len(past))
+    return (ids[:, -new:].clone(), mask, past), axes
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["float32", "float16"])
+@pytest.mark.parametrize(
+    ("name", "kind"), [(name, kind) for kind, names in KINDS.items() for name in names.split()]
+)
+@torch.no_grad()
+def test_architecture(provider, name, kind, dtype):
+    model = Wrapped(name, kind).to(dtype)
+    example, axes = inputs(name, model, dtype, 2, 8)
+    program = harness.export_program(model, example, "export", dynamic_shapes=axes)
+    run = harness.load(program.model_proto, provider)
+    for shape in ((1, 4), (3, 11), (5, 6)):
+        args = inputs(name, model, dtype, *shape)[0]
+        for actual, expected in zip(run(args), contract.arrays(model(*args)), strict=True):
+            scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+            bound = scale * (1e-4 if dtype == torch.float32 else 2e-2)
+            np.testing.assert_allclose(actual, expected, 0, bound, strict=True)

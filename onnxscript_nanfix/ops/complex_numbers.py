@@ -1,0 +1,251 @@
+"""Operators on complex tensors. The table never sees these, so only `export()` has them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxscript_nanfix import _upstream
+from onnxscript_nanfix.formulas.basics import cast, ints, size_of, sliced, vector
+from onnxscript_nanfix.formulas.complex_numbers import Complex
+from onnxscript_nanfix.formulas.signs import is_infinite
+from onnxscript_nanfix.formulas.tracing import BOOL, Tensor, op
+from onnxscript_nanfix.ops import _binding, shapes, spectra
+from onnxscript_nanfix.ops._declaration import Witness, declare, translates
+
+COMPLEX = declare(
+    "complex",
+    "Most operators fail on complex tensors, and angle is wrong on the axes. Needs export().",
+    Witness("torch.view_as_real(torch.complex(x, y))", {"x": [[1.0], [2.0]], "y": [3.0, 4.0]}),
+    ulp=16,
+    cases=("torch.view_as_real(torch.complex(x, y))", "torch.view_as_real(torch.polar(x, y))"),
+)
+
+_PARTS = "pkg.onnxscript_nanfix.parts"
+# Each of the two parts goes through these by itself.
+_LINEAR = set(
+    """alias as_strided broadcast_in_dim broadcast_to cat clone col2im concat concatenate
+    constant_pad_nd contiguous copy cumsum detach diagonal diagonal_copy diagonal_scatter
+    embedding expand expand_as fill flatten flip full full_like gather im2col index
+    index_put index_select lift_fresh_copy masked_fill masked_scatter masked_select mean
+    mT narrow neg new_full pad permute pixel_shuffle pixel_unshuffle put repeat
+    repeat_interleave reshape resolve_conj resolve_neg roll scalar_tensor scatter_add
+    select select_scatter slice slice_scatter squeeze stack sum t tile transpose tril triu
+    unbind unflatten unfold unfold_backward unsqueeze view view_as view_copy view_of where
+    _unsafe_index _unsafe_index_put _unsafe_view""".split()
+)
+# These make a real tensor, whatever its dtype.
+_REAL = set("ones ones_like new_ones zeros zeros_like new_zeros".split())
+_VALUES = ("value", "fill_value", "s")
+
+
+@translates(COMPLEX, "complex")
+def aten_complex(real: Tensor, imag: Tensor) -> Tensor:
+    return _packed(Complex(op.Expand(real, op.Shape(imag)), op.Expand(imag, op.Shape(real))))
+
+
+@translates(COMPLEX, "polar")
+def aten_polar(abs: Tensor, angle: Tensor) -> Tensor:
+    return _packed(Complex.polar(abs, angle))
+
+
+def _packed(z: Complex) -> Tensor:
+    pairs = z.pack()
+    # The next operator reads the parts. Given no dtype, the exporter adds the last axis.
+    pairs.meta[_PARTS], pairs.type = z, None
+    return pairs
+
+
+def _unpacked(pairs: Tensor) -> Complex:
+    z = pairs.meta.get(_PARTS) or Complex.unpack(pairs)
+    for part in (z.real, z.imag):
+        part.dtype, part.shape = pairs.dtype, ir.Shape(pairs.shape[:-1])
+    return z
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    # The dtype of the parts, and the translation of the same operator on real tensors.
+    dtype: ir.DataType
+    on_reals: Callable[..., Any] | None
+
+    def lift(self, operand: Any) -> Complex:
+        """Any operand as a complex one of the call's dtype."""
+        if isinstance(operand, ir.Value):
+            zeros = op.Expand(cast(0, self.dtype), op.Shape(operand))
+            zeros.shape = operand.shape
+            operand = Complex(operand, zeros)  # type: ignore[arg-type]
+        result = Complex(cast(operand.real, self.dtype), cast(operand.imag, self.dtype))
+        result.real.shape = result.imag.shape = getattr(operand.real, "shape", ir.Shape([]))
+        return result
+
+    def real(self, *args: Any, **kwargs: Any) -> Any:
+        assert self.on_reals is not None
+        result = _binding.untraced(self.on_reals, *args, **kwargs)
+        for value in result if isinstance(result, Sequence) else [result]:
+            value.dtype = self.dtype
+        return result
+
+
+def _linear(call: _Call, arguments: dict[str, Any], positional: int) -> Any:
+    def part(name: str, given: Any, which: str) -> Any:
+        if isinstance(given, list | tuple):
+            return [part(name, each, which) for each in given]
+        if isinstance(given, ir.DataType):
+            return call.dtype
+        is_data = name in ("self", "other", "src", "values", "tensors", "a", "b", *_VALUES)
+        if isinstance(given, Complex) or (is_data and isinstance(given, ir.Value)):
+            return getattr(call.lift(given), which)
+        is_number = is_data and isinstance(given, int | float | complex)
+        return float(getattr(given, which)) if is_number else given
+
+    def run(which: str) -> Any:
+        parts = [(name, part(name, given, which)) for name, given in arguments.items()]
+        return call.real(*(each for _, each in parts[:positional]), **dict(parts[positional:]))
+
+    real, imag = run("real"), run("imag")
+    return list(map(Complex, real, imag)) if isinstance(real, Sequence) else Complex(real, imag)
+
+
+def _power(call: _Call, base: Any, exponent: Any) -> Complex:
+    z, one = call.lift(base), call.lift(1)
+    if isinstance(exponent, int | float) and exponent in (1, 2, 3, -1, -2, 0.5, -0.5):
+        size = abs(exponent)
+        result = z.sqrt() if size < 1 else functools.reduce(Complex.__mul__, [z] * int(size))
+        return result if exponent > 0 else one / result
+    if isinstance(exponent, int | float) and exponent == 0:
+        return one.map(lambda part: op.Expand(part, op.Shape(z.real)))
+    return (z.log() * call.lift(exponent)).exp()
+
+
+def _sum(sign: Callable[..., Complex], call: _Call, a: Any, b: Any, alpha: Any = 1) -> Complex:
+    return sign(call.lift(a), call.lift(b) if alpha == 1 else call.lift(b) * call.lift(alpha))
+
+
+def _matmul(call: _Call, a: Any, b: Any) -> Complex:
+    return call.lift(a).product(op.MatMul, call.lift(b))
+
+
+def _addmm(call: _Call, self: Any, a: Any, b: Any, beta: Any = 1, alpha: Any = 1) -> Complex:
+    product = _matmul(call, a, b) * call.lift(alpha)
+    return product + call.lift(self) * call.lift(beta) if beta else product
+
+
+def _einsum(call: _Call, equation: str, tensors: Sequence[Any], path: Any = None) -> Complex:
+    """The sum over every choice of a part from each operand."""
+
+    def terms(chosen: list[Tensor]) -> Complex:
+        z = call.lift(tensors[len(chosen)])
+        if len(chosen) == len(tensors) - 1:
+            return z.map(lambda part: call.real(equation, [*chosen, part]))
+        return terms([*chosen, z.real]) + terms([*chosen, z.imag]).turned(1)
+
+    return terms([])
+
+
+def _equal(call: _Call, a: Any, b: Any) -> Tensor:
+    a, b = call.lift(a), call.lift(b)
+    return op.And(op.Equal(a.real, b.real), op.Equal(a.imag, b.imag))
+
+
+def _convert(call: _Call, x: Any, dtype: Any = -1, **_: Any) -> Any:
+    if dtype in (-1, None) or ir.DataType(dtype) in _binding.COMPLEX_DTYPES:
+        return call.lift(x)
+    return op.Not(_equal(call, x, 0)) if dtype == BOOL else op.Cast(x.real, to=dtype)
+
+
+def _split(call: _Call, z: Complex, sizes: Any, dim: int = 0, *, count: int) -> list[Complex]:
+    if not isinstance(sizes, Sequence):
+        return list(
+            map(Complex, *(shapes.pieces(part, dim, sizes, count) for part in (z.real, z.imag)))
+        )
+    ends = [ints(0)]
+    for size in sizes:
+        ends.append(ends[-1] + vector(size))
+    return [
+        z.map(functools.partial(sliced, axis=dim, start=a, end=b))
+        for a, b in itertools.pairwise(ends)
+    ]
+
+
+def _pairs(z: Complex) -> Tensor:
+    pairs = z.pack()
+    pairs.shape = ir.Shape([*z.real.shape, 2])
+    return pairs
+
+
+def _unary(method: Callable[[Complex], Any]) -> Callable[..., Any]:
+    return lambda call, z: method(call.lift(z))
+
+
+_FORMULAS: dict[str, Callable[..., Any]] = {
+    "add": functools.partial(_sum, Complex.__add__),
+    "sub": functools.partial(_sum, Complex.__sub__),
+    "mul": lambda call, a, b: call.lift(a) * call.lift(b),
+    "div": lambda call, a, b, rounding_mode=None: call.lift(a) / call.lift(b),
+    "reciprocal": lambda call, z: call.lift(1) / z,
+    "rsqrt": lambda call, z: call.lift(1) / z.sqrt(),
+    "pow": _power,
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", "matmul"), _matmul),
+    **dict.fromkeys(("addmm", "addmv", "baddbmm"), _addmm),
+    "einsum": _einsum,
+    "eq": _equal,
+    "ne": lambda call, a, b: op.Not(_equal(call, a, b)),
+    **dict.fromkeys(("_to_copy", "convert_element_type"), _convert),
+    **dict.fromkeys(
+        ("conj", "_conj", "conj_physical", "_conj_physical"), _unary(Complex.conjugate)
+    ),
+    **{name: _unary(getattr(Complex, name)) for name in "abs angle exp log sqrt sinh cosh".split()},
+    "sgn": _unary(Complex.sign),
+    "sin": _unary(lambda z: z.turned(1).sinh().turned(-1)),
+    "cos": _unary(lambda z: z.turned(1).cosh()),
+    "log2": _unary(lambda z: z.log().map(lambda part: part / math.log(2))),
+    "log10": _unary(lambda z: z.log().map(lambda part: part / math.log(10))),
+    "isnan": _unary(lambda z: op.Or(op.IsNaN(z.real), op.IsNaN(z.imag))),
+    "isinf": _unary(lambda z: op.Or(is_infinite(z.real), is_infinite(z.imag))),
+    "isfinite": _unary(lambda z: op.And(op.Abs(z.real) < math.inf, op.Abs(z.imag) < math.inf)),
+    "real": _unary(lambda z: z.real),
+    "imag": _unary(lambda z: z.imag),
+    "sym_size": lambda call, z, dim: op.Squeeze(size_of(z.real, dim)),
+    "_fft_c2c": lambda call, z, *how: Complex.unpack(spectra.fft_c2c(_pairs(z), *how)),
+    "_fft_c2r": lambda call, z, *how: spectra.fft_c2r(_pairs(z), *how),
+}
+_SYNONYMS = {"subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div"}
+
+
+def translation(node: Any, on_reals: Callable[..., Any] | None) -> Callable[..., Any] | None:
+    """For a node of the exported program with a complex operand or result, if we have one."""
+    name = _upstream.packet_name(node.target)
+    name, is_split = _SYNONYMS.get(name, name), name in ("split", "split_with_sizes", "chunk")
+    by_parts = on_reals is not None and name in _LINEAR | _REAL
+    if (dtype := _upstream.complex_part_dtype(node)) is None:
+        return None
+    if not (name in _FORMULAS or by_parts or is_split):
+        return None
+    call = _Call(dtype, on_reals)
+
+    def translate(*given: Any, **keywords: Any) -> Any:
+        args, kwargs = _upstream.map_complex(_unpacked, node, given, keywords)
+        if name == "chunk":
+            dim = args[2] if len(args) > 2 else 0
+            args = [args[0], (size_of(args[0].real, dim) + (args[1] - 1)) / args[1], dim]
+        result: Any
+        if is_split:
+            result = _split(call, *args, count=len(node.meta["val"]), **kwargs)
+        elif name in _FORMULAS:
+            result = _FORMULAS[name](call, *args, **kwargs)
+        else:
+            names = [each.name for each in node.target._schema.arguments]
+            result = _linear(call, dict(zip(names, args, strict=False)) | kwargs, len(args))
+            result = call.lift(result.real) if name in _REAL else result
+        if isinstance(result, list):
+            return list(map(_packed, result))
+        return _packed(result) if isinstance(result, Complex) else result
+
+    return translate

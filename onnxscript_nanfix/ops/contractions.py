@@ -1,0 +1,101 @@
+"""einsum, transposed convolution and the grouped product of a mixture of experts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from onnxscript_nanfix.formulas.basics import cast, ints, size_of, sliced
+from onnxscript_nanfix.formulas.tracing import INT64, Tensor, op
+from onnxscript_nanfix.ops._binding import stock
+from onnxscript_nanfix.ops._declaration import Witness, declare, translates
+from onnxscript_nanfix.ops._operands import rank, static_size
+
+CONTRACTIONS = declare(
+    "contractions",
+    "einsum fails on unequal ellipses, conv_transpose on a large output_padding, as do experts.",
+    Witness("torch.einsum('...i,...i->...', x, y)", {"x": [[1.0, 2.0]], "y": [3.0, 4.0]}),
+    ulp=16,
+    cases=(
+        "torch.einsum('...ij,...kj->...ik', x, y[0])",
+        "F.conv_transpose1d(x[:, :2].float(), y[:2, :2, :2].float(), None, 2, 1, 2, 1, 3).sign()",
+    ),
+)
+
+
+@translates(CONTRACTIONS, "einsum")
+def aten_einsum(equation: str, tensors: Sequence[Tensor], path: Any = None) -> Tensor:
+    """ONNX wants each ellipsis to stand for as many axes, and to be in the output."""
+    given, arrow, result = equation.replace(" ", "").partition("->")
+    terms = given.split(",")
+    spans = [
+        rank(x) - len(term) + 3 if "..." in term else 0
+        for x, term in zip(tensors, terms, strict=True)
+    ]
+    operands = [
+        op.Unsqueeze(x, ints(*range(term.index("."), term.index(".") + max(spans) - span)))
+        if "..." in term and span < max(spans)
+        else x
+        for x, term, span in zip(tensors, terms, spans, strict=True)
+    ]
+    if arrow and "..." not in result and max(spans):
+        kept = op.Einsum(*operands, equation=f"{given}->...{result}")
+        return op.ReduceSum(kept, ints(*range(max(spans))), keepdims=False)
+    return op.Einsum(*operands, equation=given + arrow + result)
+
+
+@translates(CONTRACTIONS, "convolution")
+def aten_convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Tensor:
+    convolve, dims = stock("aten::convolution"), rank(weight) - 2
+    stride, padding, extra = (
+        (list(each) * dims)[:dims] for each in (stride, padding, output_padding)
+    )
+    if not transposed or all(more < step for more, step in zip(extra, stride, strict=True)):
+        return convolve(input, weight, bias, stride, padding, dilation, transposed, extra, groups)
+    # ConvTranspose takes only an output_padding below the stride. Pad can do all of the margins.
+    whole = convolve(input, weight, None, stride, [0], dilation, True, [0] * dims, groups)
+    margins = [
+        *(-pad for pad in padding),
+        *(more - pad for more, pad in zip(extra, padding, strict=True)),
+    ]
+    result = op.Pad(whole, ints(*margins), None, ints(*range(-dims, 0)))
+    return result if bias is None else result + op.Reshape(bias, ints(-1, *[1] * dims))
+
+
+@translates(CONTRACTIONS, "_grouped_mm")
+def aten__grouped_mm(
+    self: Tensor,
+    mat2: Tensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: int | None = None,
+) -> Tensor:
+    """Each run of rows times its own matrix. Rows past the last offset are 0."""
+    if offs is None:
+        return stock("aten::_grouped_mm")(self, mat2, None, bias, out_dtype)
+    groups = static_size(offs, 0)
+    if (rank(self), rank(mat2)) != (2, 3) or groups is None or bias is not None:
+        raise NotImplementedError("Only rows times a fixed number of matrices can be translated.")
+    bounds = op.Concat(ints(0), cast(offs, INT64), axis=0)
+    ends = [sliced(bounds, 0, group, group + 1) for group in range(groups + 1)]
+    parts = [
+        op.MatMul(sliced(self, 0, ends[group], ends[group + 1]), op.Gather(mat2, group))
+        for group in range(groups)
+    ]
+    rest = op.Concat(size_of(self, 0) - ends[-1], size_of(mat2, 2), axis=0)
+    result = op.Concat(*parts, op.Expand(cast(0, self.dtype), rest), axis=0)
+    return result if out_dtype in (None, -1) else op.Cast(result, to=out_dtype)
+
+
+# It is in the table only once transformers has defined it.
+translates(CONTRACTIONS, "transformers::grouped_mm_fallback")(aten__grouped_mm)

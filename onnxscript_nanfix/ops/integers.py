@@ -1,0 +1,84 @@
+"""Integer, boolean and mixed operands, where ONNX takes only floats or only one dtype."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from onnxscript_nanfix.formulas.basics import cast, ints
+from onnxscript_nanfix.formulas.tracing import BOOL, INT64, Number, Tensor, number_of, op
+from onnxscript_nanfix.ops._binding import stock
+from onnxscript_nanfix.ops._declaration import Witness, declare, translates
+from onnxscript_nanfix.ops._operands import is_float, promoted
+
+INTEGERS = declare(
+    "integers",
+    "floor, round and isnan of integers, and stack of mixed dtypes, give an invalid model.",
+    Witness("i.floor()", {"i": [1, 2]}),
+    ulp=0,
+    cases=(
+        *("x.floor()", "x.ceil()", "x.round()", "x.trunc()", "x.isnan()", "x.abs()"),
+        *("torch.stack([x, y.long(), x > 0])", "torch.cat([y > 0, x], -1)", "x.long() ** 19"),
+        *("x.long() ** y.long()", "x ** 2", "x.relu()", "x.abs() ** y"),
+    ),
+)
+
+
+def _on_floats_only(overload: str, self: Tensor) -> Tensor:
+    return stock(f"aten::{overload}")(self) if is_float(self) else self
+
+
+for _overload in ("floor", "ceil", "round", "trunc"):
+    translates(INTEGERS, _overload)(functools.partial(_on_floats_only, _overload))
+
+
+@translates(INTEGERS, "isnan")
+def aten_isnan(self: Tensor) -> Tensor:
+    return op.IsNaN(self) if is_float(self) else op.Expand(cast(False, BOOL), op.Shape(self))
+
+
+@translates(INTEGERS, "relu")
+def aten_relu(self: Tensor) -> Tensor:
+    return op.Relu(self) if is_float(self) else op.Max(self, 0)
+
+
+@translates(INTEGERS, "abs")
+def aten_abs(self: Tensor) -> Tensor:
+    return op.Abs(self) if self.dtype.is_signed() else self
+
+
+@translates(INTEGERS, "cat")
+def aten_cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    # An empty vector may stand beside tensors of any rank, and still counts for the dtype.
+    given = promoted(*tensors)
+    kept = [each for each in given if each.shape != [0]]
+    return op.Concat(*kept, axis=dim) if kept else given[0]
+
+
+@translates(INTEGERS, "stack")
+def aten_stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return op.Concat(*(op.Unsqueeze(each, ints(dim)) for each in promoted(*tensors)), axis=dim)
+
+
+@translates(INTEGERS, "pow.Tensor_Scalar", "pow.Tensor_Tensor")
+def aten_pow(self: Tensor, exponent: Tensor | Number) -> Tensor:
+    base, power = promoted(self, exponent)
+    if is_float(base):
+        return stock("aten::pow.Tensor_Tensor")(base, power)
+    return cast(
+        _whole_power(cast(base, INT64), cast(power, INT64), power.dtype.bitwidth), base.dtype
+    )
+
+
+def _whole_power(base: Tensor, power: Tensor, bits: int) -> Tensor:
+    """By squaring, since Pow goes through a float and neither wraps nor keeps every digit."""
+    if isinstance(number := number_of(power), int) and number > 0:
+        result = base
+        for bit in bin(number)[3:]:
+            result = result * result * base if bit == "1" else result * result
+        return result
+    result, rest, square = cast(1, INT64), op.Abs(power), base
+    for _ in range(bits):
+        result = result * op.Where(op.Mod(rest, 2) > 0, square, 1)
+        rest, square = rest / 2, square * square
+    return op.Where(op.And(power < 0, op.Not(op.Equal(op.Abs(base), 1))), 0, result)

@@ -1,0 +1,89 @@
+"""Check a finished model with ONNX's checker and strict inference, without copying its weights."""
+
+from __future__ import annotations
+
+import collections
+import re
+
+import onnx
+import onnx_ir as ir
+
+from onnxscript_nanfix.targets import kernels
+
+_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
+_SMALL = 64
+
+
+class Invalid(Exception):
+    def __init__(self, message: str, node: ir.Node | None) -> None:
+        super().__init__(message)
+        self.node = node
+
+
+def _probe(model: ir.Model) -> onnx.ModelProto:
+    """The model with its weights as inputs."""
+    graph, inputs = model.graph, list(model.graph.inputs)
+    everything = list(graph.initializers.values())
+    large = [v for v in everything if v.const_value is None or v.const_value.size > _SMALL]
+    try:
+        for value in large:
+            if value.const_value is not None:
+                value.dtype, value.shape = (
+                    value.const_value.dtype,
+                    ir.Shape(value.const_value.shape.numpy()),
+                )
+            del graph.initializers[str(value.name)]
+        graph.inputs.extend(value for value in large if value not in inputs)
+        return ir.to_proto(model)
+    finally:
+        del graph.inputs[len(inputs) :]
+        graph.initializers.clear()
+        for value in everything:
+            graph.initializers.add(value)
+
+
+def _problem(model: ir.Model) -> str | None:
+    probe = _probe(model)
+    try:
+        onnx.checker.check_model(probe)
+    except onnx.checker.ValidationError as error:
+        # A runtime may have operators of its own in the standard domain, and takes an unknown rank.
+        if not re.search("No Op registered|Field 'shape' of 'type' is required", str(error)):
+            return str(error)
+    try:
+        onnx.shape_inference.infer_shapes(probe, check_type=True, strict_mode=True)
+    except _ERRORS as error:
+        return str(error)
+    return None
+
+
+def _named_node(model: ir.Model, message: str) -> ir.Node | None:
+    names = re.findall(r"(?:node name: |Name: |Node\s?\(|Node:)([^\s),]+)", message)
+    nodes = {node.name: node for node in model.graph.all_nodes()}
+    return next((nodes[name] for name in names if name in nodes), None)
+
+
+def validate(model: ir.Model) -> Invalid | None:
+    """Raise `Invalid` for a model that can't load. Returns the conflict of one that can.
+
+    Where ONNX infers another shape than torch declared, runtimes go on, so the declarations go.
+    """
+    if (first := _problem(model)) is None:
+        return None
+    for value in (value for node in model.graph.all_nodes() for value in node.outputs):
+        is_kept = value.is_graph_output() and value.shape is not None
+        value.shape = ir.Shape([None] * len(value.shape or ())) if is_kept else None
+    if (second := _problem(model)) is not None:
+        raise Invalid(second, _named_node(model, second))
+    return Invalid(first, _named_node(model, first))
+
+
+def without_a_kernel(model: ir.Model) -> dict[ir.DataType, list[str]]:
+    """By dtype, the operators that ONNX Runtime's CPU provider can't run."""
+    found, opset = collections.defaultdict(set), model.opset_imports.get("", 0)
+    for node in model.graph.all_nodes():
+        operand = node.inputs[node.op_type == "Where"] if node.inputs and not node.domain else None
+        kind = None if operand is None else operand.type
+        if isinstance(kind, ir.TensorType) and not kernels.exists(node.op_type, kind.dtype, opset):
+            found[kind.dtype].add(node.op_type)
+    return {dtype: sorted(op_types) for dtype, op_types in found.items()}

@@ -1,0 +1,63 @@
+"""What `export()` says when it has no model, or one that the runtime can't load."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from onnxscript_nanfix import _upstream
+from onnxscript_nanfix._errors import first_line, root_cause
+from onnxscript_nanfix.passes import validation
+
+
+class Refusal(torch.onnx.OnnxExporterError):
+    """Names the operator, its dtype and the user's line."""
+
+
+def _place(operator: str, dtypes: list[str], source: str | None) -> str:
+    operands = " and ".join(dict.fromkeys(dtypes)) or "numbers"
+    return f"{operator} on {operands}, at {source or 'an unknown line'}"
+
+
+def of_translation(node: torch.fx.Node, error: BaseException) -> Refusal:
+    values: Any = [each.meta.get("val") for each in node.all_input_nodes or [node]]
+    dtypes = [str(each.dtype).removeprefix("torch.") for each in values if torch.is_tensor(each)]
+    source = _upstream.source_line(node.meta.get("stack_trace"))
+    origin = _upstream.origin(node)[1]
+    operator = origin if origin == str(node.target) else f"{origin}, through {node.target},"
+    cause = root_cause(error)
+    is_missing = "No ONNX function found" in str(cause)
+    reason = "neither this library nor torch has a translation" if is_missing else first_line(cause)
+    return Refusal(f"Can't export {_place(operator, dtypes, source)}: {reason.rstrip('.')}.")
+
+
+def _described(problem: validation.Invalid) -> str:
+    node, place = problem.node, "the model"
+    if node is not None:
+        dtypes = [value.dtype.numpy().name for value in node.inputs if value and value.dtype]
+        operator = (_upstream.recorded_fx_node(node) or ("", node.op_type))[1]
+        place = _place(operator, dtypes, _upstream.recorded_source(node))
+    return f"{place}: {first_line(problem)}"
+
+
+def validate(model: ir.Model) -> None:
+    try:
+        conflict = validation.validate(model)
+    except validation.Invalid as problem:
+        raise Refusal(f"Can't export {_described(problem)}") from None
+    if conflict is not None:
+        message = f"ONNX infers another shape than torch for {_described(conflict)}"
+        warnings.warn(f"{message} Compare the model with eager, with check().", stacklevel=3)
+    if missing := validation.without_a_kernel(model):
+        listed = "; ".join(
+            f"{', '.join(names)} in {dtype.numpy()}" for dtype, names in missing.items()
+        )
+        warnings.warn(
+            f"ONNX Runtime's CPU provider can't load this model: it has no kernel for {listed}. "
+            "The graph keeps its dtypes, which a GPU may take. For the CPU, export in float32, "
+            "as with model.float().",
+            stacklevel=3,
+        )

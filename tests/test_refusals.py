@@ -1,0 +1,64 @@
+"""A model or a refusal."""
+
+import inspect
+
+import pytest
+import torch
+from onnxscript import opset18 as op
+
+import onnxscript_nanfix as nanfix
+from e2e import kernel_table
+from e2e.harness import Function, load
+
+X = torch.ones(3)
+
+
+def export(function, **options):
+    return nanfix.export(Function(function), (X,), verbose=False, **options)
+
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return torch.special.airy_ai(x.double()) + x.cos()
+
+
+LINE = f"{__file__}:{inspect.getsourcelines(Model)[1] + 2}"
+
+
+def test_an_operator_with_no_translation(tmp_path):
+    with pytest.raises(
+        torch.onnx.OnnxExporterError, match=f"airy_ai.default on float64, at {LINE}"
+    ):
+        nanfix.export(Model().eval(), (X,), tmp_path / "m.onnx", verbose=False)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_translation_that_gives_an_invalid_graph():
+    aten = torch.ops.aten
+    table = {
+        aten.special_airy_ai.default: lambda x: op.Neg(x),
+        aten.cos.default: lambda x: op.Det(x),
+    }
+    with pytest.raises(
+        torch.onnx.OnnxExporterError, match=f"aten.cos.default on float32, at {LINE}"
+    ):
+        nanfix.export(Model().eval(), (X,), custom_translation_table=table, verbose=False)
+
+
+def test_a_model_that_runs_despite_its_declared_shapes_is_not_refused():
+    table = {torch.ops.aten.cos.default: lambda x: op.Concat(x, x, axis=0)}
+    with pytest.warns(UserWarning, match="ONNX infers another shape than torch for aten.cos"):
+        program = export(lambda x: x.cos(), custom_translation_table=table)
+    assert load(program.model_proto)([X])[0].shape == (6,)
+
+
+def test_an_operator_of_another_domain_is_not_refused():
+    def function(x):
+        return torch.onnx.ops.symbolic("my::Mystery", [x], dtype=x.dtype, shape=x.shape, version=1)
+
+    assert [node.op_type for node in export(function).model.graph] == ["Mystery"]
+
+
+@pytest.mark.upstream
+def test_the_table_of_kernels_is_current():
+    assert kernel_table.PATH.read_text("utf-8") == kernel_table.text(), "python -m e2e.kernel_table"
