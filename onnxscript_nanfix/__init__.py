@@ -11,15 +11,19 @@ if TYPE_CHECKING:
     from onnxscript_nanfix.exporter import export, translation_table
     from onnxscript_nanfix.ops import fixes
     from onnxscript_nanfix.passes.repair import repair
+    from onnxscript_nanfix.precision.converting import to_float16
+    from onnxscript_nanfix.precision.diagnosing import diagnose
 
 __all__ = [
     "Finding",
     "Report",
     "assert_matches",
     "check",
+    "diagnose",
     "export",
     "fixes",
     "repair",
+    "to_float16",
     "translation_table",
 ]
 
@@ -30,6 +34,8 @@ _MODULES = {
     "assert_matches": "checking.checker",
     "check": "checking.checker",
     "repair": "passes.repair",
+    "diagnose": "precision.diagnosing",
+    "to_float16": "precision.converting",
     "export": "exporter",
     "fixes": "ops",
     "translation_table": "exporter",

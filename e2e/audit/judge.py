@@ -126,13 +126,17 @@ def unguarded(model, target):
     return sorted(found)
 
 
+def _dynamic_shapes(args):
+    """torch.export fails on an empty example with dynamic axes."""
+    axes = harness.dynamic_shapes(args)[0]
+    return (tuple(each if x.numel() else None for each, x in zip(axes, args, strict=True)),)
+
+
 def _is_beyond_the_capture(sample, tensors, expected):
     """Whether torch.export's own program for the sample is wrong or void at these sizes."""
     try:
         example = tuple(sample.tensors)
-        program = _upstream.capture(
-            harness.Function(sample), example, {}, harness.dynamic_shapes(example)
-        )
+        program = _upstream.capture(harness.Function(sample), example, {}, _dynamic_shapes(example))
         return bool(
             _compare(sample, tensors, contract.arrays(program.module()(*tensors)), expected)
         )
@@ -157,7 +161,7 @@ def _judge_together(samples, door, provider, dynamic):
     whole.layers = torch.nn.ModuleList(
         s.operator for s in samples.values() if isinstance(s.operator, torch.nn.Module)
     )
-    shapes = harness.dynamic_shapes(args) if dynamic and args else None
+    shapes = _dynamic_shapes(args) if dynamic and args else None
     program = harness.export_program(whole, args, *how, dynamic_shapes=shapes)
     inputs = iter(program.model.graph.inputs)
     model = program.model_proto.SerializeToString()

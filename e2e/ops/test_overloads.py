@@ -90,10 +90,12 @@ def test_the_calls_reach_every_overload():
     assert not sorted(str(overload) for overload in table if overload not in reached)
 
 
-def test_what_onnx_cannot_express_fails_by_name(export):
-    function = expressions(["F.interpolate(x, scale_factor=0.6, mode='bilinear', antialias=True)"])
-    with pytest.raises(torch.onnx.OnnxExporterError, match="Antialiased bilinear interpolation"):
-        export(function, noise(2, 2, 8, 8), dynamic=True)
+@pytest.mark.parametrize("corners", [False, True])
+def test_antialiasing_at_dynamic_sizes(export, corners):
+    how = f"scale_factor=0.6, mode='bicubic', antialias=True, align_corners={corners}"
+    exported = export(expressions([f"F.interpolate(x, {how})"]), noise(2, 2, 8, 8), dynamic=True)
+    for size in ((8, 8), (5, 21)):
+        exported.check(noise(1, 2, *size), ulp=16, scale=4)
 
 
 @pytest.mark.parametrize(

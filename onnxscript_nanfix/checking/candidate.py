@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import os
 from typing import Any
@@ -14,23 +13,9 @@ import torch
 
 from onnxscript_nanfix.checking.inputs import Call, to_array
 from onnxscript_nanfix.files import loading
-from onnxscript_nanfix.runtimes import Loaded
-from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
+from onnxscript_nanfix.runtimes import Loaded, Runtime, misfit
 
 OnnxModel = torch.onnx.ONNXProgram | onnx.ModelProto | ir.Model | str | os.PathLike[str]
-
-
-def _as_ir(model: OnnxModel) -> ir.Model:
-    if isinstance(model, torch.onnx.ONNXProgram):
-        return model.model
-    if isinstance(model, onnx.ModelProto):
-        return ir.from_proto(model)
-    if isinstance(model, str | os.PathLike):
-        return loading.load_model(model)
-    if not isinstance(model, ir.Model):
-        kind = type(model).__name__
-        raise TypeError(f"onnx_model must be an ONNXProgram, a ModelProto or a path, not {kind}.")
-    return model
 
 
 def _match_inputs(model: ir.Model, example: Call, names: list[str]) -> dict[int, ir.Value]:
@@ -49,14 +34,16 @@ def _match_inputs(model: ir.Model, example: Call, names: list[str]) -> dict[int,
 
 
 class Candidate:
-    def __init__(
-        self, model: OnnxModel, example: Call, names: list[str], runtime: OnnxRuntime
-    ) -> None:
-        self.model, self.names, self.runtime = _as_ir(model), names, runtime
+    def __init__(self, model: OnnxModel, example: Call, names: list[str], runtime: Runtime) -> None:
+        self.model, self.names, self.runtime = (
+            loading.as_ir(getattr(model, "model", model)),
+            names,
+            runtime,
+        )
         self.opset = max(self.model.opset_imports.get("", 18), 18)
         self.inputs = _match_inputs(self.model, example, names)
         self._ranks = [getattr(leaf, "ndim", 0) for leaf in example.leaves]
-        self.plain_runtime = dataclasses.replace(runtime, optimize=False)
+        self.plain_runtime = runtime.unoptimized()
         # Set if the model loads only with the runtime's graph optimizer off.
         self.load_error = None
         try:
@@ -86,14 +73,3 @@ class Candidate:
             if problem := misfit(array, value):
                 raise ValueError(f"{call.label}: {self.names[position]!r} {problem}.")
         return feeds
-
-
-def misfit(array: np.ndarray, value: ir.Value) -> str | None:
-    if value.dtype is not None and value.dtype.numpy() != array.dtype:
-        return f"has dtype {array.dtype}, but the ONNX model takes {value.dtype.numpy()}"
-    if value.shape is not None and (
-        array.ndim != len(value.shape)
-        or any(type(n) is int and n != m for n, m in zip(value.shape, array.shape, strict=True))
-    ):
-        return f"has shape {list(array.shape)}, but the ONNX model takes {value.shape}"
-    return None

@@ -22,12 +22,13 @@ from onnxscript_nanfix.checking.runs import run_both
 from onnxscript_nanfix.checking.tally import Tally
 from onnxscript_nanfix.comparing.report import Report
 from onnxscript_nanfix.comparing.tolerances import Tolerance
-from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
+from onnxscript_nanfix.runtimes import Runner, Runtime
+from onnxscript_nanfix.runtimes.registry import get_runtime
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    runtime: OnnxRuntime
+    runtime: Runtime
     tolerance: Tolerance
     seed: int
     ignore: Sequence[str]
@@ -41,6 +42,7 @@ def check(
     kwargs: Mapping[str, Any] | None = None,
     onnx_model: OnnxModel | None = None,
     inputs: Iterable[Any] = (),
+    runtime: str | Runner = "onnxruntime",
     provider: str = "CPUExecutionProvider",
     rtol: float | None = None,
     atol: float | None = None,
@@ -60,6 +62,8 @@ def check(
             that of `export(model, args, **export_options)`.
         inputs: Further inputs, each a tensor, a tuple of arguments or a dict of keywords. A dict
             at the end of a tuple holds keywords.
+        runtime: What runs the export: "onnxruntime", "strict", "openvino", "tvm", a provider of
+            ONNX Runtime, or a function `(model, feeds) -> outputs`.
         provider: The execution provider of ONNX Runtime.
         rtol: The relative tolerance of outputs. By default it goes by dtype, and rounding that the
             model magnifies is allowed for. With `rtol` or `atol` given, it is not.
@@ -73,7 +77,9 @@ def check(
         raise TypeError(f"The model must be a Module or an ExportedProgram, not {type(model)}.")
     example = Call.of("the example", model, args, kwargs)
     further = [Call.of(f"inputs[{position}]", model, each) for position, each in enumerate(inputs)]
-    settings = Settings(OnnxRuntime(provider), Tolerance(rtol, atol), seed, ignoring.names(ignore))
+    settings = Settings(
+        get_runtime(runtime, provider), Tolerance(rtol, atol), seed, ignoring.names(ignore)
+    )
     return run_check(model, example, further, onnx_model, settings, export_options)
 
 

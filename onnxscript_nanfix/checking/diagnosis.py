@@ -172,7 +172,7 @@ def diagnose(
         script = trial.snippet.script(
             where=f"{culprit.target} at {source}",
             opset=candidate.opset,
-            provider=candidate.runtime.provider,
+            provider=getattr(candidate.runtime, "provider", "CPUExecutionProvider"),
             zeros_matter=suspect.mismatch.kind == "zero",
             rtol=POINTWISE_ROUNDING * float(np.finfo(dtype).eps) if dtype.kind == "f" else 0,
         )

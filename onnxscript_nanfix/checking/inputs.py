@@ -106,7 +106,7 @@ class Call:
     def with_tensors(self, label: str, contents: Any, model: Any) -> Call:
         """This call with its tensors replaced by those of a file: by name, or else in order."""
         pytree = _upstream.pytree()
-        contents = pytree.tree_map_only(np.ndarray, torch.from_numpy, contents)
+        contents = pytree.tree_map_only(np.ndarray, to_tensor, contents)
         names = self.names(model)
         wanted = {names[i]: i for i, leaf in enumerate(self.leaves) if torch.is_tensor(leaf)}
         if isinstance(contents, Mapping):

@@ -65,7 +65,7 @@ def run_both(
             return Runs(
                 call, "Skipped, since the runtime refuses an axis that is empty or may be tied"
             )
-        return Runs(call, failure=f"ONNX Runtime fails where eager doesn't: {first_line(error)}")
+        return Runs(call, failure=f"The runtime fails where eager doesn't: {first_line(error)}")
     if len(actual) != len(expected):
         return Runs(call, failure=f"ONNX has {len(actual)} outputs, eager has {len(expected)}")
     if call.kind != "shapes" and not any(each.size for each in (*expected, *actual)):

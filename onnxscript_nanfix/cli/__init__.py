@@ -13,6 +13,10 @@ from onnxscript_nanfix import _upstream
 from onnxscript_nanfix._errors import first_line, root_cause
 
 _TARGET_HELP = "onnxruntime (the default) or portable"
+_RUNTIME_HELP = (
+    "onnxruntime, strict, openvino, tvm, a provider of ONNX Runtime, or file.py:function "
+    "(default: %(default)s)"
+)
 _MODEL_HELP = (
     "file.py:factory or module:factory, a function that returns (model, args) or "
     "(model, args, kwargs); or a .pt2 file. Either is code that you must trust"
@@ -38,6 +42,25 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
+def _add_file_arguments(parser: argparse.ArgumentParser, inputs: str) -> None:
+    parser.add_argument("model", type=Path, help="an .onnx file")
+    parser.add_argument(
+        "--inputs",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help=f"{inputs}: .npz, .npy, .safetensors or a test_data_set folder (may be repeated)",
+    )
+
+
+def _add_output_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="where to write")
+    parser.add_argument("--in-place", action="store_true", help="overwrite the model")
+    parser.add_argument("--dry-run", action="store_true", help="only report, and write nothing")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="onnxscript-nanfix",
@@ -60,6 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--onnx", type=Path, metavar="FILE", help="check this file, not a new export"
     )
+    check.add_argument("--runtime", default="onnxruntime", help=_RUNTIME_HELP)
     check.add_argument("--provider", default="CPUExecutionProvider", help="default: %(default)s")
     check.add_argument("--rtol", type=float, help="the relative tolerance (default: by dtype)")
     check.add_argument("--atol", type=float, help="the absolute tolerance (default: by magnitude)")
@@ -79,12 +103,24 @@ def _parser() -> argparse.ArgumentParser:
     repair = commands.add_parser("repair", help="replace the nodes that a runtime gets wrong")
     repair.set_defaults(module="repairing")
     repair.add_argument("model", type=Path, help="an .onnx file of opset 7 or later")
-    repair.add_argument("-o", "--output", type=Path, metavar="FILE", help="where to write")
-    repair.add_argument("--in-place", action="store_true", help="overwrite the model")
+    _add_output_arguments(repair)
     repair.add_argument("--target", default="onnxruntime", help=_TARGET_HELP)
     repair.add_argument("--exact", action="store_true", help="add the cures that cost speed")
-    repair.add_argument("--dry-run", action="store_true", help="only report, and write nothing")
-    repair.add_argument("--json", action="store_true", help="print the result as JSON")
+
+    diagnose = commands.add_parser(
+        "diagnose", help="name the node where a NaN or inf is made or lost"
+    )
+    diagnose.set_defaults(module="diagnosing")
+    _add_file_arguments(diagnose, "an input (default: one made up from the signature)")
+    diagnose.add_argument("--runtime", default="strict", help=_RUNTIME_HELP)
+    diagnose.add_argument("--json", action="store_true", help="print the result as JSON")
+
+    float16 = commands.add_parser(
+        "float16", help="convert to float16, but for what must stay float32"
+    )
+    float16.set_defaults(module="converting")
+    _add_file_arguments(float16, "a typical input, to calibrate on")
+    _add_output_arguments(float16)
     return parser
 
 

@@ -3,41 +3,24 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from onnxscript_nanfix._errors import printable
 from onnxscript_nanfix.checking import checker, ignoring
-from onnxscript_nanfix.cli import models
+from onnxscript_nanfix.cli import console, models
 from onnxscript_nanfix.comparing.report import Report
 from onnxscript_nanfix.comparing.tolerances import Tolerance
 from onnxscript_nanfix.files import loading, saving
-from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
-
-
-@contextlib.contextmanager
-def _progress() -> Iterator[Callable[[str], None]]:
-    console = Console(file=sys.stderr)
-    if not console.is_terminal:
-        # Not `disable=True`, with which older versions of Rich still print an empty line.
-        yield lambda _step: None
-        return
-    columns = (SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
-    with Progress(
-        *columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False
-    ) as progress:
-        task = progress.add_task("loading the model")
-        yield lambda step: progress.update(task, description=printable(step))
 
 
 def _check(arguments: argparse.Namespace, progress: Callable[[str], None]) -> Report:
-    runtime, tolerance = OnnxRuntime(arguments.provider), Tolerance(arguments.rtol, arguments.atol)
+    runtime, tolerance = (
+        console.runtime(arguments.runtime, arguments.provider),
+        Tolerance(arguments.rtol, arguments.atol),
+    )
     ignore = ignoring.names(name for each in arguments.ignore for name in each.split(","))
     settings = checker.Settings(runtime, tolerance, arguments.seed, ignore, progress)
     model, example, further = models.load(arguments)
@@ -68,12 +51,9 @@ def run(arguments: argparse.Namespace) -> int:
         (arguments.stock, arguments.target, arguments.exact, arguments.opset)
     ):
         raise ValueError("--onnx can't be combined with --stock, --target, --exact or --opset.")
-    with _progress() as progress, models.quietly(), loading.files_read() as read:
+    with console.progress() as progress, models.quietly(), loading.files_read() as read:
         report = _check(arguments, progress)
-    if arguments.json:
-        print(report.to_json())
-    else:
-        Console(highlight=False).print(report, soft_wrap=True)
+    status = console.show(report, as_json=arguments.json)
     if arguments.reproductions:
         _save_reproductions(report, arguments.reproductions, read)
-    return 0 if report.ok else 1 if report.findings else 2
+    return status

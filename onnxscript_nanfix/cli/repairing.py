@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 import collections
 import json
-from pathlib import Path
 
 from onnxscript_nanfix._errors import printable
+from onnxscript_nanfix.cli import console
 from onnxscript_nanfix.files import loading, saving
 from onnxscript_nanfix.passes.guard import COSTLY, Entry
 from onnxscript_nanfix.passes.repair import repair_in_place
@@ -18,22 +18,6 @@ _LIMIT = (
 )
 
 
-def _destination(arguments: argparse.Namespace, data: dict[str, Path]) -> Path | None:
-    source, output = arguments.model, arguments.output
-    if arguments.in_place:
-        if output is not None and not saving.is_same(source, output):
-            raise ValueError("--in-place can't be combined with another output file.")
-        return source
-    if output is None:
-        if not arguments.dry_run:
-            raise ValueError("Give -o FILE, --in-place or --dry-run.")
-        return None
-    saving.check_destination(output)
-    read = (source, *data.values())
-    saving.refuse_overwriting(output, read, data=bool(data), advice=", or use --in-place")
-    return output
-
-
 def _counted(entries: list[Entry]) -> str:
     counts = collections.Counter(entry.op_type for entry in entries)
     return ", ".join(f"{count} {op_type}" for op_type, count in sorted(counts.items()))
@@ -42,7 +26,7 @@ def _counted(entries: list[Entry]) -> str:
 def run(arguments: argparse.Namespace) -> int:
     model = loading.load_proto(arguments.model)
     data = loading.data_files(model, arguments.model)
-    written = _destination(arguments, data)
+    written = console.destination(arguments, data)
     entries, notes = repair_in_place(model, arguments.target, exact=arguments.exact)
     changed = [entry for entry in entries if entry.reason is None]
     skipped = [entry for entry in entries if entry.reason not in (None, COSTLY)]

@@ -25,6 +25,9 @@ class Finding:
 
     # Such as "aten.add.Tensor".
     op: str | None = None
+    # From `diagnose()`: the name of the ONNX node, whose type is `op`, and its inputs' ranges.
+    node: str | None = None
+    ranges: dict[str, str] = dataclasses.field(default_factory=dict)
     # "file:line" in your code.
     source: str | None = None
     # The path of the submodule, "" for the model itself.
@@ -55,6 +58,17 @@ class Finding:
         saving.save_atomically(Path(path), lambda scratch: scratch.write_text(script, "utf-8"))
 
     def _rows(self) -> Iterator[tuple[str, str]]:
+        if self.node is not None:
+            ranges = "; ".join(f"{name} is {span}" for name, span in self.ranges.items())
+            rows = {
+                "node": self.node,
+                "source": self.source,
+                "module": self.module,
+                "input": self.input,
+            }
+            rows |= {"ranges": ranges, "effect": self.effect, "cure": self._remedy}
+            yield from ((name, value) for name, value in rows.items() if value)
+            return
         if self.op is not None:
             yield "source", self.source or "inside torch"
             yield "module", self.module or "the model itself"
@@ -98,6 +112,9 @@ class Report:
     ignored: tuple[str, ...] = ()
 
     _kinds: Mapping[str, int] = dataclasses.field(default_factory=dict, repr=False, compare=False)
+    _verdicts: tuple[str, str] = dataclasses.field(
+        default=("The export matches eager", "The export differs from eager"), repr=False
+    )
 
     @property
     def ok(self) -> bool:
@@ -105,7 +122,7 @@ class Report:
         return self.compared > 0 and not self.findings
 
     def to_json(self) -> str:
-        names = ("op", "source", "module", "input", "expected", "actual", "stage", "fix", "effect")
+        names = "op node ranges source module input expected actual stage fix effect".split()
         findings = [{name: _json_value(getattr(f, name)) for name in names} for f in self.findings]
         report = {
             "ok": self.ok,
@@ -120,10 +137,10 @@ class Report:
         inputs = counted(self.compared, "input")
         if self.ok:
             but = ", apart from what was ignored" * bool(self.ignored)
-            text = Text(f"The export matches eager on {inputs}{but}.", "green")
+            text = Text(f"{self._verdicts[0]} on {inputs}{but}.", "green")
         elif self.findings:
             count = counted(len(self.findings), "finding")
-            text = Text(f"The export differs from eager: {count} on {inputs}.", "red")
+            text = Text(f"{self._verdicts[1]}: {count} on {inputs}.", "red")
         else:
             text = Text("Nothing was compared, so nothing is known about the export.", "red")
         text = Text().append(text)

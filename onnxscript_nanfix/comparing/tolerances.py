@@ -16,6 +16,16 @@ JITTER_ULP = 2
 JITTER_MARGIN = 16
 # Within this, a value counts as what a guessed cause would give.
 GUESS_RTOL = 4 * float(np.finfo(np.float32).eps)
+# Against a wider run: the errors that are slight and gross, relative to an element or to a typical
+# one, whichever is larger; and the share of integers that near ties may change.
+DAMAGE = (0.1, 0.5)
+SHARE_OF_NEAR_TIES = 0.05
+# A magnitude that only a mask has, and the share of a typical row's length that counts as nothing.
+MASK = 1e30
+NEGLIGIBLE_ROW = 0.1
+# The error of a row that a conversion may have. A cosine of 0.999 allows 0.045, and other inputs
+# than those of the calibration need the rest.
+CONVERSION_ERROR = 0.02
 
 
 def is_float(array: np.ndarray) -> bool:

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import pickle
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
+import onnx_ir as ir
+import safetensors
 
 from onnxscript_nanfix._errors import first_line
 from onnxscript_nanfix.files import loading
@@ -43,9 +47,19 @@ def _read_torch(path: Path) -> Any:
 
 
 def _read_safetensors(path: Path) -> Any:
-    import safetensors.torch
+    # From the raw entries, since the package's own reader for NumPy has no bfloat16.
+    return {
+        name: np.frombuffer(
+            entry["data"], ir.DataType.from_short_name(_short(entry["dtype"])).numpy()
+        )
+        .reshape(entry["shape"])
+        .copy()
+        for name, entry in safetensors.deserialize(path.read_bytes())
+    }
 
-    return safetensors.torch.load(path.read_bytes())
+
+def _short(dtype: str) -> str:
+    return "b8" if dtype == "BOOL" else dtype.lower()
 
 
 _READERS = {
@@ -66,3 +80,29 @@ def read(path: Path) -> Any:
         return _READERS[path.suffix.lower()](path)
     except Exception as error:
         raise ValueError(f"{path} can't be read: {first_line(error)}") from error
+
+
+def _read_test_data(folder: Path) -> Any:
+    files = sorted(folder.glob("input_*.pb"), key=lambda each: (len(each.name), each.name))
+    if not files:
+        raise ValueError(f"{folder} has no input_*.pb files, and no test_data_set folders.")
+    try:
+        tensors = [onnx.load_tensor(each) for each in files]
+        arrays = [onnx.numpy_helper.to_array(each, str(folder)) for each in tensors]
+    except Exception as error:
+        raise ValueError(f"{folder} can't be read: {first_line(error)}") from error
+    # As in ONNX's own test runner, they go by order unless each has a name.
+    names = [each.name for each in tensors]
+    return dict(zip(names, arrays, strict=True)) if all(names) else arrays
+
+
+def read_arrays(paths: Iterable[Path]) -> dict[str, Any]:
+    """By a label, the contents of files and of ONNX's test_data_set folders."""
+    found = {}
+    for path in paths:
+        if not path.is_dir():
+            found[str(path)] = read(path)
+        else:
+            for folder in sorted(path.glob("test_data_set*/")) or [path]:
+                found[str(folder)] = _read_test_data(folder)
+    return found

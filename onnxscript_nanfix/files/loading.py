@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx.parser
 import onnx_ir as ir
@@ -98,8 +99,37 @@ def load_proto(path: Path) -> onnx.ModelProto:
 
 
 def load_model(path: str | os.PathLike[str]) -> ir.Model:
-    model = ir.from_proto(load_proto(Path(path)))
-    ir.external_data.set_base_dir(model.graph, Path(path).parent.absolute())
+    return as_ir(load_proto(Path(path)), Path(path))
+
+
+def as_ir(model: object, path: Path | None = None) -> ir.Model:
+    """A model in any of the forms that users have it in. `path` is where a proto came from."""
+    if isinstance(model, str | os.PathLike):
+        return load_model(model)
+    if isinstance(model, ir.Model):
+        return model
+    if not isinstance(model, onnx.ModelProto):
+        raise TypeError(f"onnx_model must be a model or a path, not {type(model).__name__}.")
+    if model.graph.sparse_initializer:
+        model = _densified(model)
+    result = ir.from_proto(model)
+    if path is not None:
+        ir.external_data.set_base_dir(result.graph, path.parent.absolute())
+    return result
+
+
+def _densified(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The IR has no sparse tensors."""
+    model = protos.copy_of(model, "")
+    for sparse in model.graph.sparse_initializer:
+        values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+        dense = np.zeros(sparse.dims, values.dtype)
+        dense.put(
+            indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape),
+            values,
+        )
+        model.graph.initializer.append(onnx.numpy_helper.from_array(dense, sparse.values.name))
+    del model.graph.sparse_initializer[:]
     return model
 
 

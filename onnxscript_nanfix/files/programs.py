@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import os
 import sys
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -46,21 +48,35 @@ def _import(name: str) -> Any:
     return module
 
 
+def function(name: str) -> Any:
+    """The function that file.py:function or module:function names."""
+    where, _, attribute = name.rpartition(":")
+    if where.endswith(".py"):
+        loading.require_file(Path(where))
+    with _blaming(name):
+        return getattr(_import(where), attribute)
+
+
+@contextlib.contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise ValueError(f"{name} failed: {type(error).__name__}: {first_line(error)}") from error
+
+
 def load(name: str) -> tuple[Any, ...]:
     """The model, its example's arguments, and perhaps its keywords."""
     import torch
 
     if name.lower().endswith(".pt2"):
         return _load_program(Path(name))
-    where, _, function = name.rpartition(":")
-    if not where or not function.isidentifier():
+    where, _, attribute = name.rpartition(":")
+    if not where or not attribute.isidentifier():
         raise ValueError(f"{name!r} is none of file.py:factory, module:factory and file.pt2.")
-    if where.endswith(".py"):
-        loading.require_file(Path(where))
-    try:
-        made = getattr(_import(where), function)()
-    except (Exception, SystemExit) as error:
-        raise ValueError(f"{name} failed: {type(error).__name__}: {first_line(error)}") from error
+    factory = function(name)
+    with _blaming(name):
+        made = factory()
     models = torch.nn.Module | torch.export.ExportedProgram
     if not (isinstance(made, tuple | list) and len(made) in (2, 3) and isinstance(made[0], models)):
         raise ValueError(f"{name} must return (model, args) or (model, args, kwargs).")

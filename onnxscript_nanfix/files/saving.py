@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import onnx
+import onnx_ir as ir
 
 from onnxscript_nanfix.files import loading, protos
 
@@ -130,3 +131,8 @@ def _write(model: onnx.ModelProto, path: Path, data: dict[str, Path]) -> None:
 
 def save_proto(model: onnx.ModelProto, path: Path, data: dict[str, Path]) -> None:
     save_atomically(path, lambda scratch: _write(model, scratch, data))
+
+
+def save_model(model: ir.Model, path: Path, *, external: bool) -> None:
+    data = f"{path.name}.data" if external else None
+    save_atomically(path, lambda scratch: ir.save(model, scratch, external_data=data))

@@ -40,9 +40,10 @@ def sliding_windows(
 
 
 def adaptive_windows(length: Tensor, count: Tensor) -> Windows:
-    starts = _column(arange(count) * length / count)
-    ends = _column(((arange(count) + 1) * length + count - 1) / count)
-    positions = starts + arange(op.ReduceMax(ends - starts))
+    divisor = op.Max(count, 1)
+    starts = _column(arange(count) * length / divisor)
+    ends = _column(((arange(count) + 1) * length + count - 1) / divisor)
+    positions = starts + arange(op.Max(op.ReduceMax(ends - starts), 1))
     inside = positions < ends
     return Windows(op.Where(inside, positions, starts), inside, inside)
 

@@ -6,79 +6,52 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from onnxscript_nanfix.formulas.basics import cast, ints, widened
-from onnxscript_nanfix.formulas.tracing import BOOL, DOUBLE, INT64, Tensor, constant, op
+from onnxscript_nanfix.formulas.basics import INF, arange, cast, ints, polynomial
+from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, INT64, Tensor, op
 from onnxscript_nanfix.ops._binding import stock
-from onnxscript_nanfix.ops._declaration import Witness, declare, translates
+from onnxscript_nanfix.ops._declaration import translates
 from onnxscript_nanfix.ops._operands import is_float
-
-INTERPOLATE = declare(
-    "interpolate",
-    "interpolate gets sizes and nearest pixels wrong, and antialiasing ignores scale_factor.",
-    Witness(
-        "F.interpolate(x, scale_factor=0.7, mode='bilinear', antialias=True)",
-        {"x": [[[[1.0, 2.0, 4.0, 8.0], [3.0, 5.0, 7.0, 9.0]]]]},
-    ),
-    ulp=16,
-    cases=tuple(
-        call
-        for x, mode, name in (
-            ("x", "nearest", "nearest1d"),
-            ("x[None]", "nearest", "nearest2d"),
-            ("x[None, None]", "nearest", "nearest3d"),
-            ("x", "linear", "linear1d"),
-            ("x[None]", "bilinear", "bilinear2d"),
-            ("x[None, None]", "trilinear", "trilinear3d"),
-            ("x[None] / 8", "bicubic", "bicubic2d"),
-        )
-        for call in (
-            f"F.interpolate({x}, scale_factor=1.75, mode='{mode}')",
-            f"aten.upsample_{name}.default({x}, [8] * {name[-2]}{', False' * (mode != 'nearest')})",
-        )
-    ),
-)
+from onnxscript_nanfix.ops.resampling import INTERPOLATE, Axis, axes_of, by_axis
 
 
-def _triangle(distance: np.ndarray) -> np.ndarray:
-    return np.maximum(1 - distance, 0)
+def _triangle(distance: Tensor) -> Tensor:
+    return op.Clip(1 - distance, 0, 1)
 
 
-def _cubic(distance: np.ndarray) -> np.ndarray:
+def _cubic(distance: Tensor) -> Tensor:
     """Keys's cubic convolution kernel (1981), with a = -1/2."""
-    near = (1.5 * distance - 2.5) * distance**2 + 1
-    far = ((-0.5 * distance + 2.5) * distance - 4) * distance + 2
-    return np.where(distance < 1, near, np.where(distance < 2, far, 0))
+    near, far = polynomial(distance, [1, 0, -2.5, 1.5]), polynomial(distance, [2, -4, 2.5, -0.5])
+    return op.Where(distance < 1, near, op.Where(distance < 2, far, 0))
 
 
 _FILTERS = {"bilinear": (_triangle, 1), "bicubic": (_cubic, 2)}
 
 
-def _step(length: int, count: int, align_corners: bool, scale: float | None) -> float:
-    """How far apart the output's samples lie in the input."""
-    if align_corners:
-        return (length - 1) / (count - 1) if count > 1 else 0
-    return 1 / scale if scale else length / count
-
-
-def _filtered(x: Tensor, axis: int, length: int, count: int, step: float, mode: str) -> Tensor:
-    kernel, radius = _FILTERS[mode]
-    stretch = max(step, 1)
-    centres = step * (np.arange(count)[:, None] + 0.5)
-    starts = np.maximum((centres - radius * stretch + 0.5).astype(int), 0)
-    ends = np.minimum((centres + radius * stretch + 0.5).astype(int), length)
-    positions = starts + np.arange((ends - starts).max())
+def _filtered(x: Tensor, axis: Axis, mode: str, align_corners: bool) -> Tensor:
+    if axis.is_static and axis.count == axis.length:
+        return x
+    (kernel, radius), dtype = _FILTERS[mode], DOUBLE if x.dtype == DOUBLE else FLOAT
+    step = axis.step(dtype, align_corners)
+    step = op.Where(cast(axis.count, INT64) > 1, step, 0) if align_corners else step
+    stretch = op.Clip(step, 1, INF)
+    centres = op.Unsqueeze((cast(axis.positions(), dtype) + 0.5) * step, ints(1))
+    starts = op.Max(cast(centres - stretch * radius + 0.5, INT64), 0)
+    ends = op.Min(cast(centres + stretch * radius + 0.5, INT64), axis.last() + 1)
+    positions = starts + arange(op.ReduceMax(ends - starts))
     inside = positions < ends
-    weights = kernel(np.abs(positions + 0.5 - centres) / stretch) * inside
-    weights /= weights.sum(1, keepdims=True)
+    weights = op.Where(inside, kernel(op.Abs(cast(positions, dtype) + 0.5 - centres) / stretch), 0)
+    weights = weights / op.ReduceSum(weights, ints(1))
 
-    shape = (*positions.shape, *[1] * (-1 - axis))
-    taps = op.Gather(x, constant(np.minimum(positions, length - 1), INT64), axis=axis)
-    terms = taps * constant(weights.reshape(shape), x.dtype)
-    return op.ReduceSum(
-        op.Where(constant(inside.reshape(shape), BOOL), terms, 0), ints(axis), keepdims=False
-    )
+    def trailing(values: Tensor) -> Tensor:
+        return values if axis.index == -1 else op.Unsqueeze(values, ints(-1))
+
+    terms = op.Gather(x, op.Min(positions, axis.last()), axis=axis.index) * trailing(weights)
+    result = op.ReduceSum(op.Where(trailing(inside), terms, 0), ints(axis.index), keepdims=False)
+    if axis.is_static:
+        return result
+    # Eager leaves an axis alone that keeps its length.
+    kept = op.Gather(x, op.Min(axis.positions(), axis.last()), axis=axis.index)
+    return op.Where(axis.stays(), kept, result)
 
 
 def aten__upsample_aa(
@@ -89,25 +62,20 @@ def aten__upsample_aa(
     scales_h: float | None = None,
     scales_w: float | None = None,
 ) -> Tensor:
-    axes = list(zip(self.shape[2:], output_size, (scales_h, scales_w), strict=True))
-    is_static = all(isinstance(size, int) for axis in axes for size in axis[:2])
+    axes = axes_of(self, output_size, (scales_h, scales_w))
 
-    def follows_sizes(length: Any, count: Any, scale: float | None) -> bool:
-        return scale is None or scale == int(scale) or (is_static and length * scale == count)
-
-    by_node = not align_corners and all(follows_sizes(*axis) for axis in axes)
-    if not is_float(self) or (by_node and self.dtype != DOUBLE):
-        return stock(f"aten::_upsample_{mode}2d_aa")(self, output_size, align_corners)
-    if not is_static:
-        raise NotImplementedError(
-            f"Antialiased {mode} interpolation with align_corners, a fractional scale_factor or "
-            "float64 needs a static height and width: ONNX's Resize can't express it."
+    def follows_sizes(axis: Axis) -> bool:
+        scale = axis.scale
+        return (
+            scale is None
+            or scale == int(scale)
+            or (axis.is_static and axis.length * scale == axis.count)
         )
-    x = widened(self)
-    for axis, (length, count, scale) in zip((-1, -2), reversed(axes), strict=True):
-        if length != count:
-            x = _filtered(x, axis, length, count, _step(length, count, align_corners, scale), mode)
-    return cast(x, self.dtype)
+
+    fits_node = is_float(self) and self.dtype != DOUBLE and not align_corners
+    if fits_node and all(map(follows_sizes, axes)):
+        return stock(f"aten::_upsample_{mode}2d_aa")(self, output_size, align_corners)
+    return by_axis(functools.partial(_filtered, mode=mode, align_corners=align_corners), self, axes)
 
 
 for _mode in _FILTERS:

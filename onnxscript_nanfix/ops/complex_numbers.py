@@ -16,7 +16,7 @@ from onnxscript_nanfix.formulas.basics import cast, ints, size_of, sliced, vecto
 from onnxscript_nanfix.formulas.complex_numbers import Complex
 from onnxscript_nanfix.formulas.signs import is_infinite
 from onnxscript_nanfix.formulas.tracing import BOOL, Tensor, op
-from onnxscript_nanfix.ops import _binding, shapes, spectra
+from onnxscript_nanfix.ops import _binding, reductions, shapes, spectra
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 
 COMPLEX = declare(
@@ -149,6 +149,12 @@ def _einsum(call: _Call, equation: str, tensors: Sequence[Any], path: Any = None
     return terms([])
 
 
+def _norm(call: _Call, z: Complex, *args: Any, dtype: Any = None) -> Tensor:
+    size = call.lift(z).abs()
+    size.shape = z.real.shape
+    return reductions.aten_linalg_vector_norm(size, *args)
+
+
 def _equal(call: _Call, a: Any, b: Any) -> Tensor:
     a, b = call.lift(a), call.lift(b)
     return op.And(op.Equal(a.real, b.real), op.Equal(a.imag, b.imag))
@@ -195,6 +201,10 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("mm", "bmm", "mv", "dot", "matmul"), _matmul),
     **dict.fromkeys(("addmm", "addmv", "baddbmm"), _addmm),
     "einsum": _einsum,
+    "addcmul": lambda call, z, a, b, value=1: (
+        call.lift(z) + call.lift(value) * call.lift(a) * call.lift(b)
+    ),
+    "linalg_vector_norm": _norm,
     "eq": _equal,
     "ne": lambda call, a, b: op.Not(_equal(call, a, b)),
     **dict.fromkeys(("_to_copy", "convert_element_type"), _convert),
@@ -222,7 +232,10 @@ _SYNONYMS = {"subtract": "sub", "multiply": "mul", "divide": "div", "true_divide
 def translation(node: Any, on_reals: Callable[..., Any] | None) -> Callable[..., Any] | None:
     """For a node of the exported program with a complex operand or result, if we have one."""
     name = _upstream.packet_name(node.target)
-    name, is_split = _SYNONYMS.get(name, name), name in ("split", "split_with_sizes", "chunk")
+    name, is_split = (
+        _SYNONYMS.get(name, name),
+        name in ("split", "unsafe_split", "split_with_sizes", "chunk"),
+    )
     by_parts = on_reals is not None and name in _LINEAR | _REAL
     if (dtype := _upstream.complex_part_dtype(node)) is None:
         return None

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from onnxscript_nanfix.formulas.basics import cast, ints
-from onnxscript_nanfix.formulas.tracing import BOOL, INT64, Number, Tensor, number_of, op
+from onnxscript_nanfix.formulas.tracing import BOOL, INT64, Number, Tensor, constant, number_of, op
 from onnxscript_nanfix.ops._binding import stock
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 from onnxscript_nanfix.ops._operands import is_float, promoted
@@ -17,6 +20,12 @@ INTEGERS = declare(
     Witness("i.floor()", {"i": [1, 2]}),
     ulp=0,
     cases=(
+        *(
+            f"torch.bitwise_{side}_shift({pair})"
+            for side in ("left", "right")
+            for pair in ("x.long(), y.long()", "x.long(), 2", "-9, y.long()")
+        ),
+        *("x.long() << 2", "x.long() >> 1"),
         *("x.floor()", "x.ceil()", "x.round()", "x.trunc()", "x.isnan()", "x.abs()"),
         *("torch.stack([x, y.long(), x > 0])", "torch.cat([y > 0, x], -1)", "x.long() ** 19"),
         *("x.long() ** y.long()", "x ** 2", "x.relu()", "x.abs() ** y"),
@@ -82,3 +91,22 @@ def _whole_power(base: Tensor, power: Tensor, bits: int) -> Tensor:
         result = result * op.Where(op.Mod(rest, 2) > 0, square, 1)
         rest, square = rest / 2, square * square
     return op.Where(op.And(power < 0, op.Not(op.Equal(op.Abs(base), 1))), 0, result)
+
+
+def _shifted(self: Any, other: Any, *, left: bool) -> Tensor:
+    """BitShift takes only unsigned integers. A shift past the width leaves only the sign."""
+    x, count = promoted(self, other)
+    wide, count = cast(x, INT64), cast(count, INT64)
+    is_beyond = op.Or(count < 0, count >= x.dtype.bitwidth)
+    powers = constant(np.left_shift(1, np.arange(64, dtype=np.int64)), INT64)
+    if left:
+        return cast(op.Where(is_beyond, 0, wide * op.Gather(powers, op.Mod(count, 64))), x.dtype)
+    divisor = op.Gather(powers, op.Min(op.Mod(count, 64), 62))
+    shifted = (wide - op.Mod(wide, divisor)) / divisor
+    return cast(op.Where(op.Or(is_beyond, count > 62), -cast(wide < 0, INT64), shifted), x.dtype)
+
+
+for _side in ("left", "right"):
+    _kinds = ("Tensor", "Tensor_Scalar", "Scalar_Tensor")
+    _names = (*(f"bitwise_{_side}_shift.{each}" for each in _kinds), f"__{_side[0]}shift__.Scalar")
+    translates(INTEGERS, *_names)(functools.partial(_shifted, left=_side == "left"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,37 @@ import onnx_ir as ir
 
 from onnxscript_nanfix.formulas.basics import INF, arange, cast, ints, polynomial, size_of, widened
 from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, INT64, Tensor, constant, op
-from onnxscript_nanfix.ops._declaration import translates
+from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 from onnxscript_nanfix.ops._operands import is_float, static_size
-from onnxscript_nanfix.ops.antialiasing import INTERPOLATE
+
+INTERPOLATE = declare(
+    "interpolate",
+    "interpolate gets sizes and nearest pixels wrong, and antialiasing ignores scale_factor.",
+    Witness(
+        "F.interpolate(x, scale_factor=0.7, mode='bilinear', antialias=True)",
+        {"x": [[[[1.0, 2.0, 4.0, 8.0], [3.0, 5.0, 7.0, 9.0]]]]},
+    ),
+    ulp=16,
+    cases=tuple(
+        call
+        for x, mode, name in (
+            ("x", "nearest", "nearest1d"),
+            ("x[None]", "nearest", "nearest2d"),
+            ("x[None, None]", "nearest", "nearest3d"),
+            ("x", "linear", "linear1d"),
+            ("x[None]", "bilinear", "bilinear2d"),
+            ("x[None, None]", "trilinear", "trilinear3d"),
+            ("x[None] / 8", "bicubic", "bicubic2d"),
+        )
+        for call in (
+            f"F.interpolate({x}, scale_factor=1.75, mode='{mode}')",
+            f"aten.upsample_{name}.default({x}, [8] * {name[-2]}{', False' * (mode != 'nearest')})",
+        )
+    ),
+)
 
 
-class _Axis:
+class Axis:
     """One axis of an interpolation. Sizes are Python numbers where they are static."""
 
     def __init__(self, x: Tensor, index: int, count: Any, scale: Any) -> None:
@@ -59,14 +84,14 @@ class _Axis:
         return op.Reshape(values, ints(-1, *[1] * (-1 - self.index)))
 
 
-def _axes(x: Tensor, sizes: Sequence[Any] | None, scales: Sequence[Any] | None) -> list[_Axis]:
+def axes_of(x: Tensor, sizes: Sequence[Any] | None, scales: Sequence[Any] | None) -> list[Axis]:
     dims = len(x.shape) - 2
     pairs = zip(sizes or [None] * dims, scales or [None] * dims, strict=True)
-    return [_Axis(x, index, *pair) for index, pair in enumerate(pairs, -dims)]
+    return [Axis(x, index, *pair) for index, pair in enumerate(pairs, -dims)]
 
 
 def _nearest(x: Tensor, sizes: Any, scales: Any) -> Tensor:
-    axes = _axes(x, sizes, scales)
+    axes = axes_of(x, sizes, scales)
     factors = [a.scale or (a.count / a.length if a.is_static else None) for a in axes]
     is_whole = all(isinstance(each, float) and each in (*range(1, 9), 16, 32) for each in factors)
     if is_whole and (sizes is None or scales is None) and x.dtype != DOUBLE:
@@ -83,7 +108,17 @@ def _nearest(x: Tensor, sizes: Any, scales: Any) -> Tensor:
     return x
 
 
-def _blended(x: Tensor, axis: _Axis, align_corners: bool) -> Tensor:
+def by_axis(step: Callable[[Tensor, Axis], Tensor], x: Tensor, axes: list[Axis]) -> Tensor:
+    if is_float(x):
+        return cast(functools.reduce(step, reversed(axes), widened(x)), x.dtype)
+    # Eager rounds an image of bytes after each axis.
+    result = cast(x, FLOAT)
+    for axis in reversed(axes):
+        result = op.Clip(op.Floor(step(result, axis) + 0.5), 0, 255)
+    return cast(result, x.dtype)
+
+
+def _blended(x: Tensor, axis: Axis, align_corners: bool) -> Tensor:
     source, positions = axis.source(x.dtype, align_corners), axis.positions()
     left = op.Min(cast(source, INT64), axis.last())
     # When the length stays, whatever the scale, eager reads each element as both neighbours.
@@ -100,14 +135,14 @@ def _is_exact(scale: Any) -> bool:
     return isinstance(scale, float) and (scale * 8).is_integer()
 
 
-def _fits_node(x: Tensor, axes: list[_Axis], align_corners: bool) -> bool:
+def _fits_node(x: Tensor, axes: list[Axis], align_corners: bool) -> bool:
     """Resize works out sizes in float32, copies what keeps its size, and has no float64 kernel."""
     keeps_an_axis = any(axis.is_static and axis.count == axis.length for axis in axes)
     is_odd = not align_corners and not all(_is_exact(axis.scale or 1.0) for axis in axes)
-    return not is_float(x) or not (x.dtype == DOUBLE or keeps_an_axis or is_odd)
+    return is_float(x) and not (x.dtype == DOUBLE or keeps_an_axis or is_odd)
 
 
-def _resized(x: Tensor, axes: list[_Axis], align_corners: bool, mode: str) -> Tensor:
+def _resized(x: Tensor, axes: list[Axis], align_corners: bool, mode: str) -> Tensor:
     how = {
         "mode": mode,
         "coordinate_transformation_mode": "align_corners" if align_corners else "half_pixel",
@@ -119,7 +154,7 @@ def _resized(x: Tensor, axes: list[_Axis], align_corners: bool, mode: str) -> Te
     return op.Resize(x, None, constant([1, 1, *scales], FLOAT), **how)
 
 
-def _ends_on_the_last_pixel(axis: _Axis, align_corners: bool) -> bool:
+def _ends_on_the_last_pixel(axis: Axis, align_corners: bool) -> bool:
     """Whether some sample may lie exactly on it."""
     if align_corners:
         return True
@@ -133,23 +168,23 @@ def _ends_on_the_last_pixel(axis: _Axis, align_corners: bool) -> bool:
 
 
 def _linear(x: Tensor, sizes: Any, align_corners: bool, scales: Any) -> Tensor:
-    axes = _axes(x, sizes, scales)
-    if is_float(x) and (len(axes) == 1 or not _fits_node(x, axes, align_corners)):
+    axes = axes_of(x, sizes, scales)
+    if len(axes) == 1 or not _fits_node(x, axes, align_corners):
         blend = functools.partial(_blended, align_corners=align_corners)
-        return cast(functools.reduce(blend, reversed(axes), widened(x)), x.dtype)
+        return by_axis(blend, x, axes)
     result = _resized(x, axes, align_corners, "linear")
     # There, eager reads the pixel twice, once with the weight 0, so an infinity becomes NaN.
     edges = [
         axis.trailing(op.Equal(axis.source(FLOAT, align_corners), cast(axis.last(), FLOAT)))
         for axis in axes
-        if is_float(x) and _ends_on_the_last_pixel(axis, align_corners)
+        if _ends_on_the_last_pixel(axis, align_corners)
     ]
     if not edges:
         return result
     return result + op.Where(functools.reduce(op.Or, edges), result, 0) * 0
 
 
-def _convolved(x: Tensor, axis: _Axis, align_corners: bool) -> Tensor:
+def _convolved(x: Tensor, axis: Axis, align_corners: bool) -> Tensor:
     """With Keys's cubic kernel (1981), for a = -3/4."""
     source = axis.source(x.dtype, align_corners, clipped=False)
     left, terms = op.Floor(source), []
@@ -164,11 +199,11 @@ def _convolved(x: Tensor, axis: _Axis, align_corners: bool) -> Tensor:
 
 
 def _cubic(x: Tensor, sizes: Any, align_corners: bool, scales: Any) -> Tensor:
-    axes = _axes(x, sizes, scales)
+    axes = axes_of(x, sizes, scales)
     if _fits_node(x, axes, align_corners):
         return _resized(x, axes, align_corners, "cubic")
     convolve = functools.partial(_convolved, align_corners=align_corners)
-    return cast(functools.reduce(convolve, reversed(axes), widened(x)), x.dtype)
+    return by_axis(convolve, x, axes)
 
 
 def _with_single_scales(translation: Any, arguments: int, self: Tensor, *args: Any) -> Tensor:

@@ -23,7 +23,7 @@ SHAPES = declare(
     cases=(
         *("x.chunk(2, -1)", "x.split((x.shape[0] + 1) // 2)", "x.flip(0)", "x[:1].squeeze(-1)"),
         *("x[:1].squeeze((0, 1))", "aten.squeeze.dims(x, [])", "prims.squeeze(x[None], [0])"),
-        *("x.roll((x.shape[0], -9), (1, -1))", "x.roll(3)"),
+        *("x.roll((x.shape[0], -9), (1, -1))", "x.roll(3)", "x.unsafe_chunk(2)"),
         *("x.narrow(-1, -3, 2)", "F.pixel_unshuffle(x[:, :4, :6], 2)", "prims.view_of(x)"),
         *("F.pixel_shuffle(x[:, :4].transpose(0, 1), 2)", "F.unfold(x, 2, 2, 1, (1, 2))"),
         "torch.as_strided_scatter(x.flatten()[:9], y.flatten()[:4].view(2, 2), (2, 2), (1, 3), 1)",
@@ -46,7 +46,7 @@ def aten_chunk(self: Tensor, chunks: int, dim: int = 0) -> Sequence[Tensor]:
     return pieces(self, dim, (size_of(self, dim) + (chunks - 1)) / chunks, count)
 
 
-@translates(SHAPES, "split.Tensor")
+@translates(SHAPES, "split.Tensor", "unsafe_split.Tensor")
 def aten_split(self: Tensor, split_size: Any, dim: int = 0) -> Any:
     length = static_size(self, dim)
     if length and isinstance(split_size, int):

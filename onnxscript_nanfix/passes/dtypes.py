@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxscript_nanfix.formulas.tracing import BOOL, DOUBLE, FLOAT, HALVES, INT64, variables
-from onnxscript_nanfix.passes.guard import infer_types
+from onnxscript_nanfix.graphs.typing import infer_types
 from onnxscript_nanfix.targets import kernels
 
 _INT32, _UINT64 = ir.DataType.INT32, ir.DataType.UINT64
@@ -67,12 +67,8 @@ def _compute_in(
         if value.dtype not in (None, dtype):
             node.append(cast := _cast(value, value.dtype))
             result, readers = cast.outputs[0], [use for use in value.uses() if use.node is not cast]
-            name, value.name, value.dtype = (
-                value.name,
-                f"{value.name}_as_{dtype.short_name()}",
-                dtype,
-            )
-            result.name = name
+            result.name, value.name = value.name, f"{value.name}_as_{dtype.short_name()}"
+            value.type = ir.TensorType(dtype)
             result.metadata_props.update(value.metadata_props)
             for reader, position in readers:
                 reader.replace_input_with(position, result)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
 
 from onnxscript_nanfix.formulas.tracing import variables
+from onnxscript_nanfix.graphs.typing import infer_types, is_control_flow, share_dtypes, subgraphs
 from onnxscript_nanfix.guards._tracer import GUARDED_AGAINST, GUARDED_FOR
 from onnxscript_nanfix.passes import templates
 from onnxscript_nanfix.targets import Target, symptoms_behind_old_mark
@@ -30,36 +30,6 @@ class Entry:
     # The graph or function that holds it.
     where: str
     reason: str | None = None
-
-
-def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            yield attribute.as_graph()
-        elif attribute.type == ir.AttributeType.GRAPHS:
-            yield from attribute.as_graphs()
-
-
-def share_dtypes(sources: Sequence[ir.Value | None], values: Sequence[ir.Value]) -> None:
-    """Type values like others. The two lists are aligned at their ends, as a Loop's are."""
-    for source, value in zip(reversed(sources), reversed(values), strict=False):
-        if source is not None and value.type is None:
-            value.type = source.type
-
-
-def infer_types(node: ir.Node, opsets: Mapping[str, int]) -> None:
-    given = [value for value in node.inputs if value is not None]
-    if all(value.type for value in node.outputs) or not all(value.type for value in given):
-        return
-    types = {str(value.name): ir.serde.serialize_value(value).type for value in given}
-    with contextlib.suppress(
-        onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError
-    ):
-        schema = onnx.defs.get_schema(node.op_type, opsets.get(node.domain, 0), node.domain)
-        found = onnx.shape_inference.infer_node_outputs(schema, ir.to_proto(node), types)
-        for value in node.outputs:
-            if value.type is None and value.name in found:
-                value.type = ir.serde.deserialize_type_proto_for_type(found[value.name])
 
 
 def _harmless(node: ir.Node) -> set[str]:
@@ -89,10 +59,9 @@ class GuardPass(ir.passes.InPlacePass):
     def guard(self, graph: ir.Graph, where: str, opsets: Mapping[str, int]) -> None:
         for node in list(graph):
             for inner in subgraphs(node):
-                is_control_flow = not node.domain and node.op_type in ("If", "Loop", "Scan")
-                share_dtypes(node.inputs if is_control_flow else (), inner.inputs)
+                share_dtypes(node.inputs if is_control_flow(node) else (), inner.inputs)
                 self.guard(inner, f"{where}/{inner.name or ''}", opsets)
-                share_dtypes(inner.outputs if is_control_flow else (), node.outputs)
+                share_dtypes(inner.outputs if is_control_flow(node) else (), node.outputs)
             self.visit(node, where, opsets)
 
     def visit(self, node: ir.Node, where: str, opsets: Mapping[str, int]) -> None:

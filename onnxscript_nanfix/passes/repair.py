@@ -16,6 +16,7 @@ import onnx_ir as ir
 
 from onnxscript_nanfix._errors import first_line, root_cause
 from onnxscript_nanfix.files import protos
+from onnxscript_nanfix.graphs.typing import share_dtypes, subgraphs
 from onnxscript_nanfix.passes import guard, templates, upgrade
 from onnxscript_nanfix.targets import Target, get_target
 
@@ -111,9 +112,7 @@ class _Repair(guard.GuardPass):
     def _splice(self, body: protos.Body, view: ir.Graph) -> None:
         for proto, node in zip(body.node, view, strict=True):
             proto.op_type = node.op_type
-            for inner, its_view in zip(
-                protos.subgraphs(proto), guard.subgraphs(node), strict=False
-            ):
+            for inner, its_view in zip(protos.subgraphs(proto), subgraphs(node), strict=False):
                 self._splice(inner, its_view)
         if any(node in self._replacements for node in view):
             holder = onnx.GraphProto()
@@ -135,7 +134,7 @@ class _Repair(guard.GuardPass):
         if signature not in self._callees:
             self._callees[signature] = self._repair_function(key, node, given, opsets)
         node.op_type, results = self._callees[signature]
-        guard.share_dtypes(results[: len(node.outputs)], node.outputs)
+        share_dtypes(results[: len(node.outputs)], node.outputs)
 
     def _repair_function(
         self,
@@ -150,7 +149,7 @@ class _Repair(guard.GuardPass):
         resolved.CopyFrom(form)
         _readable(resolved, given)
         view = ir.serde.deserialize_function(resolved).graph
-        guard.share_dtypes(call.inputs, view.inputs[: len(call.inputs)])
+        share_dtypes(call.inputs, view.inputs[: len(call.inputs)])
         self.guard(view, form.name, {**opsets, **_opsets(form.opset_import)})
         self._splice(form, view)
 

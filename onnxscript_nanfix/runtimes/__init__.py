@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 Feeds = Mapping[str, np.ndarray]
 Runner = Callable[[onnx.ModelProto, Feeds], list[np.ndarray]]
@@ -17,7 +18,29 @@ class Runtime(abc.ABC):
     """A `Runner` that can also load a model once for many runs."""
 
     @abc.abstractmethod
-    def load(self, model: onnx.ModelProto) -> Loaded: ...
+    def load(self, model: onnx.ModelProto | ir.Model) -> Loaded: ...
+
+    def unoptimized(self) -> Runtime:
+        """The same with its own graph optimizer off, where it has a switch for that."""
+        return self
 
     def __call__(self, model: onnx.ModelProto, feeds: Feeds) -> list[np.ndarray]:
         return self.load(model)(feeds)
+
+
+def as_proto(model: onnx.ModelProto | ir.Model) -> onnx.ModelProto:
+    """With all its weights inside."""
+    if isinstance(model, onnx.ModelProto):
+        return model
+    return ir.to_proto(ir.external_data.load_to_model(model.clone()))
+
+
+def misfit(array: np.ndarray, value: ir.Value) -> str | None:
+    if value.dtype is not None and value.dtype.numpy() != array.dtype:
+        return f"has dtype {array.dtype}, but the ONNX model takes {value.dtype.numpy()}"
+    if value.shape is not None and (
+        array.ndim != len(value.shape)
+        or any(type(n) is int and n != m for n, m in zip(value.shape, array.shape, strict=True))
+    ):
+        return f"has shape {list(array.shape)}, but the ONNX model takes {value.shape}"
+    return None

@@ -28,7 +28,7 @@ def _module() -> Any:
         import onnxruntime
     except ImportError as error:
         raise ImportError(
-            "Checking needs ONNX Runtime: install onnxscript-nanfix with the extra cpu or gpu."
+            "This needs ONNX Runtime: install onnxscript-nanfix with the extra cpu or gpu."
         ) from error
     return onnxruntime
 
@@ -47,6 +47,9 @@ class OnnxRuntime(Runtime):
 
     def __str__(self) -> str:
         return f"ONNX Runtime {_module().__version__}, {self.provider}"
+
+    def unoptimized(self) -> OnnxRuntime:
+        return dataclasses.replace(self, optimize=False)
 
     def load(self, model: onnx.ModelProto | ir.Model) -> Loaded:
         runtime, folder = _module(), None

@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import copy
+import importlib.metadata
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
-from onnxscript_nanfix.runtimes import Feeds, Loaded, Runtime
+from onnxscript_nanfix.runtimes import Feeds, Loaded, Runtime, as_proto
 
 
 class Tvm(Runtime):
-    def load(self, model: onnx.ModelProto) -> Loaded:
+    def __str__(self) -> str:
+        return f"TVM {importlib.metadata.version('apache-tvm')}"
+
+    def load(self, model: onnx.ModelProto | ir.Model) -> Loaded:
         import tvm
         from tvm.relax.frontend.onnx import from_onnx
 
-        compiled = tvm.compile(from_onnx(copy.deepcopy(model)), "llvm")
+        proto = as_proto(model)
+        compiled = tvm.compile(from_onnx(copy.deepcopy(proto)), "llvm")
         machine = tvm.relax.VirtualMachine(compiled, tvm.cpu())
 
         def run(feeds: Feeds) -> list[np.ndarray]:
-            given = (feeds[each.name] for each in model.graph.input if each.name in feeds)
+            given = (feeds[each.name] for each in proto.graph.input if each.name in feeds)
             results = machine["main"](*map(tvm.runtime.tensor, given))
             return [each.numpy() for each in ([results] if hasattr(results, "numpy") else results)]
 

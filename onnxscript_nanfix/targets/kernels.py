@@ -25,3 +25,7 @@ def exists(op_type: str, dtype: ir.DataType, opset: int) -> bool:
     names = versions[-1].split() if versions else [dtype.name.lower()]
     # It runs a float16 node on the float32 kernel.
     return dtype.name.lower() in names or (dtype == ir.DataType.FLOAT16 and "float" in names)
+
+
+def is_listed(op_type: str) -> bool:
+    return op_type in _table()

@@ -1,0 +1,218 @@
+"""to_float16() beside other converters, judged under "strict" on inputs that none of them saw."""
+
+import argparse
+import importlib.util
+import logging
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper
+
+import onnxscript_nanfix as nanfix
+from benchmarks import timing
+from e2e import harness, pages, pretrained
+from onnxscript_nanfix.comparing import parts
+from onnxscript_nanfix.files import loading
+from onnxscript_nanfix.graphs.typing import flattened
+from onnxscript_nanfix.precision import converting, summaries
+from onnxscript_nanfix.runtimes.strict import Strict
+
+# The first three calibrate, and the others judge.
+TEXTS = [
+    ["The cat sat on the mat.", "Translate to German: how old are you, and where do you live?"],
+    ["def add(a, b):\n    return a + b", "Prices rose by 3.5% in 2021, the most since 1990."],
+    ["Water boils at lower temperatures on high mountains.", "Thank you!"],
+    ["A storm closed the harbour for three days, and the ferries stayed in port.", "Why?"],
+    ["Summarize: the committee met twice, and agreed on nothing at all. " * 4, "x = [1, 2, 3]"],
+]
+CALIBRATING = 3
+PRELUDE = """
+import sys, glob, time, numpy, onnx
+source, result = sys.argv[1:3]
+files = sorted(glob.glob(source + ".seen*.npz"))
+start = time.perf_counter()
+"""
+# By name: the module that it needs, and code that converts `source` into `result`.
+CONVERTERS = {
+    "`float16`": (
+        "onnxscript_nanfix",
+        "from onnxscript_nanfix.cli import main\n"
+        "assert not main(['float16', source, '-o', result, *(f'--inputs={f}' for f in files)])",
+    ),
+    "ONNX Runtime": (
+        "onnxruntime",
+        "from onnxruntime.transformers.float16 import convert_float_to_float16 as convert\n"
+        "import onnx_ir as ir\n"
+        "model = ir.from_proto(convert(onnx.load(source), keep_io_types=True))\n"
+        "model.graph.sort()\nir.save(model, result)",
+    ),
+    "onnxconverter-common": (
+        "onnxconverter_common",
+        "from onnxconverter_common import auto_convert_mixed_precision as convert\n"
+        "feeds = dict(numpy.load(files[0]))\n"
+        "onnx.save(convert(onnx.load(source), feeds, rtol=0.01, atol=0.01, keep_io_types=True), result)",
+    ),
+    "ModelOpt AutoCast": (
+        "modelopt",
+        "from modelopt.onnx.autocast import convert_to_mixed_precision as convert\n"
+        "onnx.save(convert(source, calibration_data=files[0], keep_io_types=True), result)",
+    ),
+}
+SECONDS = 120
+
+
+def text_model(name, kind="AutoModel", **options):
+    import transformers
+
+    model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32, **options)
+    model.config.use_cache = False
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    batches = [tokenizer(each, padding=True, return_tensors="pt") for each in TEXTS]
+    wrapped = harness.Function(lambda ids, mask: model(ids, attention_mask=mask)[0])
+    wrapped.model = model.eval()
+    shapes = (({0: "batch", 1: "length"},) * 2,)
+    return wrapped, [(each.input_ids, each.attention_mask) for each in batches], shapes
+
+
+def signal_model(make):
+    model, (x,) = make()
+    return model, [(harness.noise(*x.shape, seed=seed) * 0.5,) for seed in range(len(TEXTS))], None
+
+
+MODELS = {
+    "flan-t5-small encoder": lambda: text_model("google/flan-t5-small", "T5EncoderModel"),
+    "SmolLM2, 14 layers": lambda: text_model(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", num_hidden_layers=14
+    ),
+    "MiniLM": lambda: text_model(pretrained.MINILM),
+    "Whisper-tiny encoder": lambda: signal_model(pretrained.whisper_encoder),
+    "ResNet-50": lambda: signal_model(pretrained.resnet),
+}
+
+
+@torch.no_grad()
+def write_stock_export(name, path):
+    model, inputs, shapes = MODELS[name]()
+    program = harness.export_program(model, inputs[0], "stock", dynamic_shapes=shapes)
+    names = [value.name for value in program.model.graph.inputs]
+    for number, args in enumerate(inputs):
+        kind = "seen" if number < CALIBRATING else "unseen"
+        np.savez(
+            f"{path}.{kind}{number}.npz",
+            **dict(zip(names, map(torch.Tensor.numpy, args), strict=True)),
+        )
+    program.save(path, external_data=False)
+
+
+def judged(source, result):
+    feeds = [dict(np.load(each)) for each in sorted(source.parent.glob(f"{source.name}.unseen*"))]
+    wide, narrow = (flattened(loading.load_model(each)) for each in (source, result))
+    cosines = []
+    for (a,), (b,) in zip(
+        *(parts.outputs_of(m, feeds, Strict()) for m in (narrow, wide)), strict=True
+    ):
+        cosines += (
+            torch.cosine_similarity(torch.tensor(a), torch.tensor(b), -1).nan_to_num().flatten()
+        )
+    seen = summaries.summarize(narrow, feeds[:1], Strict())
+    work = {node: converting._work(node, seen) for node in narrow.graph}
+    share = sum(n for node, n in work.items() if n and node.outputs[0].dtype.bitwidth == 16) / sum(
+        work.values()
+    )
+    sizes = [
+        sum(v.const_value.nbytes for v in m.graph.initializers.values()) for m in (narrow, wide)
+    ]
+    casts = sum(node.op_type == "Cast" for node in narrow.graph)
+    start = time.perf_counter()
+    found = ", ".join(f"`{each.node}`" for each in nanfix.diagnose(result, feeds[:1]).findings)
+    diagnosis = f"{found or 'nothing'}, {time.perf_counter() - start:.0f} s"
+    return [f"{min(cosines):.5f}", f"{share:.0%}", casts, f"{sizes[0] / sizes[1]:.2f}", diagnosis]
+
+
+def convert(converter, source, result):
+    code = f"{PRELUDE}import signal; signal.alarm({SECONDS})\n{CONVERTERS[converter][1]}"
+    peak, output = timing.peak_megabytes(
+        f"{code}\nprint(time.perf_counter() - start)", source, result
+    )
+    if converter == "`float16`":
+        print(*output[:-1], sep="\n")
+    return [f"{float(output[-1]):.0f}", f"{peak:.0f}"]
+
+
+def row(converter, source):
+    if not importlib.util.find_spec(CONVERTERS[converter][0]):
+        return ["not installed", *[""] * 6]
+    result = source.with_suffix(".half.onnx")
+    try:
+        cost = convert(converter, source, result)
+        return [*judged(source, result), *cost]
+    except (subprocess.CalledProcessError, ValueError) as error:
+        is_slow = getattr(error, "returncode", 0) == -14
+        return [f"over {SECONDS} s" if is_slow else "no usable model", *[""] * 6]
+
+
+def large(folder):
+    """The peak memory of converting nine matrices of 8,192 by 8,192."""
+    path, width, random = folder / "large.onnx", 8192, np.random.default_rng(0)
+    tensors, nodes = [], []
+    with path.with_suffix(".bin").open("wb") as data:
+        for number in range(9):
+            tensor = onnx.TensorProto(
+                name=f"w{number}", data_type=1, dims=[width, width], data_location=1
+            )
+            for key, value in {"location": "large.bin", "offset": data.tell()}.items():
+                tensor.external_data.add(key=key, value=str(value))
+            ((random.random((width, width), "float32") - 0.5) * np.float32(0.04)).tofile(data)
+            tensors.append(tensor)
+            nodes.append(
+                helper.make_node("MatMul", [f"x{number}", f"w{number}"], [f"x{number + 1}"])
+            )
+    ends = ([helper.make_tensor_value_info(f"x{n}", 1, [1, width])] for n in (0, 9))
+    graph = helper.make_graph(nodes, "chain", *ends, tensors)
+    onnx.save(
+        helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 18)]), path
+    )
+    np.savez(f"{path}.seen.npz", x0=np.ones((1, width), "float32"))
+    seconds, peak = convert("`float16`", path, folder / "half.onnx")
+    return f"A model of 2.4 GB converts in {seconds} s, and the process peaks at {peak} MB."
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--exports", type=Path, help="a folder that keeps the float32 exports")
+    arguments, rows = parser.parse_args(), []
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in MODELS:
+            source = (arguments.exports or Path(scratch)) / f"{name.split()[0].strip(',')}.onnx"
+            if not source.exists():
+                write_stock_export(name, source)
+            for converter in CONVERTERS:
+                rows.append([name, converter, *row(converter, source)])
+                print(*rows[-1], sep="  ", flush=True)
+        size = large(Path(scratch))
+    header = [
+        "Model",
+        "Converter",
+        "Lowest cosine",
+        "Matrix work",
+        "Casts",
+        "Weights",
+        "`diagnose` finds",
+        "Seconds",
+        "Peak MB",
+    ]
+    pages.write_section(
+        "float16.md",
+        "converters",
+        f"{pages.table(header, rows)}\n\n{size} Measured on {pages.hardware()}.",
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""The types of values that a file leaves undeclared."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from onnxscript_nanfix.files import loading
+
+HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+FLOATS = (*HALVES, ir.DataType.FLOAT, ir.DataType.DOUBLE)
+
+
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            yield attribute.as_graph()
+        elif attribute.type == ir.AttributeType.GRAPHS:
+            yield from attribute.as_graphs()
+
+
+def share_dtypes(sources: Sequence[ir.Value | None], values: Sequence[ir.Value]) -> None:
+    """Type values like others. The two lists are aligned at their ends, as a Loop's are."""
+    for source, value in zip(reversed(sources), reversed(values), strict=False):
+        if source is not None and value.type is None:
+            value.type = source.type
+
+
+def infer_types(node: ir.Node, opsets: Mapping[str, int]) -> None:
+    given = [value for value in node.inputs if value is not None]
+    if all(value.type for value in node.outputs) or not all(value.type for value in given):
+        return
+    types = {str(value.name): ir.serde.serialize_value(value).type for value in given}
+    with contextlib.suppress(
+        onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError
+    ):
+        schema = onnx.defs.get_schema(node.op_type, opsets.get(node.domain, 0), node.domain)
+        found = onnx.shape_inference.infer_node_outputs(schema, ir.to_proto(node), types)
+        for value in node.outputs:
+            if value.type is None and value.name in found:
+                value.type = ir.serde.deserialize_type_proto_for_type(found[value.name])
+
+
+def is_control_flow(node: ir.Node) -> bool:
+    return not node.domain and node.op_type in ("If", "Loop", "Scan")
+
+
+def float_dtype(value: ir.Value | None) -> ir.DataType | None:
+    """The dtype of a tensor of floats, and None for any other value."""
+    is_tensor = value is not None and isinstance(value.type, ir.TensorType)
+    return value.dtype if value is not None and is_tensor and value.dtype in FLOATS else None
+
+
+def _infer_graph(graph: ir.Graph, opsets: Mapping[str, int]) -> None:
+    for node in graph:
+        for inner in subgraphs(node):
+            share_dtypes(node.inputs if is_control_flow(node) else (), inner.inputs)
+            _infer_graph(inner, opsets)
+            share_dtypes(inner.outputs if is_control_flow(node) else (), node.outputs)
+        infer_types(node, opsets)
+        if node.domain == "com.microsoft" and "Quant" not in node.op_type:
+            # ONNX has no schemas for these. Their results are like their first float operand.
+            first = next(filter(float_dtype, node.inputs), None)
+            is_mask = node.op_type == "EmbedLayerNormalization"
+            for position, value in enumerate(node.outputs):
+                share_dtypes([None if is_mask and position == 1 else first], [value])
+
+
+def flattened(model: onnx.ModelProto | ir.Model) -> ir.Model:
+    """A copy with its functions inlined and its values typed. It shares the weights."""
+    copy = model.clone() if isinstance(model, ir.Model) else loading.as_ir(model)
+    ir.passes.Sequential(common.InlinePass(), common.NameFixPass())(copy)
+    for value in (value for graph in copy.graphs() for value in graph.initializers.values()):
+        if value.const_value is not None and not value.is_graph_input():
+            value.dtype, value.shape = (
+                value.const_value.dtype,
+                ir.Shape(value.const_value.shape.numpy()),
+            )
+    _infer_graph(copy.graph, copy.opset_imports)
+    return copy
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """A node's inputs, and the values of its own graph that its subgraphs capture."""
+    inner = (each for graph in subgraphs(node) for each in graph.all_nodes())
+    used = (value for each in (node, *inner) for value in each.inputs if value is not None)
+    return list(dict.fromkeys(value for value in used if value.graph is node.graph))

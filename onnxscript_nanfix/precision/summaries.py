@@ -1,0 +1,105 @@
+"""A few numbers on each float value of a model, kept in place of the value."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from onnxscript_nanfix.comparing import parts
+from onnxscript_nanfix.comparing.tolerances import is_float
+from onnxscript_nanfix.graphs.retyping import release
+from onnxscript_nanfix.runtimes import Feeds, Runtime
+
+_BLOCK = 1 << 22
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    dtype: str
+    shape: tuple[int, ...]
+    # Of the finite elements: the ends, and the smallest magnitude but for 0.
+    low: float = np.inf
+    high: float = -np.inf
+    smallest: float = np.inf
+    zeros: int = 0
+    nans: int = 0
+    infinities: int = 0
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> Summary:
+        result, flat = cls(array.dtype.name, array.shape), array.reshape(-1)
+        for start in range(0, flat.size, _BLOCK):
+            x = flat[start : start + _BLOCK]
+            x = x.astype(np.float32) if x.itemsize < 4 else x
+            nans, finite = 0, x
+            if not np.isfinite([x.min(), x.max()]).all():
+                nans, finite = int(np.isnan(x).sum()), x[np.isfinite(x)]
+            size = np.abs(finite)
+            zeros = size.size - int(np.count_nonzero(size))
+            smallest = (size[size > 0] if zeros else size).min(initial=np.inf)
+            ends = (finite.min(initial=np.inf), finite.max(initial=-np.inf), smallest)
+            result |= cls("", (), *map(float, ends), zeros, nans, x.size - finite.size - nans)  # type: ignore[arg-type,call-arg]
+        return result
+
+    def __or__(self, other: Summary) -> Summary:
+        ends = (
+            min(self.low, other.low),
+            max(self.high, other.high),
+            min(self.smallest, other.smallest),
+        )
+        counts = (
+            self.zeros + other.zeros,
+            self.nans + other.nans,
+            self.infinities + other.infinities,
+        )
+        return Summary(self.dtype, self.shape, *ends, *counts)
+
+    @property
+    def largest(self) -> float:
+        return max(-self.low, self.high, 0.0)
+
+    @property
+    def specials(self) -> tuple[int, int]:
+        return self.nans, self.infinities
+
+    @property
+    def tiny(self) -> float:
+        return float(ml_dtypes.finfo(self.dtype).smallest_subnormal)
+
+    def __str__(self) -> str:
+        span = [f"{self.low:.4g} to {self.high:.4g}"] * (self.low <= self.high)
+        counts = {"NaN": self.nans, "infinite": self.infinities}
+        return ", ".join([*span, *(f"{n} {what}" for what, n in counts.items() if n)]) or "empty"
+
+
+def summarize(
+    model: ir.Model,
+    feeds: Sequence[Feeds],
+    runtime: Runtime,
+    progress: Callable[[float], None] = lambda _: None,
+) -> dict[str, Summary]:
+    """By name, over all the inputs together. The values inside subgraphs are not among them."""
+    found: dict[str, Summary] = {}
+
+    def add(name: str, array: object) -> None:
+        if isinstance(array, np.ndarray) and is_float(array):
+            found[name] = found[name] | Summary.of(array) if name in found else Summary.of(array)
+
+    for name, value in model.graph.initializers.items():
+        if value.const_value is not None and value.const_value.dtype.is_floating_point():
+            add(name, value.const_value.numpy())
+            release(value.const_value)
+    for each in feeds:
+        for name, array in each.items():
+            add(name, array)
+    done = 0
+    for part in parts.watch(model, feeds, runtime):
+        for name in (str(value.name) for node in part.nodes for value in node.outputs):
+            add(name, part.values.get(name))
+        done += len(part.nodes)
+        progress(done / max(len(model.graph) * len(feeds), 1))
+    return found
