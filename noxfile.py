@@ -18,6 +18,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 PINNED = ("-c", "constraints.txt")
 DEFAULT_MARKS = "not (models or slow or runtimes or zoo)"
+PEERS = "onnxconverter-common nvidia-modelopt onnx-graphsurgeon polygraphy onnxslim".split()
 COMPAT = {
     "oldest": (
         *("torch==2.11.0", "onnxscript==0.7.2", "onnxruntime==1.32.0", "onnx==1.24.0"),
@@ -167,7 +168,11 @@ def e2e_cuda(session):
 def bench(session):
     """Measure speed and memory, and write docs/performance.md. Name some parts, or run all."""
     install(session, "transformers")
-    for part in session.posargs or ("operators", "models", "checking", "repairing"):
+    parts = session.posargs or ("operators", "models", "checking", "repairing", "float16")
+    if "float16" in parts:
+        # Without their dependencies, which would replace the pinned runtime and torch.
+        pip_install(session, "--no-deps", *PEERS)
+    for part in parts:
         module(session, f"benchmarks.{part}")
 
 

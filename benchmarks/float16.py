@@ -19,7 +19,7 @@ from e2e import harness, pages, pretrained
 from onnxscript_nanfix.comparing import parts
 from onnxscript_nanfix.files import loading
 from onnxscript_nanfix.graphs.typing import flattened
-from onnxscript_nanfix.precision import converting, summaries
+from onnxscript_nanfix.precision import summaries, verifying
 from onnxscript_nanfix.runtimes.strict import Strict
 
 # The first three calibrate, and the others judge.
@@ -55,7 +55,8 @@ CONVERTERS = {
         "onnxconverter_common",
         "from onnxconverter_common import auto_convert_mixed_precision as convert\n"
         "feeds = dict(numpy.load(files[0]))\n"
-        "onnx.save(convert(onnx.load(source), feeds, rtol=0.01, atol=0.01, keep_io_types=True), result)",
+        "model = convert(onnx.load(source), feeds, rtol=0.01, atol=0.01, keep_io_types=True)\n"
+        "onnx.save(model, result)",
     ),
     "ModelOpt AutoCast": (
         "modelopt",
@@ -79,9 +80,23 @@ def text_model(name, kind="AutoModel", **options):
     return wrapped, [(each.input_ids, each.attention_mask) for each in batches], shapes
 
 
-def signal_model(make):
-    model, (x,) = make()
-    return model, [(harness.noise(*x.shape, seed=seed) * 0.5,) for seed in range(len(TEXTS))], None
+def image_model():
+    model, (x,) = pretrained.resnet()
+    return model, [(harness.noise(*x.shape, seed=seed),) for seed in range(len(TEXTS))], None
+
+
+def audio_model():
+    """On the log-mel features of a gliding buzz that swells and fades, in noise."""
+    import transformers
+
+    extract, found = transformers.WhisperFeatureExtractor(), []
+    for seed in range(len(TEXTS)):
+        t = np.arange(16000 * (4 + 3 * seed)) / 16000
+        phase = 2 * np.pi * np.cumsum(110 + 20 * seed + 40 * np.sin(t * (2 + seed))) / 16000
+        buzz = sum(np.sin(k * phase) / k for k in range(1, 20)) * np.sin(t * 9).clip(0)
+        wave = 0.1 * buzz + 0.003 * np.random.default_rng(seed).standard_normal(len(t))
+        found.append((extract(wave, sampling_rate=16000, return_tensors="pt").input_features,))
+    return pretrained.whisper_encoder()[0], found, None
 
 
 MODELS = {
@@ -90,8 +105,8 @@ MODELS = {
         "HuggingFaceTB/SmolLM2-135M-Instruct", num_hidden_layers=14
     ),
     "MiniLM": lambda: text_model(pretrained.MINILM),
-    "Whisper-tiny encoder": lambda: signal_model(pretrained.whisper_encoder),
-    "ResNet-50": lambda: signal_model(pretrained.resnet),
+    "Whisper-tiny encoder": audio_model,
+    "ResNet-50": image_model,
 }
 
 
@@ -120,7 +135,7 @@ def judged(source, result):
             torch.cosine_similarity(torch.tensor(a), torch.tensor(b), -1).nan_to_num().flatten()
         )
     seen = summaries.summarize(narrow, feeds[:1], Strict())
-    work = {node: converting._work(node, seen) for node in narrow.graph}
+    work = {node: verifying.work(node, seen) for node in narrow.graph}
     share = sum(n for node, n in work.items() if n and node.outputs[0].dtype.bitwidth == 16) / sum(
         work.values()
     )

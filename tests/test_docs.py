@@ -43,7 +43,9 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
             r"^\$ onnxscript-nanfix (.*)\n((?:(?!\$ ).*\n)*)", code, re.MULTILINE
         ):
             capsys.readouterr()
-            assert main(shlex.split(command)) == ("differs" in shown), command
+            assert main(shlex.split(command)) == bool(re.search("differs|goes wrong", shown)), (
+                command
+            )
             printed = capsys.readouterr().out.replace(f"{tmp_path}/", "")
             assert not shown or without_digits(printed) == without_digits(shown)
 

@@ -51,7 +51,7 @@ def _compare(sample, tensors, actual, expected):
     return next(filter(None, problems), None)
 
 
-def _without_ties(sample, tensors, actual):
+def _without_ties(sample, tensors, actual, expected):
     """The outputs, with eager's indices where ours differ only in the order of equal elements."""
     actual = list(actual)
 
@@ -59,8 +59,10 @@ def _without_ties(sample, tensors, actual):
         result = operator(*args, **kwargs)
         if _upstream.packet_name(operator) in ties.RANKINGS and isinstance(result, tuple):
             indices = result[1].numpy()
-            for position, ours in enumerate(actual):
-                if ties.differ_only_in_ties(operator, args, kwargs, ours, indices):
+            for position, (ours, eagers) in enumerate(zip(actual, expected, strict=False)):
+                if np.array_equal(eagers, indices) and ties.differ_only_in_ties(
+                    operator, args, kwargs, ours, indices
+                ):
                     actual[position] = indices
         return result
 
@@ -73,7 +75,7 @@ def outcome(sample, tensors, actual, expected):
     """None if the outputs are eager's. Else "unspecified" or "differs", with the reason."""
     if not (problem := _compare(sample, tensors, actual, expected)):
         return None
-    if not _compare(sample, tensors, _without_ties(sample, tensors, actual), expected):
+    if not _compare(sample, tensors, _without_ties(sample, tensors, actual, expected), expected):
         return "unspecified", "The order of equal elements"
     with kernels.plain():
         plain = _eager(sample, tensors)

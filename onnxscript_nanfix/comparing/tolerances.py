@@ -23,9 +23,9 @@ SHARE_OF_NEAR_TIES = 0.05
 # A magnitude that only a mask has, and the share of a typical row's length that counts as nothing.
 MASK = 1e30
 NEGLIGIBLE_ROW = 0.1
-# The error of a row that a conversion may have. A cosine of 0.999 allows 0.045, and other inputs
-# than those of the calibration need the rest.
-CONVERSION_ERROR = 0.02
+# The error of a row that a conversion aims at, and the one that it may have. A cosine of 0.999
+# allows 0.045, and other inputs than those of the calibration need the rest.
+CONVERSION_ERRORS = (0.02, 0.03)
 
 
 def is_float(array: np.ndarray) -> bool:

@@ -121,7 +121,11 @@ def _power(call: _Call, base: Any, exponent: Any) -> Complex:
         return result if exponent > 0 else one / result
     if isinstance(exponent, int | float) and exponent == 0:
         return one.map(lambda part: op.Expand(part, op.Shape(z.real)))
-    return (z.log() * call.lift(exponent)).exp()
+    w = call.lift(exponent)
+    result = (z.log() * w).exp()
+    # The log of 0 is infinite, which would make the angle NaN.
+    vanishes = op.And(_equal(call, z, 0), w.real > 0)
+    return result.map(lambda part: op.Where(vanishes, 0, part))
 
 
 def _sum(sign: Callable[..., Complex], call: _Call, a: Any, b: Any, alpha: Any = 1) -> Complex:

@@ -41,7 +41,10 @@ def aten_einsum(equation: str, tensors: Sequence[Tensor], path: Any = None) -> T
     if arrow and "..." not in result and max(spans):
         kept = op.Einsum(*operands, equation=f"{given}->...{result}")
         return op.ReduceSum(kept, ints(*range(max(spans))), keepdims=False)
-    return op.Einsum(*operands, equation=given + arrow + result)
+    contracted = op.Einsum(*operands, equation=given + arrow + result)
+    # Left to the exporter, since narrow integers become int64 where eager sums one operand alone.
+    contracted.type = None
+    return contracted
 
 
 @translates(CONTRACTIONS, "convolution")

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxscript_nanfix.formulas.basics import cast, ints
 from onnxscript_nanfix.formulas.tracing import BOOL, INT64, Number, Tensor, constant, number_of, op
-from onnxscript_nanfix.ops._binding import stock
+from onnxscript_nanfix.ops._binding import stock, untraced
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 from onnxscript_nanfix.ops._operands import is_float, promoted
 
@@ -28,7 +28,13 @@ INTEGERS = declare(
         *("x.long() << 2", "x.long() >> 1"),
         *("x.floor()", "x.ceil()", "x.round()", "x.trunc()", "x.isnan()", "x.abs()"),
         *("torch.stack([x, y.long(), x > 0])", "torch.cat([y > 0, x], -1)", "x.long() ** 19"),
-        *("x.long() ** y.long()", "x ** 2", "x.relu()", "x.abs() ** y"),
+        *(
+            "x.long() ** y.long()",
+            "x ** 2",
+            "x.relu()",
+            "F.linear(x.long(), y[0].long())",
+            "x.abs() ** y",
+        ),
     ),
 )
 
@@ -49,6 +55,14 @@ def aten_isnan(self: Tensor) -> Tensor:
 @translates(INTEGERS, "relu")
 def aten_relu(self: Tensor) -> Tensor:
     return op.Relu(self) if is_float(self) else op.Max(self, 0)
+
+
+@translates(INTEGERS, "linear")
+def aten_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if is_float(input):
+        return untraced(stock("aten::linear"), input, weight, bias)
+    product = op.MatMul(input, op.Transpose(weight))
+    return product if bias is None else product + bias
 
 
 @translates(INTEGERS, "abs")
