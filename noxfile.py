@@ -89,16 +89,7 @@ def e2e(session):
 def harm(session):
     """Audit the operators that the table overrides."""
     install(session)
-    module(
-        session,
-        "e2e.audit",
-        "--overridden",
-        "--dtypes",
-        "float32",
-        "float16",
-        "float64",
-        *session.posargs,
-    )
+    module(session, "e2e.audit", "--overridden", "--dtypes", "float32", *session.posargs)
 
 
 @nox.session

@@ -47,9 +47,7 @@ CONVERTERS = {
     "ONNX Runtime": (
         "onnxruntime",
         "from onnxruntime.transformers.float16 import convert_float_to_float16 as convert\n"
-        "import onnx_ir as ir\n"
-        "model = ir.from_proto(convert(onnx.load(source), keep_io_types=True))\n"
-        "model.graph.sort()\nir.save(model, result)",
+        "onnx.save(convert(onnx.load(source), keep_io_types=True), result)",
     ),
     "onnxconverter-common": (
         "onnxconverter_common",

@@ -106,6 +106,6 @@ def shows(fault, dtype, runtime):
             if node.problem(runtime.load(node.model(dtype, 20)), dtype, fault.symptom):
                 return fault.symptom != "missing"
         except Exception as error:
-            lacks = "NOT_IMPLEMENTED" in str(error) or "not supported" in str(error)
+            lacks = "no kernel" in str(error) or "not supported" in str(error)
             return lacks and fault.symptom == "missing"
     return False

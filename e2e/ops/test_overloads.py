@@ -11,6 +11,7 @@ import onnxscript_nanfix as nanfix
 from e2e.harness import Function, export_program, expressions, noise
 from e2e.old_torch import exportable
 from e2e.ops.calls import CALLS
+from onnxscript_nanfix import _upstream
 
 SHAPE = (2, 4, 6)
 FORMS = {
@@ -87,7 +88,12 @@ def test_the_calls_reach_every_overload():
     model = Function(expressions(exportable(calls, args), "x y"))
     program = export_program(model, args, "table", fixes=EVERY_FIX, optimize=False)
     reached = {node.target for node in program.exported_program.graph.nodes}
-    assert not sorted(str(overload) for overload in table if overload not in reached)
+    # Sizes need dynamic shapes and are in test_dynamic.py. Grouped products are in the zoo.
+    sizes = next(fix.overloads for fix in nanfix.fixes() if fix.name == "sizes")
+    reached |= set(map(_upstream.resolve_overload, sizes))
+    assert not [
+        str(each) for each in table if each not in reached and "grouped_mm" not in str(each)
+    ]
 
 
 @pytest.mark.parametrize("corners", [False, True])

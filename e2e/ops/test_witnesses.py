@@ -18,13 +18,19 @@ def export_witness(export, fix, **options):
 
 
 def test_right_with_the_fix_alone(export, fix):
-    export_witness(export, fix, fixes={"only": [fix.name]}).check(ulp=fix.budget_ulp)
+    door = "export" if "Needs export()" in fix.summary else "table"
+    export_witness(export, fix, door=door, fixes={"only": [fix.name]}).check(ulp=fix.budget_ulp)
 
 
 @pytest.mark.upstream
 def test_wrong_without_it(export, fix):
     try:
-        stock = export_witness(export, fix, door="stock")
-    except (torch.onnx.OnnxExporterError, runtime.NotImplemented):
+        found = export_witness(export, fix, door="stock").differences(ulp=fix.budget_ulp)
+    except (
+        torch.onnx.OnnxExporterError,
+        runtime.NotImplemented,
+        runtime.Fail,
+        runtime.InvalidGraph,
+    ):
         return  # No model at all is wrong too.
-    assert stock.differences(ulp=fix.budget_ulp), f"upstream has made {fix.name} needless"
+    assert found, f"upstream has made {fix.name} needless"

@@ -71,12 +71,11 @@ def tan(x: Tensor) -> Tensor:
     turns, rest = _reduced(x)
     square = rest * rest
     near = rest + rest * square * _TAN_EXCESS(square, FULL_PRECISION)
-    # The larger of the two follows from the smaller with less error than the runtime gives it.
-    sine, cosine = _bare_sine_and_cosine(rest)
-    is_flat = op.Abs(sine) < op.Abs(cosine)
-    smaller = op.Where(is_flat, sine, cosine)
-    larger = with_sign_of(op.Sqrt(1 - smaller * smaller), op.Where(is_flat, cosine, sine))
-    far = op.Where(is_flat, sine / larger, larger / cosine)
+    # Far out the runtime's errors count. A mean with the double angle's form shrinks them.
+    ratio = op.Div(*_bare_sine_and_cosine(rest))
+    sine, cosine = _bare_sine_and_cosine(rest * 2)
+    other = op.Where(cosine > 0, sine / (cosine + 1), (1 - cosine) / sine)
+    far = op.Where(op.Abs(other) < INF, (ratio + other) * 0.5, ratio)
     tangent = op.Where(square < _TAN_FIT_END, near, far)
     return keeping_zero_sign(op.Where(_is_odd(turns), -op.Reciprocal(tangent), tangent), x)
 

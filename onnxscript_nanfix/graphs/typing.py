@@ -72,7 +72,10 @@ def _infer_graph(graph: ir.Graph, opsets: Mapping[str, int]) -> None:
 
 def flattened(model: onnx.ModelProto | ir.Model) -> ir.Model:
     """A copy with its functions inlined and its values typed. It shares the weights."""
-    copy = model.clone() if isinstance(model, ir.Model) else loading.as_ir(model)
+    model = loading.as_ir(model)
+    # Converters append their casts out of order, which runtimes put up with.
+    model.graph.sort()
+    copy = model.clone()
     ir.passes.Sequential(common.InlinePass(), common.NameFixPass())(copy)
     for value in (value for graph in copy.graphs() for value in graph.initializers.values()):
         if value.const_value is not None and not value.is_graph_input():

@@ -59,11 +59,10 @@ def _is_plain(*inputs: Any, layout: int = 0, **_: Any) -> bool:
 
 
 for _op_type, _gates in (("GRU", 3), ("LSTM", 4)):
-    _zeros = np.zeros((1, _gates, 1))
     _witness = Witness(
-        lambda x: np.cumsum(x * 0, 0)[:, None],
-        {"hidden_size": 1},
-        (X, _zeros, _zeros),
+        lambda x: np.cumsum(x * np.zeros(8), 0)[:, None],
+        {"hidden_size": 8},
+        (X, np.zeros((1, _gates * 8, 1)), np.zeros((1, _gates * 8, 8)), np.zeros((1, _gates * 16))),
         [[[1.0], [1.0]], [[NAN], [1.0]], [[1.0], [1.0]]],
     )
     guard(_op_type, "nan", _witness, handles=_is_plain)(functools.partial(_keeping_nan, _op_type))

@@ -22,9 +22,11 @@ from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 COMPLEX = declare(
     "complex",
     "Most operators fail on complex tensors, and angle is wrong on the axes. Needs export().",
-    Witness("torch.view_as_real(torch.complex(x, y))", {"x": [[1.0], [2.0]], "y": [3.0, 4.0]}),
+    Witness("torch.complex(x, y).angle()", {"x": [-1.0, -1.0], "y": [0.0, -0.0]}),
     ulp=16,
-    cases=("torch.view_as_real(torch.complex(x, y))", "torch.view_as_real(torch.polar(x, y))"),
+    cases=tuple(
+        f"torch.view_as_real(torch.{f}(x.double(), y.double()))" for f in ("complex", "polar")
+    ),
 )
 
 _PARTS = "pkg.onnxscript_nanfix.parts"

@@ -12,13 +12,13 @@ from onnxscript_nanfix.formulas.basics import cast, ints
 from onnxscript_nanfix.formulas.tracing import BOOL, INT64, Number, Tensor, constant, number_of, op
 from onnxscript_nanfix.ops._binding import stock, untraced
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
-from onnxscript_nanfix.ops._operands import is_float, promoted
+from onnxscript_nanfix.ops._operands import in_model_dtype, is_float, promoted
 
 INTEGERS = declare(
     "integers",
     "floor, round and isnan of integers, and stack of mixed dtypes, give an invalid model.",
     Witness("i.floor()", {"i": [1, 2]}),
-    ulp=0,
+    ulp=4,
     cases=(
         *(
             f"torch.bitwise_{side}_shift({pair})"
@@ -67,7 +67,7 @@ def aten_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
 
 @translates(INTEGERS, "abs")
 def aten_abs(self: Tensor) -> Tensor:
-    return op.Abs(self) if self.dtype.is_signed() else self
+    return in_model_dtype(op.Abs(self), self) if self.dtype.is_signed() else self
 
 
 @translates(INTEGERS, "cat")

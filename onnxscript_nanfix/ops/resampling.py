@@ -30,8 +30,8 @@ INTERPOLATE = declare(
             ("x[None]", "nearest", "nearest2d"),
             ("x[None, None]", "nearest", "nearest3d"),
             ("x", "linear", "linear1d"),
-            ("x[None]", "bilinear", "bilinear2d"),
-            ("x[None, None]", "trilinear", "trilinear3d"),
+            ("x[None] / 8", "bilinear", "bilinear2d"),
+            ("x[None, None] / 8", "trilinear", "trilinear3d"),
             ("x[None] / 8", "bicubic", "bicubic2d"),
         )
         for call in (

@@ -22,9 +22,9 @@ SHAPES = declare(
     ulp=0,
     cases=(
         *("x.chunk(2, -1)", "x.split((x.shape[0] + 1) // 2)", "x.flip(0)", "x[:1].squeeze(-1)"),
-        *("x[:1].squeeze((0, 1))", "aten.squeeze.dims(x, [])", "prims.squeeze(x[None], [0])"),
+        *("x[:1].squeeze((0, 1))", "aten.squeeze.dims(x, [])"),
         *("x.roll((x.shape[0], -9), (1, -1))", "x.roll(3)", "x.unsafe_chunk(2)"),
-        *("x.narrow(-1, -3, 2)", "F.pixel_unshuffle(x[:, :4, :6], 2)", "prims.view_of(x)"),
+        *("x.narrow(-1, -3, 2)", "F.pixel_unshuffle(x[:, :4, :6], 2)"),
         *("F.pixel_shuffle(x[:, :4].transpose(0, 1), 2)", "F.unfold(x, 2, 2, 1, (1, 2))"),
         "torch.as_strided_scatter(x.flatten()[:9], y.flatten()[:4].view(2, 2), (2, 2), (1, 3), 1)",
     ),
@@ -68,15 +68,12 @@ def aten_roll(self: Tensor, shifts: Sequence[Any], dims: Sequence[int] = ()) -> 
     return x if dims and rank(self) else op.Reshape(x, op.Shape(self), allowzero=True)
 
 
-@translates(SHAPES, "squeeze.dim", "squeeze.dims", "prims::squeeze")
+@translates(SHAPES, "squeeze.dim", "squeeze.dims")
 def aten_squeeze(self: Tensor, dim: int | Sequence[int]) -> Tensor:
     # torch takes a dynamic axis for longer than 1.
     dims = [dim] if isinstance(dim, int) else dim
     axes = [axis for axis in dims if rank(self) and static_size(self, axis) == 1]
     return op.Squeeze(self, ints(*axes)) if axes else self
-
-
-translates(SHAPES, "prims::view_of")(op.Identity)
 
 
 @translates(SHAPES, "narrow")

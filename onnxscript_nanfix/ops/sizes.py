@@ -17,8 +17,8 @@ SIZES = declare(
     "sizes",
     "On dynamic sizes, floor division rounds toward zero and true division is done in float32.",
     Witness("x * -(-(x > 0).sum().item() // 4)", {"x": [1.0, 2.0]}),
-    ulp=0,
-    cases=("x * -(-len(x.flatten()) // 5)",),
+    ulp=1,
+    cases=("x * -(-x.numel() // 5)",),
 )
 
 

@@ -15,7 +15,7 @@ from onnxscript_nanfix.ops._operands import rank, static_size
 SPECTRA = declare(
     "spectra",
     "A Fourier transform loses three digits unless its length is a power of 2, and istft fails.",
-    Witness("torch.view_as_real(torch.fft.rfft(x.repeat(1001)))[0, 0]", {"x": [1.0, 2.0, 4.0]}),
+    Witness("torch.view_as_real(torch.fft.rfft(x.repeat(1001)))[1001]", {"x": [1.0, 2.0, 4.0]}),
     ulp=64,
     cases=(
         "torch.view_as_real(torch.fft.rfft(x, norm='forward'))",

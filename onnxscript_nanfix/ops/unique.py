@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxscript_nanfix.formulas.basics import INF, NAN, arange, cast, ints, size_of, sliced, swapped
+from onnxscript_nanfix.formulas.basics import INF, NAN, arange, cast, ints, size_of, sliced
 from onnxscript_nanfix.formulas.tracing import BOOL, DOUBLE, INT64, Tensor, op
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 from onnxscript_nanfix.ops._operands import at_least_1d, is_float, rank
@@ -22,7 +22,8 @@ UNIQUE = declare(
 
 
 def _rows(x: Tensor, dim: int) -> Tensor:
-    return op.Flatten(swapped(x, rank(x), 0, dim), axis=1)
+    order = sorted(range(rank(x)), key=lambda axis: axis != dim % rank(x))
+    return op.Flatten(op.Transpose(x, perm=order), axis=1)
 
 
 def _runs(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -127,3 +127,12 @@ def test_the_module_and_the_line_where_the_file_has_them():
 def test_bad_inputs(function, feeds, message):
     with pytest.raises(ValueError, match=message):
         function(parse(rms(1e-3)), [feeds])
+
+
+def test_a_file_from_onnx_runtimes_converter():
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    model = parse("{ [square] s = Mul(x, x)  [divide] y = Div(x, s) }", "float")
+    model, feeds = convert_float_to_float16(model, keep_io_types=True), {"x": rows(900, "float32")}
+    assert nanfix.diagnose(model, [feeds]).findings[0].node == "square"
+    assert nanfix.diagnose(nanfix.to_float16(model, [feeds]), [feeds]).ok
