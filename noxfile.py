@@ -19,9 +19,12 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 PINNED = ("-c", "constraints.txt")
 DEFAULT_MARKS = "not (models or slow or runtimes or zoo)"
 PEERS = "onnxconverter-common nvidia-modelopt onnx-graphsurgeon polygraphy onnxslim".split()
+WEB = "onnxruntime-web@1.31.1"
+SOFTWARE_ADAPTER = {"ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"}
+OLDER_ONNX_RUNTIMES = ("1.20.0", "1.23.2")
 COMPAT = {
     "oldest": (
-        *("torch==2.11.0", "onnxscript==0.7.2", "onnxruntime==1.32.0", "onnx==1.24.0"),
+        *("torch==2.11.0", "onnxscript==0.7.2", "onnxruntime==1.20.0", "onnx==1.24.0"),
         *("onnx-ir==1.2.0", "mpmath==1.3.0", "numpy==1.26.0", "rich==13.0.0", "safetensors==0.4.0"),
     ),
     "newest": ("--upgrade", "torch", "onnxscript", "onnxruntime"),
@@ -134,25 +137,48 @@ def zoo(session):
     pytest(session, "-m", "zoo", "e2e")
 
 
+def install_runtimes(session):
+    """All that the shipped targets are measured on. Node and a Vulkan driver must be there."""
+    install(session, "apache-tvm", "apache-tvm-ffi", "tract", "matplotlib")
+    # Without their dependencies: OpenVINO's telemetry, and another ONNX Runtime.
+    pip_install(session, *PINNED, "--no-deps", "openvino", "onnxruntime-ep-webgpu")
+    web = session.cache_dir.resolve() / "web"
+    session.run_install("npm", "install", "--prefix", web, WEB, external=True, silent=True)
+    session.env |= {"NODE_PATH": str(web / "node_modules"), **SOFTWARE_ADAPTER}
+
+
+@nox.session
+def targets(session):
+    """Measure the shipped targets anew, and write docs/runtimes.md. Name some, or measure all."""
+    install_runtimes(session)
+    older = session.cache_dir / "onnxruntime"
+    for version in OLDER_ONNX_RUNTIMES:
+        pip_install(session, "--no-deps", "--target", older / version, f"onnxruntime=={version}")
+    module(session, "e2e.runtimes", "--older", older, *session.posargs)
+    module(session, "e2e.kernel_table", older)
+    module(session, "e2e.runtimes.page")
+
+
 @nox.session
 def runtimes(session):
-    """Run the portable target on OpenVINO and TVM, and write docs/runtimes.md."""
-    install(session, "apache-tvm", "apache-tvm-ffi")
-    # Without its dependencies, one of which is its telemetry.
-    pip_install(session, *PINNED, "--no-deps", "openvino")
+    """Prove each shipped target on its runtime."""
+    install_runtimes(session)
     pytest(session, "-m", "runtimes", "e2e")
-    module(session, "e2e.runtimes")
+
+
+@nox.session(name="e2e-webgpu")
+def e2e_webgpu(session):
+    """Run the e2e suite on the WebGPU provider. Needs a Vulkan driver, which may be software."""
+    install(session)
+    pip_install(session, *PINNED, "--no-deps", "onnxruntime-ep-webgpu")
+    pytest(session, "--provider", "WebGpuExecutionProvider", "e2e", env=SOFTWARE_ADAPTER)
 
 
 @nox.session(name="e2e-cuda")
 def e2e_cuda(session):
     """Run the e2e suite on ONNX Runtime's CUDA provider. Needs a GPU."""
     install(session, runtime="gpu")
-    provider = ("--provider", "CUDAExecutionProvider")
-    module(session, "pytest", "-q", *provider, "e2e/test_provider.py")
-    # The faults of upstream that the tests show are those of the CPU provider.
-    marks = f"{DEFAULT_MARKS} and not upstream"
-    module(session, "pytest", "-q", *provider, "-m", marks, "e2e", *session.posargs)
+    module(session, "pytest", "-q", "--provider", "CUDAExecutionProvider", "e2e", *session.posargs)
 
 
 @nox.session

@@ -5,6 +5,16 @@ import pytest
 from e2e import harness
 
 
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--provider") != "CPUExecutionProvider":
+        # These never touch the provider under test.
+        items[:] = [
+            item
+            for item in items
+            if "provider" in item.fixturenames and not item.get_closest_marker("upstream")
+        ]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _fast_exports(request):
     if not request.config.getoption("--unpatched"):

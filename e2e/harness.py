@@ -14,6 +14,7 @@ from torch.onnx._internal.exporter import _schemas
 import onnxscript_nanfix as nanfix
 from e2e import contract
 from onnxscript_nanfix.ops import _binding
+from onnxscript_nanfix.runtimes import onnxruntime as runner
 
 _LEVELS = {
     "off": onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL,
@@ -77,7 +78,7 @@ def open_session(model_bytes, provider, optimizer):
     options.graph_optimization_level = _LEVELS[optimizer]
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
-    session = onnxruntime.InferenceSession(model_bytes, options, providers=[provider])
+    session = runner.open_session(model_bytes, options, provider)
     # ONNX Runtime falls back to the CPU without an error.
     if session.get_providers()[0] != provider:
         raise RuntimeError(f"{provider} is not available: ran on {session.get_providers()}")
@@ -100,6 +101,8 @@ class Exported:
         self.model, self.args = Function(function), args
         if dynamic:
             options["dynamic_shapes"] = dynamic_shapes(args)
+        if provider == runner.WEBGPU:
+            options["fixes"] = {"target": "webgpu", **(options.get("fixes") or {})}
         self.program = export_program(self.model, args, door, **options)
         model_bytes = self.program.model_proto.SerializeToString()
         self.sessions = {level: open_session(model_bytes, provider, level) for level in _LEVELS}

@@ -1,7 +1,13 @@
-"""Write targets/kernels.json from the registry of the installed ONNX Runtime."""
+"""Write targets/kernels.json from the registries of ONNX Runtime.
+
+The argument is a folder with a folder for each older version. A kernel counts if all have it.
+"""
 
 import collections
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import onnx
@@ -13,7 +19,7 @@ PATH = Path(kernels.__file__).with_suffix(".json")
 OPSETS = range(18, 26)
 
 
-def text():
+def registry():
     found = collections.defaultdict(lambda: collections.defaultdict(set))
     for kernel in runtime.get_all_opkernel_def():
         if kernel.provider != "CPUExecutionProvider" or kernel.domain not in ("", "ai.onnx"):
@@ -30,6 +36,22 @@ def text():
                 found[kernel.op_name][opset].update(
                     t[7:-1] for t in types if t.startswith("tensor(")
                 )
+    return {name: {n: sorted(types) for n, types in each.items()} for name, each in found.items()}
+
+
+def older_registry(folder):
+    code = f"import json, {__spec__.name} as m; print(json.dumps(m.registry()))"
+    environment = os.environ | {"PYTHONPATH": str(folder)}
+    return json.loads(subprocess.check_output([sys.executable, "-c", code], env=environment))
+
+
+def text(older):
+    found = registry()
+    for name, by_opset in found.items():
+        # An older version has no kernel at all for a later opset, and doesn't load such a model.
+        for opset, types in by_opset.items():
+            known = (each.get(name, {}).get(str(opset)) for each in older)
+            by_opset[opset] = set(types).intersection(*filter(None, known))
     lines = []
     for name, by_opset in sorted(found.items()):
         changes = {}
@@ -43,4 +65,4 @@ def text():
 
 
 if __name__ == "__main__":
-    PATH.write_text(text(), "utf-8")
+    PATH.write_text(text(list(map(older_registry, Path(sys.argv[1]).iterdir()))), "utf-8")

@@ -1,27 +1,37 @@
 """The provider under test is the one that really runs."""
 
-import onnx.parser
+import json
+from pathlib import Path
+
 import onnxruntime
 import pytest
 import torch
 
 from e2e import harness
-
-MODEL = onnx.parser.parse_model(
-    '<ir_version: 8, opset_import: ["": 18]> g(float[2] x) => (float[2] y) { y = Neg(x) }'
-).SerializeToString()
+from onnxscript_nanfix.runtimes.onnxruntime import CUDA, open_session
 
 
-def test_it_runs_a_node_by_itself(provider):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_the_profile_has_the_guarded_nodes_on_it(provider, export, tmp_path, dtype):
+    x = harness.noise(4, 8, dtype=dtype)
+    exported = export(lambda x: (x @ x.T).relu().clamp(max=3).softmax(1).amax(0), x, door="export")
     options = onnxruntime.SessionOptions()
-    if provider != "CPUExecutionProvider":
-        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    session = onnxruntime.InferenceSession(MODEL, options, providers=[provider])
-    assert session.get_providers()[0] == provider
-    assert harness.run_session(session, torch.ones(2))[0].tolist() == [-1, -1]
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    session = open_session(exported.program.model_proto.SerializeToString(), options, provider)
+    harness.run_session(session, [x])
+    events = json.loads(Path(session.end_profiling()).read_bytes())
+    ran = {(e["args"]["op_name"], e["args"]["provider"]) for e in events if e["cat"] == "Node"}
+    assert {"Softmax", "ReduceMax", "Where"} <= {op_type for op_type, _ in ran}
+    assert {op_type for op_type, where in ran if where != provider} <= {"MemcpyFromHost"}
 
 
 @pytest.mark.filterwarnings("ignore:Specified provider")
-def test_a_silent_fallback_is_an_error():
+def test_a_silent_fallback_is_an_error(export):
+    model = export(torch.neg, torch.ones(2)).program.model_proto.SerializeToString()
     with pytest.raises(RuntimeError, match="is not available"):
-        harness.open_session(MODEL, "AbsentExecutionProvider", "on")
+        harness.open_session(model, "AbsentExecutionProvider", "on")
+
+
+def test_cuda_is_opened_without_tf32(monkeypatch):
+    monkeypatch.setattr(onnxruntime, "InferenceSession", lambda *_, providers: providers)
+    assert open_session(b"", None, CUDA) == [(CUDA, {"use_tf32": "0"})]

@@ -9,19 +9,23 @@ if TYPE_CHECKING:
     from onnxscript_nanfix.checking.checker import assert_matches, check
     from onnxscript_nanfix.comparing.report import Finding, Report
     from onnxscript_nanfix.exporter import export, translation_table
+    from onnxscript_nanfix.measuring.measurement import measure
     from onnxscript_nanfix.ops import fixes
     from onnxscript_nanfix.passes.repair import repair
     from onnxscript_nanfix.precision.converting import to_float16
     from onnxscript_nanfix.precision.diagnosing import diagnose
+    from onnxscript_nanfix.targets import Target
 
 __all__ = [
     "Finding",
     "Report",
+    "Target",
     "assert_matches",
     "check",
     "diagnose",
     "export",
     "fixes",
+    "measure",
     "repair",
     "to_float16",
     "translation_table",
@@ -38,6 +42,8 @@ _MODULES = {
     "to_float16": "precision.converting",
     "export": "exporter",
     "fixes": "ops",
+    "measure": "measuring.measurement",
+    "Target": "targets",
     "translation_table": "exporter",
 }
 

@@ -16,8 +16,17 @@ from onnx_ir.passes import common
 from onnxscript_nanfix import _upstream, ops
 from onnxscript_nanfix.files import saving
 from onnxscript_nanfix.ops import _binding, _declaration, complex_numbers
-from onnxscript_nanfix.passes import dtypes, guard, optimizer, output_dtypes, shields
-from onnxscript_nanfix.targets import Target, get_target
+from onnxscript_nanfix.passes import (
+    dtypes,
+    guard,
+    optimizer,
+    output_dtypes,
+    shields,
+    shortening,
+    sinking,
+)
+from onnxscript_nanfix.passes.ranges import ASSUME_FINITE, Ranges, Stored
+from onnxscript_nanfix.targets import DEFAULT, Target, TargetLike, get_target
 
 if TYPE_CHECKING:
     import torch
@@ -39,10 +48,11 @@ def _fix_names(names: str | Iterable[str], argument: str) -> set[str]:
     return set(given)
 
 
-def _choose(target: str, exact: bool, only: _Names, exclude: _Names) -> _Choice:
+def _choose(target: Target, exact: bool, only: _Names, exclude: _Names) -> _Choice:
     fixes = sorted(ops.fixes(), key=lambda fix: (fix.exact, fix.target is not None))
     if only is None:
-        names = {f.name for f in fixes if (exact or not f.exact) and f.target in (None, target)}
+        is_other = target != get_target(DEFAULT)
+        names = {f.name for f in fixes if (exact or not f.exact) and (is_other or not f.target)}
     else:
         names = _fix_names(only, "only")
     names -= _fix_names(exclude or (), "exclude")
@@ -77,7 +87,7 @@ def _exactness(
 
 def translation_table(
     *,
-    target: str = "onnxruntime",
+    target: TargetLike = "onnxruntime",
     exact: bool = False,
     only: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] | None = None,
@@ -85,7 +95,9 @@ def translation_table(
     """Build a new table for `torch.onnx.export(..., custom_translation_table=...)`.
 
     Args:
-        target: The runtime whose faults are guarded against.
+        target: The runtime whose faults are guarded against: "onnxruntime", "onnxruntime-web",
+            "webgpu", "openvino", "tvm", "tract", "portable" for all of them, a `Target` from
+            `measure()`, or the path of a saved one.
         exact: Also mend the faults whose cure slows a real model down.
         only: Names of the fixes to use, in place of the default ones. See `fixes()`.
         exclude: Names of fixes to leave out.
@@ -94,7 +106,8 @@ def translation_table(
         ValueError: For an unknown target or fix.
         ImportError: If the installed torch or onnxscript is not supported.
     """
-    return _table(get_target(target), _choose(target, exact, only, exclude))
+    runtime = get_target(target)
+    return _table(runtime, _choose(runtime, exact, only, exclude))
 
 
 def export(
@@ -102,17 +115,22 @@ def export(
     args: Any = (),
     f: str | os.PathLike[str] | BinaryIO | None = None,
     *,
-    target: str = "onnxruntime",
+    target: TargetLike = "onnxruntime",
     exact: bool = False,
     only: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] | None = None,
+    assume_finite: bool = False,
     **options: Any,
 ) -> torch.onnx.ONNXProgram:
     """`torch.onnx.export` with the translation table and an optimizer that keeps values.
 
-    `target`, `exact`, `only` and `exclude` are those of `translation_table()`; all other arguments
-    and the result are those of `torch.onnx.export`. Entries of your own `custom_translation_table`
-    win over ours. If the export fails, an existing file `f` and its data file stay as they were.
+    `target`, `exact`, `only` and `exclude` are those of `translation_table()`. `assume_finite` is
+    your word that float inputs are finite and that nothing overflows: only what the graph makes
+    itself is then guarded, and the file records it.
+
+    All other arguments and the result are those of `torch.onnx.export`. Entries of your own
+    `custom_translation_table` win over ours. If the export fails, an existing file `f` and its data
+    file stay as they were.
     """
     if not options.pop("dynamo", True):
         raise ValueError(
@@ -120,11 +138,11 @@ def export(
             "The only valid choice is dynamo=True, the default."
         )
     runtime, excluded = get_target(target), _fix_names(exclude or (), "exclude")
-    choice = _choose(target, exact, only, excluded)
+    choice = _choose(runtime, exact, only, excluded)
     declined = (name for fix in ops.fixes() if fix.name in excluded for name in fix.overloads)
     exactness = _exactness(choice, declined, exact if only is None else None)
     # The translations trust the specification, and the guards come after the optimizer.
-    table = _table(Target(runtime.name, ()), choice)
+    table = _table(Target(runtime.name), choice)
     table.update(options.pop("custom_translation_table", None) or {})
     if isinstance(f, str | os.PathLike):
         saving.check_destination(Path(f))
@@ -145,8 +163,11 @@ def export(
     _upstream.fix_specialized_axes(program)
     input_names = _upstream.take_back_input_names(program.model)
     output_dtypes.cast_outputs(program.model.graph, _upstream.lost_output_dtypes(program))
-    guards = guard.GuardPass(runtime, exactness)
-    _finish(program.model, guards, optimize=optimize)
+    ranges = _ranges(options, assume_finite=assume_finite)
+    guards = guard.GuardPass(runtime, exactness, ranges)
+    _finish(program.model, guards, ranges, optimize=optimize)
+    if assume_finite:
+        program.model.metadata_props[ASSUME_FINITE] = "true"
     guard.warn_of_faults_left(guards.entries, "export")
     _upstream.rename(program.model, input_names, output_names)
     refusals.validate(program.model)
@@ -170,9 +191,7 @@ def _translate(
     def choose(node: Any, on_reals: Any) -> Any:
         reached[:] = [node]
         found = complex_numbers.translation(node, on_reals) if with_complex else None
-        return found and _binding.bind(
-            _binding.ANY_COMPLEX, found, target=Target("", ()), exact=exact
-        )
+        return found and _binding.bind(_binding.ANY_COMPLEX, found, target=Target(""), exact=exact)
 
     is_dynamic = options.get("dynamic_shapes") is not None or options.get("dynamic_axes")
     is_dynamic = is_dynamic or getattr(model, "range_constraints", None)
@@ -193,14 +212,32 @@ def _translate(
     return program
 
 
-def _finish(model: ir.Model, guards: guard.GuardPass, *, optimize: bool) -> None:
+def _ranges(options: dict[str, Any], *, assume_finite: bool) -> Callable[[ir.Graph], Ranges]:
+    """Weights that the user can override count as inputs."""
+    are_open = options.get("keep_initializers_as_inputs") or not options.get("export_params", True)
+
+    def stored(value: ir.Value) -> Stored:
+        return value.const_value, bool(are_open) or value.is_graph_input()
+
+    return functools.partial(Ranges, assume_finite=assume_finite, stored=stored)
+
+
+def _finish(
+    model: ir.Model,
+    guards: guard.GuardPass,
+    ranges: Callable[[ir.Graph], Ranges],
+    *,
+    optimize: bool,
+) -> None:
     common.InlinePass()(model)
     dtypes.mend(model)
     with optimizer.forgetting_axes(model, _upstream.shared_axis_names(model)):
         if optimize:
+            shortening.shorten(model, ranges(model.graph))
             # ONNX's reference implementation, which folds constants, has faults of its own.
             optimizer.optimize(model, functools.partial(guards.would_replace, model.opset_imports))
-        if guards(model).modified and optimize:
+        is_moved = optimize and sinking.sink_row_factors(model)
+        if (guards(model).modified or is_moved) and optimize:
             optimizer.fold(model)
     dtypes.mend(model)
     shields.shield(model)

@@ -11,7 +11,7 @@ import pytest
 import onnxscript_nanfix as nanfix
 
 LAYERS = "_errors _upstream files graphs runtimes formulas guards targets passes comparing".split()
-LAYERS += "precision ops refusals exporter checking cli __main__".split()
+LAYERS += "measuring precision ops refusals exporter checking cli __main__".split()
 ROOT = Path(nanfix.__file__).parent
 
 

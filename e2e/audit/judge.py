@@ -3,16 +3,13 @@
 import itertools
 
 import numpy as np
-import onnx
-import onnx_ir as ir
 import torch
 
 from e2e import contract, harness
 from e2e.audit.samples import samples_of
+from e2e.audit.unguarded import unguarded
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix.checking import kernels, ties
-from onnxscript_nanfix.guards._tracer import GUARDED_AGAINST
-from onnxscript_nanfix.targets import TARGETS
 
 # Relative to the element plus the output's scale. ULP budgets are checked in test_accuracy.py.
 TOLERANCE = {"float16": 4e-3, "float32": 1e-5, "float64": 1e-12}
@@ -105,27 +102,6 @@ def _cause(error):
 
 def empty_result():
     return {"compared": 0, "differs": {}, "unspecified": {}, "fails": {}, "unguarded": []}
-
-
-def unguarded(model, target):
-    """The operators of nodes that the target gets wrong, and that carry no guard's mark."""
-    model = ir.from_proto(onnx.shape_inference.infer_shapes(model))
-    found = set()
-    for node in model.graph.all_nodes():
-        operands = [each for each in node.inputs[node.op_type == "Where" :] if each]
-        symptoms = TARGETS[target].symptoms(node.op_type, operands[0].dtype if operands else None)
-        symptoms -= set(node.metadata_props.get(GUARDED_AGAINST, "").split())
-        if node.op_type == "Mul":
-            factors = filter(None, map(ir.convenience.get_const_tensor, operands))
-            symptoms = symptoms and any(not each.shape and each.numpy() == 0 for each in factors)
-        elif node.op_type == "Clip" and len(operands) == 3:
-            symptoms -= {"inf"}
-        elif node.op_type.startswith("Scatter"):
-            reduction = node.attributes.get_string("reduction", "none")
-            symptoms -= {"none": symptoms, "max": set(), "min": set()}.get(reduction, {"nan"})
-        if symptoms:
-            found.add(node.op_type)
-    return sorted(found)
 
 
 def _dynamic_shapes(args):

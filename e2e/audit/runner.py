@@ -18,7 +18,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 import onnxscript_nanfix
 from e2e import contract, harness
-from e2e.audit import judge, samples
+from e2e.audit import judge, samples, unguarded
 from onnxscript_nanfix.checking import kernels, ties
 
 Job = collections.namedtuple("Job", "name dtype door")
@@ -40,6 +40,7 @@ class Runner:
         ]
         sources = Path(onnxscript_nanfix.__file__).parent.rglob("*.py")
         package = sorted(path for path in sources if path.parent.name not in ("checking", "cli"))
+        package.append(Path(unguarded.__file__))
         # A result is reused only while everything that produced it is unchanged.
         self._keys = {"stock": self._key(method), "ours": self._key(method + package)}
 

@@ -1,86 +1,125 @@
-"""Each guard's witnesses are right after it, and each entry of each target is cured or named."""
+"""Every cure is right, and each entry of each target is cured or named."""
 
 import json
 
 import onnx
+import onnx.parser
 import pytest
+import torch
 
 import onnxscript_nanfix as nanfix
-from e2e.guards.nodes import DTYPES, is_valid, nodes_of, shows
+from e2e.guards.nodes import is_valid, probes_of, symptoms
 from onnxscript_nanfix.cli import main
 from onnxscript_nanfix.guards._declaration import GUARDS
-from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
-from onnxscript_nanfix.targets import TARGETS, Fault, Target
+from onnxscript_nanfix.measuring.measurement import guarded
+from onnxscript_nanfix.measuring.probe import probes
+from onnxscript_nanfix.runtimes.onnxruntime import WEBGPU, OnnxRuntime
+from onnxscript_nanfix.targets import NAMES, get_target
+from onnxscript_nanfix.targets.target import DTYPES, Fault, Target, union
+
+FLOAT = DTYPES["float32"]
+RUNNABLE = [DTYPES[name] for name in ("float32", "float16", "float64", "bool")]
 
 
-def faults(target):
-    return [
-        pytest.param(target, fault, id=f"{target}-{fault.op_type}-{fault.symptom}")
-        for fault in TARGETS[target].faults
-    ]
+def op_types(target):
+    return sorted({op_type for op_type, _ in get_target(target).faults})
 
 
-def dtypes_of(fault):
-    return [name for name, dtype in DTYPES.items() if dtype in fault.dtypes]
-
-
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("op_type", GUARDS)
-def test_right_after_repair_in_each_dtype_and_opset(provider, op_type, target):
-    own = [fault for fault in TARGETS["portable"].faults if fault.op_type == op_type]
-    exact, tried = any(fault.costly for fault in own), 0
-    for node in nodes_of(op_type):
-        for dtype in {name for fault in own for name in dtypes_of(fault)}:
-            for opset in (11, 12, 13, 17, 18, 23):
-                if is_valid(model := node.model(dtype, opset, dynamic=True)):
-                    tried += 1
-                    model = nanfix.repair(model, target=target, exact=exact)
-                    onnx.checker.check_model(model, full_check=True)
-                    assert nanfix.repair(model, target=target, exact=exact) == model
-                    for optimize in (False, True):
-                        run = OnnxRuntime(provider, optimize).load(model)
-                        assert node.problem(run, dtype) is None, (dtype, opset, optimize)
-    assert tried
-
-
-@pytest.mark.parametrize(("target", "fault"), [*faults("onnxruntime"), *faults("portable")])
-def test_each_entry_is_cured_or_named(tmp_path, capsys, target, fault):
-    for dtype in dtypes_of(fault):
-        said = []
-        for node in nodes_of(fault.op_type):
-            onnx.save(node.model(dtype, 20), tmp_path / "m.onnx")
-            main(["repair", str(tmp_path / "m.onnx"), "--dry-run", "--json", "--target", target])
-            report = json.loads(capsys.readouterr().out)
-            said += [each["op_type"] for each in report["changed"]] + report["notes"][0].split()
-        assert {fault.op_type, f"{fault.op_type},"} & set(said), dtype
-
-
-@pytest.mark.upstream
-@pytest.mark.parametrize(("target", "fault"), faults("onnxruntime"))
-def test_each_fault_is_real(target, fault):
-    assert shows(fault, dtypes_of(fault)[0], OnnxRuntime())
+def can_run(runtime, model):
+    try:
+        runtime.load(model)
+    except ValueError:
+        return False
+    return True
 
 
 @pytest.mark.parametrize(
-    "fault",
-    [
-        Fault("Tanh", "nan", frozenset([DTYPES["float32"]])),
-        Fault("Sin", "digits", frozenset([DTYPES["float32"]])),
-    ],
-    ids=["another symptom", "another dtype"],
+    ("target", "op_type"), [(t, op) for t in ("onnxruntime", "portable") for op in op_types(t)]
 )
-def test_a_fault_with_no_cure_is_reported_with_its_node(monkeypatch, export, fault):
-    import torch
+def test_right_after_repair_in_each_dtype_and_opset(op_type, target):
+    tried, faults = 0, get_target(target).faults
+    for dtype in (each for each in RUNNABLE if (op_type, each) in faults):
+        for probe in probes(op_type, dtype):
+            is_long = probe.feeds[0]["x0"].size > 10_000
+            for opset in (18,) if is_long else sorted({11, 13, probe.opset, 23}):
+                if not onnx.defs.has(op_type, opset) or not is_valid(bare := probe.model(opset)):
+                    continue
+                model = nanfix.repair(bare, target=target, exact=True)
+                onnx.checker.check_model(model, full_check=True)
+                assert nanfix.repair(model, target=target, exact=True) == model
+                tried += 1
+                # An older runtime lacks a few float64 kernels for which there is no cure.
+                if can_run(OnnxRuntime(), model) or can_run(OnnxRuntime(), bare):
+                    for runtime in (OnnxRuntime(), OnnxRuntime(optimize=False)):
+                        assert not symptoms(probe, model, runtime), (dtype, opset, runtime)
+                else:
+                    assert OnnxRuntime().version < "1.32" or (op_type, dtype) in NO_KERNEL
+    assert tried
 
-    monkeypatch.setitem(TARGETS, "new", Target("new", (fault,)))
-    model = nodes_of(fault.op_type)[0].model()
-    with pytest.warns(UserWarning, match=f"{fault.op_type} 'the node': nothing cures"):
-        assert nanfix.repair(model, target="new") == model
-    with pytest.warns(UserWarning, match=f"export skipped 1 nodes. {fault.op_type} 'node_"):
-        export(lambda x: x.sin().tanh(), torch.ones(2), door="export", fixes={"target": "new"})
+
+NO_KERNEL = get_target("onnxruntime").untested
+CURES = [(op_type, guard) for op_type, guards in GUARDS.items() for guard in guards]
+
+
+@pytest.mark.parametrize(
+    ("op_type", "guard"), CURES, ids=[f"{op_type}-{guard.name}" for op_type, guard in CURES]
+)
+def test_a_cure_that_no_target_needs_yet_is_right_too(op_type, guard):
+    dtype = next(iter(guard.dtypes or [FLOAT]))
+    others = frozenset(each.name for each in GUARDS[op_type]) - {guard.name}
+    needed = Target("", faults={(op_type, dtype): Fault(guard.symptoms)})
+    target = union("test", [get_target("onnxruntime"), needed])
+    known = target.faults[op_type, dtype].symptoms
+    target.faults[op_type, dtype] = Fault(guard.symptoms, failed=others)
+    if op_type.startswith("Arg"):
+        target.faults.pop(("TopK", dtype), None)
+    used = []
+    for probe in probes(op_type, dtype):
+        model, cures = guarded(probe.model(), target)
+        used += cures
+        if cures and (OnnxRuntime().version >= "1.32" or can_run(OnnxRuntime(), model)):
+            if guard.name == "ranking" and OnnxRuntime().version < "1.32":
+                continue  # It is taken only where TopK is sound.
+            assert symptoms(probe, model, OnnxRuntime()) <= known - guard.symptoms
+    assert guard.name in used
+
+
+@pytest.mark.parametrize("target", NAMES)
+def test_each_entry_is_cured_or_named(tmp_path, capsys, target):
+    for op_type, dtype in get_target(target).faults:
+        said = []
+        for probe in probes(op_type, dtype):
+            onnx.save(probe.model(), tmp_path / "m.onnx")
+            main(["repair", str(tmp_path / "m.onnx"), "--dry-run", "--json", "--target", target])
+            report = json.loads(capsys.readouterr().out)
+            said += [each["op_type"] for each in report["changed"] + report["skipped"]]
+            said += report["notes"][0].replace(",", "").split()
+            if op_type in said:
+                break
+        assert op_type in said or not probes(op_type, dtype), (op_type, dtype)
+
+
+def test_the_target_of_the_provider_is_right_on_the_nodes_that_models_have(provider):
+    target = "webgpu" if provider == WEBGPU else "onnxruntime"
+    for op_type in ("Relu", "Clip", "ReduceMax", "ArgMax", "Softmax", "TopK", "Pow"):
+        for probe in (*probes_of(op_type), *probes_of(op_type, "float16")):
+            model = nanfix.repair(probe.model(), target=target)
+            assert not symptoms(probe, model, OnnxRuntime(provider)), (op_type, probe.dtype)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "symptom"), [("Transpose", "nan"), ("Sin", "digits")], ids=["operator", "dtype"]
+)
+def test_a_fault_with_no_cure_is_reported_with_its_node(export, op_type, symptom):
+    target = Target("new", faults={(op_type, FLOAT): Fault(frozenset([symptom]))})
+    model = probes_of(op_type)[0].model()
+    with pytest.warns(UserWarning, match=f"{op_type} 'node0': nothing cures"):
+        assert nanfix.repair(model, target=target) == model
+    with pytest.warns(UserWarning, match=f"export skipped 1 nodes. {op_type} 'node_"):
+        export(lambda x: x.sin().T, torch.ones(2, 3), door="export", fixes={"target": target})
 
 
 def test_portable_has_no_isnan_or_isinf():
-    for node in (node for op_type in GUARDS for node in nodes_of(op_type)):
-        graph = nanfix.repair(node.model(opset=20), target="portable").graph
+    for probe in (each for op_type in GUARDS for each in probes_of(op_type)[:1]):
+        graph = nanfix.repair(probe.model(), target="portable").graph
         assert not {each.op_type for each in graph.node} & {"IsNaN", "IsInf"}

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from onnxscript import opset18 as op
 
-from e2e.audit.judge import unguarded
+from e2e.audit.unguarded import unguarded
 from e2e.contract import NAN
 from e2e.harness import Function, export_program, noise
 

@@ -10,7 +10,7 @@ import pytest
 
 import onnxscript_nanfix as nanfix
 from e2e.contract import INF, NAN
-from e2e.guards.nodes import nodes_of, rows
+from e2e.guards.nodes import probes_of, symptoms
 from e2e.harness import load
 from onnxscript_nanfix.guards._declaration import GUARDS
 from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
@@ -39,7 +39,7 @@ def parse(text, opset=18):
 
 
 def test_a_repair_for_onnxruntime_can_be_made_portable():
-    model = repaired(repaired(nodes_of("Clip")[0].model()), "portable")
+    model = repaired(repaired(probes_of("Clip")[0].model()), "portable")
     assert "Clip" not in {node.op_type for node in model.graph.node}
     assert repaired(model) == model
 
@@ -61,7 +61,7 @@ def test_sound_nodes_stay_untouched(text, target):
 def test_axes_given_at_run_time(provider, target, noop, axes):
     text = "g(float[a,b,c] x, int64[n] axes) => (float[d,e,f] y)"
     model = parse(f"{text} {{ y = ReduceMax<noop_with_empty_axes={noop}>(x, axes) }}")
-    x = rows("float32")
+    x = probes_of("ReduceMax")[0].feeds[-1]["x1"]
     (y,) = load(repaired(model, target), provider)([x, np.array(axes, "int64")])
     np.testing.assert_array_equal(
         y, x if noop and not axes else x.max(tuple(axes) or None, keepdims=True)
@@ -129,10 +129,10 @@ def test_an_unknown_dtype_is_skipped_with_a_warning():
 
 
 def test_an_ir_model_gives_an_ir_model(provider):
-    node = nodes_of("ReduceMax")[0]
+    node = probes_of("ReduceMax")[0]
     result = nanfix.repair(ir.from_proto(node.model()))
     assert isinstance(result, ir.Model)
-    assert node.problem(OnnxRuntime(provider).load(result)) is None
+    assert not symptoms(node, result, OnnxRuntime(provider))
 
 
 def test_our_own_export_needs_no_repair(export):

@@ -1,51 +1,45 @@
-"""Write docs/runtimes.md, the matrix of operator by runtime."""
+"""Measure the shipped targets anew. Name some, or measure all."""
 
-import importlib.metadata
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
-import onnxruntime
-
-import onnxscript_nanfix as nanfix
-from e2e.runtimes import NODES, RUNTIMES
-from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
-
-PACKAGES = {"OpenVINO": "openvino", "TVM": "apache-tvm"}
-PROVIDERS = {"CUDA": "CUDAExecutionProvider", "TensorRT": "TensorrtExecutionProvider"}
+from onnxscript_nanfix import targets
+from onnxscript_nanfix.targets import reported
+from onnxscript_nanfix.targets.target import union
 
 
-def outcome(node, model, runner):
-    try:
-        return "wrong" if node.problem(runner.load(model)) else "right"
-    except Exception:
-        return "error"
+def measured(name, environment):
+    """In a process of its own, since a runtime reads its settings once."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "target.json")
+        command = [sys.executable, "-m", "onnxscript_nanfix", "measure", "--runtime", name]
+        subprocess.run([*command, "-o", path], env=os.environ | environment, check=True)
+        return targets.get_target(path)
 
 
 def main():
-    columns = {f"ONNX Runtime {onnxruntime.__version__}, CPU": OnnxRuntime()}
-    for name, package in PACKAGES.items():
-        columns[f"{name} {importlib.metadata.version(package)}"] = RUNTIMES[name]
-    for name, provider in PROVIDERS.items():
-        available = provider in onnxruntime.get_available_providers()
-        columns[name] = OnnxRuntime(provider) if available else None
-
-    lines = [
-        "# Operators by runtime",
-        "",
-        "Written by `nox -s runtimes`. Each cell gives the bare node, then the node after",
-        '`repair(target="portable")`: float32, opset 18, on an x86-64 CPU. The input has a NaN',
-        "at each of 17 positions and rows of infinities, and the right values come from NumPy.",
-        "",
-        f"| Node | {' | '.join(columns)} |",
-        "| --- " * (len(columns) + 1) + "|",
-    ]
-    for name, node in NODES.items():
-        models = (node.model(), nanfix.repair(node.model(), target="portable"))
-        cells = [
-            " → ".join(outcome(node, model, runner) for model in models) if runner else "not run"
-            for runner in columns.values()
-        ]
-        lines.append(f"| {name} | {' | '.join(cells)} |")
-    Path("docs/runtimes.md").write_text("\n".join(lines) + "\n", "utf-8")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=targets.SHIPPED)
+    parser.add_argument(
+        "--older",
+        type=Path,
+        required=True,
+        help="a folder with a folder for each older ONNX Runtime that the default target covers",
+    )
+    arguments = parser.parse_args()
+    variants = {
+        "onnxruntime": [{"PYTHONPATH": str(each)} for each in sorted(arguments.older.iterdir())],
+        # Its kernels for AVX2 have other faults than those for AVX-512.
+        "openvino": [{"ONEDNN_MAX_CPU_ISA": "AVX2"}],
+    }
+    for name in arguments.names:
+        parts = [measured(name, environment) for environment in (*variants.get(name, ()), {})]
+        parts += [reported.WITH_AVX_512] * (name == "openvino")
+        union(name, parts).save(targets.FOLDER / f"{name}.json")
 
 
 if __name__ == "__main__":

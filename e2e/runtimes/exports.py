@@ -1,4 +1,4 @@
-"""The float32 known failures of the basic kinds and the basic operators, exported as portable."""
+"""The float32 known failures of the basic kinds and the basic operators."""
 
 import functools
 
@@ -31,17 +31,11 @@ CASES = {
 
 
 @functools.cache
-def _exported(source, door):
+def _exported(source, door, target):
     function = harness.expressions([source], " ".join("xyz"[: len(CASES[source])]))
     model, args = harness.Function(function), tuple(CASES[source])
-    fixes = {"target": "portable"} if door != "stock" else None
-    return harness.export_program(model, args, door, fixes).model_proto, contract.arrays(
-        model(*args)
-    )
-
-
-def op_types(source, door):
-    return {node.op_type for node in _exported(source, door)[0].graph.node}
+    program = harness.export_program(model, args, door, {"target": target})
+    return program.model_proto, contract.arrays(model(*args))
 
 
 def run(runner, model, args):
@@ -49,9 +43,9 @@ def run(runner, model, args):
     return runner(model, dict(zip(names, contract.arrays(args), strict=True)))
 
 
-def problem(source, runner, door="export"):
+def problem(source, runner, door, target):
     """How a case differs from eager on a runtime, or None. Raises the runtime's own errors."""
-    model, expected = _exported(source, door)
+    model, expected = _exported(source, door, target)
     actual = run(runner, model, CASES[source])
     pairs = zip(actual, expected, strict=True)
     return next(filter(None, (contract.difference(*pair, ulp=16) for pair in pairs)), None)

@@ -1,57 +1,66 @@
-"""The portable target on OpenVINO and TVM, and the proof of the data behind it."""
+"""Each shipped target, and the portable one, on the runtimes themselves."""
 
 import pytest
 
 import onnxscript_nanfix as nanfix
 from e2e import contract, harness
-from e2e.guards.nodes import is_valid, shows
-from e2e.runtimes import NODES, RUNTIMES, exports
-from onnxscript_nanfix.targets import TARGETS
+from e2e.runtimes import exports
+from onnxscript_nanfix.guards._declaration import WITNESSES, costly
+from onnxscript_nanfix.measuring.measurement import bench, guarded
+from onnxscript_nanfix.measuring.probe import probes
+from onnxscript_nanfix.runtimes.registry import get_runtime
+from onnxscript_nanfix.targets import SHIPPED, get_target
+from onnxscript_nanfix.targets.target import DTYPES
 
 pytestmark = pytest.mark.runtimes
-on_each_runtime = pytest.mark.parametrize("runner", RUNTIMES.values(), ids=RUNTIMES)
-OTHERS = (RUNTIMES["OpenVINO"], RUNTIMES["TVM"])
 
 
-@on_each_runtime
-@pytest.mark.parametrize("name", NODES)
-def test_repaired_nodes_are_right(runner, name):
-    for model in filter(is_valid, (NODES[name].model(opset=opset) for opset in (11, 18))):
-        assert NODES[name].problem(runner.load(nanfix.repair(model, target="portable"))) is None
-
-
-@on_each_runtime
-@pytest.mark.parametrize("door", ["table", "export"])
-@pytest.mark.parametrize("source", exports.CASES)
-def test_portable_exports_match_eager(runner, source, door):
-    assert exports.problem(source, runner, door) is None
-    assert not exports.op_types(source, door) & {"IsNaN", "IsInf"}
+@pytest.mark.parametrize("portable", [False, True], ids=["own", "portable"])
+@pytest.mark.parametrize("name", SHIPPED)
+def test_every_witness_is_right_or_a_named_exception(name, portable):
+    own, wrong = get_target(name), {}
+    target = get_target("portable") if portable else own
+    with bench(get_runtime(name)) as on:
+        for key in ((op_type, dtype) for op_type in WITNESSES for dtype in DTYPES.values()):
+            if key in own.untested or (portable and key[1] != DTYPES["float32"]):
+                continue
+            for probe in probes(*key):
+                found = on.symptoms(probe, guarded(probe.model(), target)[0])
+                if found := found - own.uncured(*key) - (costly(*key) if portable else set()):
+                    wrong[key] = found
+    assert not wrong
 
 
 @pytest.mark.parametrize(
-    "fault",
-    [
-        fault
-        for fault in TARGETS["portable"].faults
-        # IsNaN is kept out for runtimes that lack it. These two have it.
-        if fault not in TARGETS["onnxruntime"].faults and fault.op_type != "IsNaN"
-    ],
-    ids=lambda fault: f"{fault.op_type}-{fault.symptom}",
+    ("door", "portable"), [("export", False), ("export", True), ("table", True)]
 )
-def test_each_fault_is_real(fault):
-    assert any(shows(fault, "float32", runner) for runner in OTHERS)
+@pytest.mark.parametrize("name", SHIPPED)
+@pytest.mark.parametrize("source", exports.CASES)
+def test_exports_match_eager(source, name, door, portable):
+    target = "portable" if portable else name
+    assert exports.problem(source, get_runtime(name), door, target) is None
 
 
-@pytest.mark.parametrize("runner", OTHERS, ids=lambda runner: type(runner).__name__)
+@pytest.mark.parametrize("name", ["openvino", "tvm"])
 @pytest.mark.parametrize("fix", [fix for fix in nanfix.fixes() if fix.target], ids=lambda f: f.name)
-def test_witness(runner, fix):
+def test_witness(name, fix):
     function, args = harness.witness_of(fix)
     (expected,) = contract.arrays(function(*args))
 
     def problem(door):
         fixes = {"target": fix.target, "only": [fix.name]}
         program = harness.export_program(harness.Function(function), tuple(args), door, fixes)
-        return contract.difference(exports.run(runner, program.model_proto, args)[0], expected)
+        actual = exports.run(get_runtime(name), program.model_proto, args)
+        return contract.difference(actual[0], expected)
 
     assert problem("table") is None
     assert problem("stock")
+
+
+@pytest.mark.parametrize("name", ["openvino", "tvm", "tract", "onnxruntime-web", "webgpu"])
+def test_check_runs_on_it(name):
+    import torch
+
+    model = harness.Function(lambda x: x.amax(1).relu())
+    assert nanfix.check(model, torch.ones(2, 3), runtime=name, target=name).ok
+    assert not nanfix.check(model, torch.ones(2, 3), runtime=name, only=[]).ok

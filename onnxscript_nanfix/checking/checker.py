@@ -22,6 +22,7 @@ from onnxscript_nanfix.checking.runs import run_both
 from onnxscript_nanfix.checking.tally import Tally
 from onnxscript_nanfix.comparing.report import Report
 from onnxscript_nanfix.comparing.tolerances import Tolerance
+from onnxscript_nanfix.passes.ranges import ASSUME_FINITE
 from onnxscript_nanfix.runtimes import Runner, Runtime
 from onnxscript_nanfix.runtimes.registry import get_runtime
 
@@ -62,8 +63,9 @@ def check(
             that of `export(model, args, **export_options)`.
         inputs: Further inputs, each a tensor, a tuple of arguments or a dict of keywords. A dict
             at the end of a tuple holds keywords.
-        runtime: What runs the export: "onnxruntime", "strict", "openvino", "tvm", a provider of
-            ONNX Runtime, or a function `(model, feeds) -> outputs`.
+        runtime: What runs the export: "onnxruntime", "strict", "onnxruntime-web", "webgpu",
+            "openvino", "tvm", "tract", a provider of ONNX Runtime, or a function
+            `(model, feeds) -> outputs`.
         provider: The execution provider of ONNX Runtime.
         rtol: The relative tolerance of outputs. By default it goes by dtype, and rounding that the
             model magnifies is allowed for. With `rtol` or `atol` given, it is not.
@@ -126,16 +128,23 @@ def run_check(
         locator = Locator(candidate, programs, settings.tolerance)
         resizer = Resizer(example, candidate.names, candidate.dynamic_axes)
         resized = resizer.calls(bounds, functools.partial(eager.accepts, module))
-        derived = itertools.chain(
+        derived: Iterable[Call] = itertools.chain(
             edges.edge_calls(example, candidate.names, settings.seed), resized
         )
+        if is_assumed := ASSUME_FINITE in candidate.model.metadata_props:
+            derived = filter(edges.is_finite, derived)
+            tally.not_examined.append(
+                "NaN and infinities: none was planted, since the ONNX model has assume_finite."
+            )
         for call in itertools.chain(given, itertools.filterfalse(tally.ignores, derived)):
             settings.progress(call.label)
             runs = run_both(module, candidate, call, settings.tolerance)
             verdict = locator.locate(runs) if runs.differences else Verdict()
             if runs.skipped:
                 tally.skip(call, runs.skipped)
-            elif verdict.overflow and call.is_extreme:
+            elif verdict.overflow and (
+                call.is_extreme or (is_assumed and call.kind == "magnitudes")
+            ):
                 tally.skip(
                     call, f"Skipped, since eager overflows on it, in {verdict.overflow.target}"
                 )

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import operator
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import onnx.reference
 import torch
 from torch.fx import Node
 
-from onnxscript_nanfix import _upstream, exporter, ops
+from onnxscript_nanfix import _upstream, exporter, ops, targets
 from onnxscript_nanfix.checking.candidate import Candidate
 from onnxscript_nanfix.checking.inputs import to_array
 from onnxscript_nanfix.checking.locating import Suspect, own_error
@@ -23,6 +23,8 @@ from onnxscript_nanfix.checking.snippet import NotPlain, Snippet
 from onnxscript_nanfix.checking.source import innermost_source, module_of
 from onnxscript_nanfix.comparing.report import Finding
 from onnxscript_nanfix.comparing.tolerances import GUESS_RTOL, POINTWISE_ROUNDING
+from onnxscript_nanfix.measuring.measurement import run_measurement
+from onnxscript_nanfix.runtimes import registry
 
 _MOST_TRIED_ALONE = 6
 # What a decomposition is glued together with. The operator that was decomposed says more.
@@ -34,6 +36,7 @@ class _Trial:
 
     def __init__(self, nodes: Sequence[Node], suspect: Suspect, candidate: Candidate) -> None:
         self._nodes, self._run, self._candidate = nodes, suspect.run, candidate
+        self.runtime = candidate.runtime
         self._zeros_matter = suspect.mismatch.kind == "zero"
         self.snippet = Snippet(nodes, suspect.run.values)
 
@@ -50,7 +53,7 @@ class _Trial:
                     None, feeds
                 )
         else:
-            results = self._candidate.runtime.load(program.model)(feeds)
+            results = self.runtime.load(program.model)(feeds)
         error = own_error(self._nodes, np.asarray(results[0]), self._run)
         return error is None or (error.kind == "zero" and not self._zeros_matter)
 
@@ -137,12 +140,26 @@ def _fix(trial: _Trial, culprit: Node, nodes: Sequence[Node]) -> str | None:
         table = exporter.translation_table(only=[name])
         if trial.works(functools.partial(trial.export, custom_translation_table=table)):
             return name
-    if trial.works(trial.export):
-        return None
-    for remedy, exact in (("export()", False), ("export(exact=True)", True)):
-        if trial.works(functools.partial(trial.export, exporter.export, exact=exact)):
-            return remedy
+    for remedy, options in _exports(trial):
+        if trial.works(functools.partial(trial.export, exporter.export, **options)):
+            # Then neither exporter is at fault, but a translation of the user's own.
+            return None if not options and trial.works(trial.export) else remedy
     return None
+
+
+def _exports(trial: _Trial) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Calls of `export()` as a user would write them, with their options, the cheapest first."""
+    yield "export()", {}
+    if (own := registry.name_of(trial.runtime)) in targets.SHIPPED[1:]:
+        yield f'export(target="{own}")', {"target": own}
+    yield "export(exact=True)", {"exact": True}
+    if own in (targets.DEFAULT, "strict"):
+        return
+    yield 'export(target="portable")', {"target": "portable"}
+    with contextlib.suppress(ValueError, torch.onnx.OnnxExporterError):
+        graph = trial.export(exporter.export).model.graph
+        measured = run_measurement(trial.runtime, only={n.op_type for n in graph.all_nodes()})
+        yield "export(target=measure(runtime))", {"target": measured}
 
 
 def _remedy(name: str | None) -> str:

@@ -87,6 +87,10 @@ def edge_calls(example: Call, names: list[str], seed: int) -> Iterator[Call]:
         yield dataclasses.replace(example.with_leaves("all inputs zero", signals), kind="zeros")
 
 
+def is_finite(call: Call) -> bool:
+    return all(bool(x.isfinite().all()) for x in call.leaves if torch.is_tensor(x))
+
+
 def unvaried(example: Call, names: list[str]) -> list[str]:
     """The inputs whose values `edge_calls` leaves as they are."""
     return [

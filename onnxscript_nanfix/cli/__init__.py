@@ -12,11 +12,15 @@ from pathlib import Path
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix._errors import first_line, root_cause
 
-_TARGET_HELP = "onnxruntime (the default) or portable"
-_RUNTIME_HELP = (
-    "onnxruntime, strict, openvino, tvm, a provider of ONNX Runtime, or file.py:function "
-    "(default: %(default)s)"
+_TARGET_HELP = (
+    "onnxruntime (the default), onnxruntime-web, webgpu, openvino, tvm, tract, portable for all "
+    "of them, or a file that measure wrote"
 )
+_RUNTIME_HELP = (
+    "onnxruntime, strict, onnxruntime-web, webgpu, openvino, tvm, tract, a provider of ONNX "
+    "Runtime, or file.py:function (default: %(default)s)"
+)
+_FINITE_HELP = "take float inputs for finite, and nothing for overflowing, and guard only the rest"
 _MODEL_HELP = (
     "file.py:factory or module:factory, a function that returns (model, args) or "
     "(model, args, kwargs); or a .pt2 file. Either is code that you must trust"
@@ -37,6 +41,7 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--stock", action="store_true", help="use torch's exporter, with no fixes")
     parser.add_argument("--target", help=_TARGET_HELP)
     parser.add_argument("--exact", action="store_true", help="add the fixes that cost speed")
+    parser.add_argument("--assume-finite", action="store_true", help=_FINITE_HELP)
     parser.add_argument("--opset", type=int, help="the ONNX opset (default: torch's)")
     parser.add_argument("--dynamic", action="store_true", help="make axes dynamic where possible")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
@@ -106,6 +111,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_output_arguments(repair)
     repair.add_argument("--target", default="onnxruntime", help=_TARGET_HELP)
     repair.add_argument("--exact", action="store_true", help="add the cures that cost speed")
+    repair.add_argument("--assume-finite", action="store_true", help=_FINITE_HELP)
 
     diagnose = commands.add_parser(
         "diagnose", help="name the node where a NaN or inf is made or lost"
@@ -121,6 +127,12 @@ def _parser() -> argparse.ArgumentParser:
     float16.set_defaults(module="converting")
     _add_file_arguments(float16, "a typical input, to calibrate on")
     _add_output_arguments(float16)
+
+    measure = commands.add_parser("measure", help="find what a runtime gets wrong on this machine")
+    measure.set_defaults(module="measuring")
+    measure.add_argument("--runtime", default="onnxruntime", help=_RUNTIME_HELP)
+    measure.add_argument("-o", "--output", type=Path, metavar="FILE", help="save the target here")
+    measure.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
 
 

@@ -51,6 +51,8 @@ def run(arguments: argparse.Namespace) -> int:
         (arguments.stock, arguments.target, arguments.exact, arguments.opset)
     ):
         raise ValueError("--onnx can't be combined with --stock, --target, --exact or --opset.")
+    if arguments.onnx and arguments.assume_finite:
+        raise ValueError("--onnx can't be combined with --assume-finite, which the file records.")
     with console.progress() as progress, models.quietly(), loading.files_read() as read:
         report = _check(arguments, progress)
     status = console.show(report, as_json=arguments.json)

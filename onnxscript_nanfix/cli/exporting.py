@@ -11,6 +11,7 @@ from onnxscript_nanfix import exporter
 from onnxscript_nanfix._errors import printable
 from onnxscript_nanfix.cli import models
 from onnxscript_nanfix.files import loading, saving
+from onnxscript_nanfix.targets import DEFAULT, get_target
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -21,6 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
     with models.quietly():
         with loading.files_read() as read:
             model, example, calls = models.load(arguments)
+            get_target(arguments.target or DEFAULT)
         saving.refuse_overwriting(output, read, data=True)
         if calls and isinstance(model, torch.export.ExportedProgram):
             raise ValueError("--inputs can't change a program that is exported already.")

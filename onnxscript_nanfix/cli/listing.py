@@ -14,7 +14,7 @@ from onnxscript_nanfix.ops import fixes
 def run(_: argparse.Namespace) -> int:
     console = Console(highlight=False)
     for fix in fixes():
-        condition = "exact=True" if fix.exact else fix.target and f"target={fix.target!r}"
+        condition = "exact=True" if fix.exact else fix.target and f"a target like {fix.target!r}"
         note = f" (only with {condition})" if condition else ""
         heading = Text.assemble((fix.name, "bold"), f"{note}: {fix.summary}")
         overloads = Text(", ".join(fix.overloads), "dim")

@@ -41,11 +41,12 @@ def load(arguments: argparse.Namespace) -> tuple[Any, Call, list[Call]]:
 
 
 def export_options(arguments: argparse.Namespace, model: Any, example: Call) -> dict[str, Any]:
-    if arguments.stock and (arguments.target or arguments.exact):
-        raise ValueError("--stock can't be combined with --target or --exact.")
+    if arguments.stock and (arguments.target or arguments.exact or arguments.assume_finite):
+        raise ValueError("--stock can't be combined with --target, --exact or --assume-finite.")
     options = {
         "target": arguments.target,
         "exact": arguments.exact,
+        "assume_finite": arguments.assume_finite,
         "opset_version": arguments.opset,
     }
     if arguments.dynamic:

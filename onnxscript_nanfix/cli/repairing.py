@@ -9,8 +9,9 @@ import json
 from onnxscript_nanfix._errors import printable
 from onnxscript_nanfix.cli import console
 from onnxscript_nanfix.files import loading, saving
-from onnxscript_nanfix.passes.guard import COSTLY, Entry
-from onnxscript_nanfix.passes.repair import repair_in_place
+from onnxscript_nanfix.passes.guard import COSTLY, UNTESTED, Entry
+from onnxscript_nanfix.passes.repair import Settings, repair_in_place
+from onnxscript_nanfix.targets import get_target
 
 _LIMIT = (
     "Repair can't restore a constant that an exporter has already deleted, such as an epsilon. "
@@ -26,15 +27,21 @@ def _counted(entries: list[Entry]) -> str:
 def run(arguments: argparse.Namespace) -> int:
     model = loading.load_proto(arguments.model)
     data = loading.data_files(model, arguments.model)
-    written = console.destination(arguments, data)
-    entries, notes = repair_in_place(model, arguments.target, exact=arguments.exact)
+    with loading.files_read() as read:
+        target = get_target(arguments.target)
+    written = console.destination(arguments, data, read)
+    folder = arguments.model.absolute().parent
+    settings = Settings(target, arguments.exact, arguments.assume_finite, folder)
+    entries, notes = repair_in_place(model, settings)
     changed = [entry for entry in entries if entry.reason is None]
-    skipped = [entry for entry in entries if entry.reason not in (None, COSTLY)]
+    skipped = [entry for entry in entries if entry.reason not in (None, COSTLY, UNTESTED)]
     if costly := [entry for entry in entries if entry.reason == COSTLY]:
         notes.append(f"Left {_counted(costly)}, which can lose digits: --exact cures them.")
+    if untested := [entry for entry in entries if entry.reason == UNTESTED]:
+        notes.append(f"Not examined: {_counted(untested)}. The target ran none in that dtype.")
     notes.append(_LIMIT)
 
-    if arguments.dry_run or (arguments.in_place and not changed):
+    if arguments.dry_run or (arguments.in_place and not (changed or arguments.assume_finite)):
         written = None
     if written is not None:
         # In place, the data files stay where they are.

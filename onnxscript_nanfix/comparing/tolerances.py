@@ -20,6 +20,10 @@ GUESS_RTOL = 4 * float(np.finfo(np.float32).eps)
 # one, whichever is larger; and the share of integers that near ties may change.
 DAMAGE = (0.1, 0.5)
 SHARE_OF_NEAR_TIES = 0.05
+# For measure(): the error, relative to 1 plus the result, that no approximation explains, and the
+# one in ULP that a witness of accuracy allows.
+GROSS = {"bfloat16": 0.25, "float16": 0.05, "float32": 0.005, "float64": 0.005}
+WITNESS_ULP = 4
 # A magnitude that only a mask has, and the share of a typical row's length that counts as nothing.
 MASK = 1e30
 NEGLIGIBLE_ROW = 0.1

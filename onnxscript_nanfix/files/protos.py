@@ -62,13 +62,19 @@ def copy_of(model: object, function: str) -> onnx.ModelProto:
     return copy
 
 
+def data_folder(model: onnx.ModelProto | ir.Model) -> str:
+    """Where its external data lies. A ModelProto doesn't know."""
+    graphs = model.graphs() if isinstance(model, ir.Model) else ()
+    weights = (value.const_value for graph in graphs for value in graph.initializers.values())
+    return next((str(w.base_dir) for w in weights if isinstance(w, ir.ExternalTensor)), "")
+
+
 def like(original: _Model, result: onnx.ModelProto) -> _Model:
     """A result as the type of model that it was made from."""
     if isinstance(original, onnx.ModelProto):
         return result
     model = ir.from_proto(result)
-    weights = (v.const_value for g in original.graphs() for v in g.initializers.values())
-    if folder := next((w.base_dir for w in weights if isinstance(w, ir.ExternalTensor)), None):
+    if folder := data_folder(original):
         ir.external_data.set_base_dir(model.graph, folder)
     return model
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from onnxscript_nanfix.formulas.basics import INF, rounds_once
 from onnxscript_nanfix.formulas.logarithms import expm1, left_expm1
-from onnxscript_nanfix.formulas.tracing import Tensor, op
+from onnxscript_nanfix.formulas.shortcuts import or_shorter
+from onnxscript_nanfix.formulas.tracing import Tensor, immune, op
+from onnxscript_nanfix.graphs.intervals import Range
 
 
 @rounds_once
@@ -19,7 +22,36 @@ def elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -
     exp_less_one = left_expm1 if is_scaled and input_scale > 0 else expm1
     left = exp_less_one(times(op.Clip(x, -INF, 0), input_scale))
     # One of the two terms is zero.
-    return times(op.Clip(x, 0, INF), scale) + times(left, alpha * scale)
+    result = times(op.Clip(x, 0, INF), scale) + times(left, alpha * scale)
+
+    def choose(known: Range) -> Callable[[Tensor], Tensor] | None:
+        if known.at_least(0):
+            return lambda x: times(x, scale)
+        if input_scale > 0 and known.at_most(math.log(0.5) / input_scale):
+            return lambda x: times(op.Exp(times(x, input_scale)) - 1, alpha * scale)
+        return None
+
+    return or_shorter(result, choose, x)
+
+
+def celu(x: Tensor, alpha: float = 1) -> Tensor:
+    return elu(x, alpha, input_scale=1 / alpha)
+
+
+def selu(x: Tensor, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Tensor:
+    return elu(x, alpha, gamma)
+
+
+def swish(x: Tensor, alpha: float = 1) -> Tensor:
+    return x * op.Sigmoid(x * alpha)
+
+
+def softsign(x: Tensor) -> Tensor:
+    return x / (op.Abs(x) + 1)
+
+
+def shrink(x: Tensor, bias: float = 0, lambd: float = 0.5) -> Tensor:
+    return op.Where(x < -lambd, x + bias, op.Where(x > lambd, x - bias, 0))
 
 
 def prelu(x: Tensor, slope: Tensor | float) -> Tensor:
@@ -49,5 +81,7 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     if approximate == "tanh":
         step = op.Tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))
     else:
-        step = op.Erf(x * math.sqrt(0.5))
+        # The product below passes a NaN on.
+        with immune("Erf", "nan"):
+            step = op.Erf(x * math.sqrt(0.5))
     return x * 0.5 * (step + 1)

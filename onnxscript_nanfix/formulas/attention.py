@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import onnx_ir as ir
 
-from onnxscript_nanfix.formulas.basics import arange, cast, ints, size_of, sliced
-from onnxscript_nanfix.formulas.tracing import Tensor, immune, op
+from onnxscript_nanfix.formulas.basics import INF, arange, cast, ints, select, size_of, sliced
+from onnxscript_nanfix.formulas.tracing import BOOL, FLOAT, Tensor, immune, op
+from onnxscript_nanfix.graphs.intervals import UNIT, Range
+
+# Marks the product that zeroes the dead rows, which `passes/sinking.py` moves on.
+ROW_FACTOR = "pkg.onnxscript_nanfix.row_factor"
 
 
 def causal_mask(query: Tensor, key: Tensor) -> Tensor:
@@ -40,3 +48,53 @@ def zero_dead_rows(output: Tensor, scores: Tensor, weights: Tensor, value: Tenso
         )
         # Zero weights still let a NaN or an infinity among the values through, as NaN.
         return op.Where(dead, op.ReduceSum(value * 0.0, ints(-2)), output)
+
+
+def _with_finite_mask(
+    scores: Tensor, value: Tensor, mask: Tensor | None = None, *, may_be_dead: bool
+) -> Tensor:
+    """The graph that other tools fuse, with no NaN or infinity in it. Dead rows are zeroed last."""
+    # A bias that leaves a score no weight, and that overflows with none.
+    keep, far_below = None, float(scores.dtype.min) / 2
+    if mask is not None and mask.dtype == BOOL:
+        keep, scores = mask, scores + select(mask, 0, far_below, scores.dtype)
+    elif mask is not None and may_be_dead:
+        keep = mask > -INF
+        scores += op.Where(keep, cast(mask, scores.dtype), far_below)
+    elif mask is not None:
+        scores += cast(mask, scores.dtype)
+    output = op.MatMul(op.Softmax(scores, axis=-1), value)
+    if keep is None or not may_be_dead:
+        return output
+    # A sum, since the maximum of an empty row is -inf.
+    with immune("ReduceSum", "digits"):
+        is_live = op.ReduceSum(cast(keep, FLOAT), ints(-1)) > 0
+    factor = cast(is_live, output.dtype)
+    if mask is not None and mask.shape is not None:
+        factor.shape = ir.Shape([*mask.shape[:-1], 1])
+    result = output * factor
+    product: Any = result.producer()
+    product.meta[ROW_FACTOR] = True
+    return result
+
+
+def short_form(
+    scores: Range,
+    value: Range,
+    mask: Range = UNIT,
+    *,
+    dtype: ir.DataType,
+    may_be_dead: bool,
+    is_boolean: bool,
+) -> Callable[..., Tensor] | None:
+    largest = float(dtype.max)
+    # No mask makes such a score overflow. Only `assume_finite` puts a finite one at the very limit.
+    is_small = scores.size < largest * float(dtype.eps) / 8 or scores.size == largest
+    if not (scores.is_finite and is_small and value.is_finite) or mask.nan or mask.plus_inf:
+        return None
+    if not is_boolean:
+        # A finite mask stays as it is. One with -inf must leave room below its other values.
+        may_be_dead = mask.minus_inf
+        if may_be_dead and mask.size > largest / 8:
+            return None
+    return functools.partial(_with_finite_mask, may_be_dead=may_be_dead)

@@ -1,13 +1,14 @@
-"""The error function, its relatives and its inverses, in float64. See `fitting.in_float64`."""
+"""The error function, its relatives and its inverses, mostly through `fitting.in_float64`."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
+from onnxscript_nanfix.formulas.basics import cast
 from onnxscript_nanfix.formulas.fitting import FULL_PRECISION, Fit, in_float64, mp
 from onnxscript_nanfix.formulas.logarithms import log1p
-from onnxscript_nanfix.formulas.tracing import Tensor, op
+from onnxscript_nanfix.formulas.tracing import Tensor, immune, op
 
 _PIVOT = 3.75
 _TAIL_START = 6.25
@@ -28,6 +29,11 @@ def _inverse_erf(w: Any) -> Any:
 # (x + 1/2) erfcx(x) is nearly flat in t = (x - 3.75) / (x + 3.75), which maps [0, inf] to [-1, 1]:
 # Shepherd and Laframboise, Mathematics of Computation 36 (1981).
 _ERFCX = Fit(_flattened_erfcx, -1, 1)
+# From here on erfc is 0 in float32.
+_ERFC_END = 10.25
+_ERFC_EXPONENT = Fit(
+    lambda t: mp.log(mp.erfc(2 / t - 2) / t) + (2 / t - 2) ** 2, 2 / (2 + _ERFC_END), 1, scale=1
+)
 _ERF_OVER_X = Fit(lambda square: mp.erf(mp.sqrt(square)) / mp.sqrt(square), 0, 1)
 # The variable w = -log(1 - x^2) is from Giles, "Approximating the erfinv function" (2010).
 _ERFINV_OVER_X = Fit(lambda w: _inverse_erf(w) / mp.sqrt(-mp.expm1(-w)), 0, _TAIL_START)
@@ -63,6 +69,21 @@ def erfcx(x: Tensor, tolerance: float) -> Tensor:
 def erfc(x: Tensor, tolerance: float) -> Tensor:
     right = _erfcx_of_size(op.Abs(x), tolerance) * _exp_of_square(x, -1, tolerance)
     return op.Where(x < 0, 2 - right, right)
+
+
+def single_erfc(x: Tensor) -> Tensor:
+    """erfc in float32, as t exp(P(t) - x^2) for t = 2 / (2 + |x|): Numerical Recipes, 6.2."""
+    size = op.Clip(op.Abs(x), 0, _ERFC_END)
+    t = cast(2, x.dtype) / (size + 2)
+    # exp would magnify the rounding of x^2. That of a number with ten bits is exact.
+    steps = op.Floor(size * 64)
+    head = steps * (1 / 64)
+    rest = _ERFC_EXPONENT(t, 2.0**-23) - (size - head) * (size + head)
+    right = op.Exp(rest) * t * op.Exp(head * steps * (-1 / 64))
+    # 1 for a negative x, in one pass. Where it is less, its factor is 0. A NaN is in `right`.
+    with immune("HardSigmoid", "nan"):
+        excess = (1 - right) * op.HardSigmoid(x, alpha=-(2.0**64), beta=0.0)
+    return op.Sum(right, excess, excess)
 
 
 def _erf(x: Tensor, tolerance: float) -> Tensor:

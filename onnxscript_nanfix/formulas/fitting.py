@@ -28,7 +28,7 @@ def in_float64(formula: Callable[[Tensor, float], Tensor], x: Tensor) -> Tensor:
 
 
 class Fit:
-    """The Chebyshev interpolant of a smooth function with no zero on an interval."""
+    """The Chebyshev interpolant of a smooth function on an interval."""
 
     def __init__(
         self,
@@ -37,22 +37,26 @@ class Fit:
         high: float,
         *,
         around: float | None = None,
+        scale: float | None = None,
     ) -> None:
-        """The polynomial is in powers of x - `around`, by default the interval's centre."""
-        self._function = function
+        """The polynomial is in powers of x - `around`, by default the interval's centre.
+
+        A tolerance is relative to `scale`, by default the function's smallest magnitude.
+        """
+        self._function, self._scale = function, scale
         self._centre, self._radius = (low + high) / 2, (high - low) / 2
         self._origin = self._centre if around is None else around
 
     @functools.cached_property
     def _series(self) -> tuple[list[Any], Any]:
-        """The Chebyshev coefficients, and the function's smallest magnitude."""
+        """The Chebyshev coefficients, and what a tolerance is relative to."""
         angles = [mp.pi * (node + 0.5) / _NODES for node in range(_NODES)]
         values = [self._function(self._centre + self._radius * mp.cos(a)) for a in angles]
         series = [
             mp.fdot(values, [mp.cos(order * a) for a in angles]) * (2 if order else 1) / _NODES
             for order in range(_NODES)
         ]
-        return series, min(map(abs, values))
+        return series, self._scale or min(map(abs, values))
 
     def __call__(self, x: Tensor, tolerance: float) -> Tensor:
         """The function at x, by the shortest polynomial within the relative tolerance."""

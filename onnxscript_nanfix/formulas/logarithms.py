@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 
 from onnxscript_nanfix.formulas.basics import INF, cast, ints, rounds_once
 from onnxscript_nanfix.formulas.fitting import FULL_PRECISION, Fit, mp
+from onnxscript_nanfix.formulas.shortcuts import or_shorter
 from onnxscript_nanfix.formulas.signs import keeping_zero_sign
 from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, Tensor, op
+from onnxscript_nanfix.graphs.intervals import Range
 
 # By dtype: the values of exp(x) between which exp(x) - 1 would magnify the error of Exp beyond the
 # budget.
@@ -36,7 +39,12 @@ def log1p(x: Tensor) -> Tensor:
     # Below -0.5 the sum is exact, and far above 1 its error is nothing beside the log.
     near = op.Clip(x, -0.5, 2.0**20)
     rounded = near + 1
-    return keeping_zero_sign(op.Log(x + 1) - (rounded - 1 - near) / rounded, x)
+    result = keeping_zero_sign(op.Log(x + 1) - (rounded - 1 - near) / rounded, x)
+    return or_shorter(result, _short_log1p, x)
+
+
+def _short_log1p(x: Range) -> Callable[[Tensor], Tensor] | None:
+    return (lambda x: op.Log(x + 1)) if x.at_least(1) or x.at_most(-0.5) else None
 
 
 def log1p_of_fraction(x: Tensor) -> Tensor:
@@ -84,7 +92,13 @@ def _expm1(x: Tensor, ends: tuple[float, float]) -> Tensor:
 
 
 def expm1(x: Tensor) -> Tensor:
-    return keeping_zero_sign(_expm1(x, _EXPM1_ENDS[x.dtype]), x)
+    ends = _EXPM1_ENDS[x.dtype]
+
+    def choose(known: Range) -> Callable[[Tensor], Tensor] | None:
+        is_far = known.at_most(math.log(ends[0])) or known.at_least(math.log(ends[1]))
+        return (lambda x: op.Exp(x) - 1) if is_far else None
+
+    return or_shorter(keeping_zero_sign(_expm1(x, ends), x), choose, x)
 
 
 def left_expm1(x: Tensor) -> Tensor:

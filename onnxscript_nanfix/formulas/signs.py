@@ -2,8 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import math
+from collections.abc import Callable
+
+import onnx_ir as ir
+
 from onnxscript_nanfix.formulas.basics import INF, cast, select, widened
-from onnxscript_nanfix.formulas.tracing import Tensor, op, tracer
+from onnxscript_nanfix.formulas.shortcuts import or_shorter
+from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, Tensor, number_of, op, tracer
+from onnxscript_nanfix.graphs.intervals import Range
 
 
 def is_infinite(x: Tensor) -> Tensor:
@@ -51,8 +59,34 @@ def remainder(a: Tensor, b: Tensor) -> Tensor:
     return op.Where(_rounds_up(rest, b), rest + b, rest)
 
 
-def floor_divide(a: Tensor, b: Tensor) -> Tensor:
+def _short_floor(dtype: ir.DataType, a: Range, b: Range) -> Callable[..., Tensor] | None:
+    if not dtype.is_floating_point():
+        return op.Div if a.at_least(0) and b.at_least(1) else None
+    # A division by a power of two is exact, unless a negative quotient underflows to zero.
+    is_power = b.number is not None and math.frexp(b.number)[0] == 0.5
+    if is_power and not a.inf and (a.at_least(0) or b.high <= 1):
+        return lambda a, b: op.Floor(a / b)
+    return None
+
+
+def floor_divide(a: Tensor, b: Tensor, *, in_float64: bool = False) -> Tensor:
     """The floor of the true quotient, as Python defines it: 1 // 0.1 is 9."""
+    is_wide = in_float64 and a.dtype == FLOAT and not tracer().exact
+    result = _wide_floor(a, b) if is_wide else _floor_by_remainder(a, b)
+    return or_shorter(result, functools.partial(_short_floor, a.dtype), a, b)
+
+
+def _wide_floor(a: Tensor, b: Tensor) -> Tensor:
+    """In float64, a quotient of float32 numbers below 2^24 never rounds up to a whole number."""
+    divisor, is_plain = cast(b, DOUBLE), 0 < abs(number_of(b) or 0) < INF
+    # Clipped, so that -3 // inf is -1.
+    divisor = divisor if is_plain else op.Clip(divisor, -1e200, 1e200)
+    quotient = cast(op.Floor(cast(a, DOUBLE) / divisor), FLOAT)
+    # An infinite dividend gives NaN, but for a divisor of 0.
+    return quotient - (a - a if is_plain else op.Where(op.Equal(b, 0), 0, a - a))
+
+
+def _floor_by_remainder(a: Tensor, b: Tensor) -> Tensor:
     rest = fmod(a, b)
     step_down = cast(_rounds_up(rest, b), a.dtype)
     if not a.dtype.is_floating_point():

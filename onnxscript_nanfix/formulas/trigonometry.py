@@ -52,19 +52,23 @@ def _bare_sine_and_cosine(x: Tensor) -> tuple[Tensor, Tensor]:
         return op.Sin(x), op.Cos(x)
 
 
-def _sine_after(turns: Tensor, rest: Tensor) -> Tensor:
-    sine, cosine = _bare_sine_and_cosine(rest)
+def _sine_after(turns: Tensor, sine: Tensor, cosine: Tensor) -> Tensor:
+    """From the sine and the cosine of the rest."""
     sign = select(_is_odd(op.Floor(turns / 2)), -1, 1, DOUBLE)
     return op.Where(_is_odd(turns), cosine, sine) * sign
 
 
 def sin(x: Tensor) -> Tensor:
-    return keeping_zero_sign(_sine_after(*_reduced(x)), x)
+    turns, rest = _reduced(x)
+    # Older runtimes have a float64 Sin and no Cos. The cosine is used only up to pi/4.
+    with immune("Sin", "digits"):
+        sine, half = op.Sin(rest), op.Sin(rest * 0.5)
+    return keeping_zero_sign(_sine_after(turns, sine, 1 - half * half * 2), x)
 
 
 def cos(x: Tensor) -> Tensor:
     turns, rest = _reduced(x)
-    return _sine_after(turns + 1, rest)
+    return _sine_after(turns + 1, *_bare_sine_and_cosine(rest))
 
 
 def tan(x: Tensor) -> Tensor:

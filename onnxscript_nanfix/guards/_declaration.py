@@ -9,34 +9,56 @@ from typing import Any, TypeVar
 import onnx_ir as ir
 
 _Cure = TypeVar("_Cure", bound=Callable[..., Any])
-X = "x"
+X, Y = "x", "y"
+# "nan" and "inf": wrong where an input holds one. "finite": grossly wrong on finite inputs, as with
+# a NaN that is made or missing. "digits": inaccurate. "missing": there is no kernel. "zero": a
+# product with a constant 0 is taken for 0.
+SYMPTOMS = ("nan", "inf", "finite", "digits", "missing", "zero")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Witness:
     """One node and its right outputs, by the specification and, where that is silent, by NumPy."""
 
-    # From the input in float64 to the output, or to a tuple of them.
-    right: Callable[[Any], Any]
+    # From X, and Y if there is one, in float64 to the output, or to a tuple with None for any.
+    right: Callable[..., Any]
     attributes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    # X is the input, and None is left out. The others are constants; floats take X's dtype.
+    # X and Y are inputs, and None is left out. The others are constants; floats take X's dtype.
     inputs: Sequence[Any] = (X,)
-    # By default, rows with a NaN at every position and rows of infinities, as [1, rows, 17].
+    # An input on which every digit counts. By default there are several of the shape [1, rows,
+    # length], with a NaN at every position and with infinities, and a function reshapes those.
     x: Any = None
+    # Those in which it is tried, if not every float.
+    dtypes: Collection[ir.DataType] | None = None
+    # What any wrong result shows, if that doesn't go by the input.
+    symptom: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Guard:
     op_type: str
     symptoms: frozenset[str]
-    witnesses: tuple[Witness, ...]
     cure: Callable[..., Any]
     when: Callable[..., bool] | None
     dtypes: Collection[ir.DataType] | None
     handles: Callable[..., bool]
+    costly: Collection[ir.DataType]
+    last: bool
+
+    @property
+    def name(self) -> str:
+        """Saved targets hold it, so it must not change."""
+        return getattr(self.cure, "func", self.cure).__name__.lstrip("_")
 
 
 GUARDS: dict[str, list[Guard]] = {}
+WITNESSES: dict[str, list[Witness]] = {}
+
+
+def examine(op_type: str, *witnesses: Witness) -> None:
+    """Have `measure()` try an operator."""
+    known = WITNESSES.setdefault(op_type, [])
+    known += [each for each in witnesses if each not in known]
 
 
 def guard(
@@ -46,27 +68,35 @@ def guard(
     when: Callable[..., bool] | None = None,
     dtypes: Collection[ir.DataType] | None = None,
     handles: Callable[..., bool] = lambda *_, **__: True,
+    costly: Collection[ir.DataType] = (),
+    last: bool = False,
 ) -> Callable[[_Cure], _Cure]:
-    """Make a formula the cure of an operator. Of two that would do, the earlier is taken.
+    """Make a formula the cure of an operator. Declare the cheaper of two cures first.
 
     The cure takes the node's inputs and attributes, and may use the operator itself.
 
     Args:
-        symptoms: Some of "nan" (a NaN is lost or made), "inf" (an infinity is mishandled),
-            "digits" (a finite result is inaccurate) and "missing" (there is no kernel).
+        symptoms: Some of `SYMPTOMS`.
         when: Given the inputs and attributes, whether a node can show the symptoms at all.
         dtypes: Those that the cure takes, if not every float.
         handles: Given the inputs and attributes, whether the cure takes such a node.
+        costly: The dtypes in which it is applied only with `exact=True`.
+        last: Whether it is taken only if no other cure of the operator will do.
     """
 
     def register(cure: _Cure) -> _Cure:
-        declared = Guard(
-            op_type, frozenset(symptoms.split()), witnesses, cure, when, dtypes, handles
-        )
+        cured = frozenset(symptoms.split())
+        declared = Guard(op_type, cured, cure, when, dtypes, handles, costly, last)
         GUARDS.setdefault(op_type, []).append(declared)
+        examine(op_type, *witnesses)
         return cure
 
     return register
+
+
+def costly(op_type: str, dtype: ir.DataType) -> set[str]:
+    """The symptoms that are cured only with `exact=True`."""
+    return {s for each in GUARDS.get(op_type, ()) if dtype in each.costly for s in each.symptoms}
 
 
 def possible(
@@ -84,10 +114,13 @@ def choose(
     dtype: ir.DataType | None,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
+    failed: Collection[str],
 ) -> Guard | None:
-    """The guard that cures the most of the symptoms."""
+    """The guard that cures the most of the symptoms, of those that haven't failed."""
     fitting = (each for each in GUARDS.get(op_type, ()) if not each.dtypes or dtype in each.dtypes)
     useful = [
-        each for each in fitting if each.symptoms & symptoms and each.handles(*args, **kwargs)
+        each
+        for each in fitting
+        if each.symptoms & symptoms and each.name not in failed and each.handles(*args, **kwargs)
     ]
-    return max(useful, key=lambda each: len(each.symptoms & symptoms), default=None)
+    return max(useful, key=lambda g: (not g.last, len(g.symptoms & symptoms)), default=None)

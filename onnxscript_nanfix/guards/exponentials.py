@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,14 @@ from onnxscript_nanfix.formulas.basics import INF, NAN, ints, rounds_once
 from onnxscript_nanfix.formulas.tracing import Tensor, op
 from onnxscript_nanfix.guards._declaration import Witness, X, guard
 
+_ANY = "nan inf finite missing"
 
-@guard("Exp", "nan", Witness(np.exp))
-def exp(x: Tensor) -> Tensor:
-    return op.Where(op.IsNaN(x), x, op.Exp(x))
+
+@guard("Exp", "finite")
+def saturating_exp(x: Tensor) -> Tensor:
+    """For a kernel that stops at a largest result, or goes astray far from 0."""
+    top = math.log(float(x.dtype.max))
+    return op.Where(x > top, INF, op.Where(x < -2 * top, 0, op.Exp(x)))
 
 
 def _log_softmax(x: np.ndarray) -> np.ndarray:
@@ -22,19 +27,27 @@ def _log_softmax(x: np.ndarray) -> np.ndarray:
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
-guard("LogSoftmax", "nan", Witness(_log_softmax, {"axis": 2}))(logarithms.log_softmax)
+guard("LogSoftmax", _ANY, Witness(_log_softmax, {"axis": 2}))(logarithms.log_softmax)
 
 
-@guard("Softmax", "nan", Witness(lambda x: np.exp(_log_softmax(x)), {"axis": 2}))
+@guard("Softmax", "nan inf", Witness(lambda x: np.exp(_log_softmax(x)), {"axis": 2}))
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     """All NaN unless the row's maximum is finite, as exp(x - max) / sum gives."""
     is_sound = op.Abs(op.ReduceMax(x, ints(axis))) < INF
     return op.Where(is_sound, op.Softmax(x, axis=axis), NAN)
 
 
-@guard(
-    "ReduceLogSumExp", "nan", Witness(lambda x: np.log(np.exp(x).sum(2)), {"keepdims": 0}, (X, [2]))
-)
+@guard("Softmax", _ANY, last=True)
+@rounds_once
+def normalized_exp(x: Tensor, axis: int = -1) -> Tensor:
+    powers = op.Exp(x - op.ReduceMax(x, ints(axis)))
+    return powers / op.ReduceSum(powers, ints(axis))
+
+
+_LOG_SUM_EXP = Witness(lambda x: np.logaddexp.reduce(x, 2), {"keepdims": 0}, (X, [2]))
+
+
+@guard("ReduceLogSumExp", _ANY, _LOG_SUM_EXP)
 @rounds_once
 def log_sum_exp(x: Tensor, axes: Any = None, keepdims: int = 1, **attributes: int) -> Tensor:
     top = op.ReduceMax(x, axes, **attributes)

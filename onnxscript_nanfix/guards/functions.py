@@ -1,15 +1,19 @@
-"""Elementwise functions whose cure is a formula in their place."""
+"""Elementwise functions, and the formulas that can take their place."""
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from onnxscript_nanfix.formulas import activations, error_functions, logarithms, trigonometry
-from onnxscript_nanfix.formulas.tracing import DOUBLE
+from onnxscript_nanfix.formulas.basics import INF, NAN, rounds_once
+from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, HALVES, Tensor, op
 from onnxscript_nanfix.guards._declaration import Witness, X, guard
+from onnxscript_nanfix.guards.special_values import examine_function
 
 _erf = np.vectorize(math.erf)
 
@@ -22,32 +26,80 @@ def _leaky(x: Any) -> Any:
     return np.where(x > 0, x, x / 4)
 
 
+def _sigmoid(x: Any) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def _elu(x: Any, alpha: float = 2.0) -> Any:
+    return np.where(x < 0, alpha * np.expm1(x), x)
+
+
+def _by_formula(op_type: str, formula: Callable[..., Tensor], *witnesses: Witness) -> None:
+    # A function body, such as log(exp(x) + 1), loses what float64 is chosen for.
+    tails = Witness(witnesses[0].right, witnesses[0].attributes, x=[-40, -1e-9], dtypes=[DOUBLE])
+    has_tails = op_type in ("Softplus", "Mish", "Elu", "Selu", "Celu")
+    guard(op_type, "nan inf finite missing digits", *witnesses, *[tails] * has_tails)(formula)
+
+
+def _in_float32_at_least(op_type: str, x: Tensor) -> Tensor:
+    return rounds_once(getattr(trigonometry, op_type.lower()))(x)
+
+
 for _name in "Acos Acosh Asin Asinh Atan Atanh Cosh Sinh Tan".split():
-    _right = getattr(np, _name.replace("A", "arc").lower())
-    guard(_name, "missing", Witness(_right), dtypes=[DOUBLE])(getattr(trigonometry, _name.lower()))
+    examine_function(_name, getattr(np, _name.replace("A", "arc").lower()), periodic=_name == "Tan")
+    guard(_name, "missing", dtypes=[DOUBLE])(getattr(trigonometry, _name.lower()))
+for _name in "Acosh Asinh Atanh Cosh Sinh Tanh".split():
+    guard(_name, "finite")(functools.partial(_in_float32_at_least, _name))
 
 for _name, _x in {
     "Cos": [3.5 * np.pi] * 8,
     "Sin": [3 * np.pi] * 8,
     "Tanh": np.r_[1:19:1e-3],
 }.items():
-    _hard = Witness(getattr(np, _name.lower()), x=_x)
+    examine_function(_name, getattr(np, _name.lower()), periodic=_name != "Tanh")
+    _hard = Witness(getattr(np, _name.lower()), x=_x, dtypes=[DOUBLE])
     guard(_name, "digits", _hard, dtypes=[DOUBLE])(getattr(trigonometry, _name.lower()))
 
-guard("Erf", "missing", Witness(_erf), dtypes=[DOUBLE])(error_functions.erf)
-guard("Gelu", "missing", Witness(lambda x: x / 2 * (1 + _erf(x / 2**0.5))))(activations.gelu)
-guard("Softplus", "missing", Witness(_softplus))(logarithms.softplus)
-guard("Mish", "missing", Witness(lambda x: x * np.tanh(_softplus(x))))(activations.mish)
-guard("LeakyRelu", "missing", Witness(_leaky, {"alpha": 0.25}))(activations.leaky_relu)
-guard("PRelu", "missing", Witness(_leaky, inputs=(X, [0.25])))(activations.prelu)
-guard("HardSwish", "missing", Witness(lambda x: x * (x / 6 + 0.5).clip(0, 1)))(
-    activations.hard_swish
-)
-guard("Sigmoid", "digits", Witness(lambda x: 1 / (1 + np.exp(-x)), x=[-60.0, -12.0]))(
-    logarithms.sigmoid
+for _name, _right in {
+    **{name: getattr(np, name.lower()) for name in "Abs Ceil Exp Floor Log Round Sqrt".split()},
+    "Erf": _erf,
+    "Neg": np.negative,
+    "Reciprocal": np.reciprocal,
+    "Sigmoid": _sigmoid,
+}.items():
+    examine_function(_name, _right)
+guard("Erf", "missing", dtypes=[DOUBLE])(error_functions.erf)
+_TAIL = Witness(_sigmoid, x=[-60.0, -12.0])
+guard("Sigmoid", "digits", _TAIL, costly=(FLOAT, *HALVES))(logarithms.sigmoid)
+guard("Sigmoid", "finite missing")(logarithms.sigmoid)
+
+_GELU = Witness(lambda x: x / 2 * (1 + _erf(x / 2**0.5)))
+_TANH_GELU = Witness(
+    lambda x: x / 2 * (1 + np.tanh((x + 0.044715 * x**3) * (2 / np.pi) ** 0.5)),
+    {"approximate": "tanh"},
 )
 
-_ELU = Witness(lambda x: np.where(x < 0, 2 * np.expm1(x), x), {"alpha": 2.0})
-guard("Elu", "nan missing", _ELU)(activations.elu)
+
+@guard("Gelu", "inf")
+def gelu_at_infinity(x: Tensor, **attributes: str) -> Tensor:
+    """A runtime's optimizer may fuse the formula back into its own kernel."""
+    return op.Where(op.Equal(x, -INF), NAN, op.Where(op.Equal(x, INF), x, op.Gelu(x, **attributes)))
+
+
+_by_formula("Gelu", rounds_once(activations.gelu), _GELU, _TANH_GELU)
+_by_formula("Softplus", logarithms.softplus, Witness(_softplus))
+_by_formula("Mish", activations.mish, Witness(lambda x: x * np.tanh(_softplus(x))))
+_by_formula("Swish", activations.swish, Witness(lambda x: x * _sigmoid(x)))
+_by_formula("Softsign", activations.softsign, Witness(lambda x: x / (1 + np.abs(x))))
+_by_formula("LeakyRelu", activations.leaky_relu, Witness(_leaky, {"alpha": 0.25}))
+_by_formula("PRelu", activations.prelu, Witness(_leaky, inputs=(X, [0.25])))
+_by_formula("HardSwish", activations.hard_swish, Witness(lambda x: x * (x / 6 + 0.5).clip(0, 1)))
+_by_formula("Elu", activations.elu, Witness(_elu, {"alpha": 2.0}))
+_by_formula("Celu", activations.celu, Witness(lambda x: _elu(x / 2, 1) * 2, {"alpha": 2.0}))
+_SELU = Witness(lambda x: _elu(x) * 3, {"alpha": 2.0, "gamma": 3.0})
+_by_formula("Selu", activations.selu, _SELU)
 _HARD_SIGMOID = Witness(lambda x: (x / 4 + 0.5).clip(0, 1), {"alpha": 0.25})
-guard("HardSigmoid", "nan missing", _HARD_SIGMOID)(activations.hard_sigmoid)
+_by_formula("HardSigmoid", activations.hard_sigmoid, _HARD_SIGMOID)
+# By the specification's own comparisons, a NaN gives 0.
+_SHRINK = Witness(lambda x: np.where(np.abs(x) > 0.5, x, 0))
+_by_formula("Shrink", activations.shrink, _SHRINK)

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxscript_nanfix.formulas.basics import INF, NAN, cast, ints
 from onnxscript_nanfix.formulas.tracing import FLOAT, Tensor, op
-from onnxscript_nanfix.guards._declaration import Witness, guard
+from onnxscript_nanfix.guards._declaration import Witness, examine, guard
 from onnxscript_nanfix.guards._tracer import can_be_minus_inf, shows
 
 
@@ -27,32 +27,52 @@ def _restored(pooled: Tensor, x: Tensor, kind: Tensor) -> Tensor:
 def _can_average(x: Tensor, attributes: Mapping[str, Any]) -> bool:
     """Whether AveragePool has the same windows and a kernel, and a clip keeps a NaN."""
     plain = not attributes.get("ceil_mode") and set(attributes.get("dilations") or [1]) == {1}
-    return plain and x.dtype == FLOAT and not shows("Clip", "nan", FLOAT)
+    return (
+        plain
+        and x.dtype == FLOAT
+        and not shows("Clip", "nan", FLOAT)
+        and not shows("HardSigmoid", "nan", FLOAT)
+    )
 
 
 def _restored_by_average(pooled: Tensor, x: Tensor, attributes: Mapping[str, Any]) -> Tensor:
     """The same as `_restored` with fewer passes, since an average keeps a NaN by itself."""
-    windows = {key: attributes.get(key) for key in ("auto_pad", "kernel_shape", "pads", "strides")}
+    sizes = {key: attributes.get(key) for key in ("auto_pad", "kernel_shape", "pads", "strides")}
     if not can_be_minus_inf(x):
-        return pooled + op.Clip(op.AveragePool(x, **windows), 0, 0)
+        return pooled + op.Clip(op.AveragePool(x, **sizes), 0, 0)
     # HardSigmoid is a scale, a shift and a clip in one pass: 0 for -inf, 1 for every other number.
-    share = op.AveragePool(op.HardSigmoid(x, alpha=0.5, beta=float(FLOAT.max)), **windows)
+    share = op.AveragePool(op.HardSigmoid(x, alpha=0.5, beta=float(FLOAT.max)), **sizes)
     # A window that is all -inf was pooled to the lowest finite value, and is divided by 0.
     return pooled / op.HardSigmoid(share, alpha=2.0**64, beta=0.0)
 
 
-def _maxima(x: np.ndarray) -> np.ndarray:
-    return np.lib.stride_tricks.sliding_window_view(x, 3, -1)[..., ::2, :].max(-1)
+def windows(x: np.ndarray) -> np.ndarray:
+    """Those of a pool with a kernel of 3 and a stride of 2, along a new last axis."""
+    return np.lib.stride_tricks.sliding_window_view(x, 3, -1)[..., ::2, :]
 
 
-@guard("MaxPool", "nan inf", Witness(_maxima, {"kernel_shape": [3], "strides": [2]}))
+_LINES = Witness(lambda x: windows(x).max(-1), {"kernel_shape": [3], "strides": [2]})
+# Images with many channels have kernels of their own.
+_IMAGES = Witness(
+    _LINES.right, {"kernel_shape": [1, 3], "strides": [1, 2]}, x=lambda x: x[None].repeat(16, 1)
+)
+# So have pools that give their indices too.
+_INDEXED = Witness(lambda x: (_LINES.right(x), None), _LINES.attributes)
+examine("MaxPool", _LINES, _IMAGES, _INDEXED)
+
+
+@guard("MaxPool", "nan inf", handles=lambda x, **given: _can_average(x, given))
+def max_pool_by_average(x: Tensor, **attributes: Any) -> tuple[Tensor, Tensor]:
+    pooled = _restored_by_average(op.MaxPool(x, **attributes)[0], x, attributes)
+    return pooled, max_pool(x, **attributes)[1]
+
+
+@guard("MaxPool", "nan inf")
 def max_pool(x: Tensor, **attributes: Any) -> tuple[Tensor, Tensor]:
     """Pool the kinds too: their maximum is 1 if any element is NaN, and -1 if all are -inf."""
     kind, kind_indices = op.MaxPool(_kinds(x), **attributes)
     pooled, indices = op.MaxPool(x, **attributes)
     indices = op.Where(op.Equal(kind, 0), indices, kind_indices)
-    if _can_average(x, attributes):
-        return _restored_by_average(pooled, x, attributes), indices
     return _restored(pooled, x, kind), indices
 
 

@@ -32,7 +32,7 @@ class Fix:
     witness: Witness
     # Whether it is on only with `exact=True`.
     exact: bool = False
-    # The one target that needs it, if not all do.
+    # "portable" if it is on only for other targets than the default one.
     target: str | None = None
     # Calls on two tensors `x` and `y` that reach its overloads, for the tests.
     _cases: tuple[str, ...] = dataclasses.field(default=(), repr=False)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from onnxscript_nanfix.formulas import activations
 from onnxscript_nanfix.formulas.basics import cast, widened
-from onnxscript_nanfix.formulas.tracing import Tensor, op
+from onnxscript_nanfix.formulas.tracing import DOUBLE, Tensor, immune, op
+from onnxscript_nanfix.ops._binding import stock
 from onnxscript_nanfix.ops._declaration import Witness, declare, retraces, translates
 
 ELU = declare(
@@ -42,11 +43,32 @@ FLOAT64_ACTIVATIONS = declare(
 
 _SIGMOIDS = ("sigmoid", "silu", "glu")
 
-retraces(
-    FLOAT64_ACTIVATIONS,
-    *_SIGMOIDS,
-    *("gelu", "hardsigmoid", "hardswish", "leaky_relu", "mish", "prelu", "_prelu_kernel"),
-)
+retraces(FLOAT64_ACTIVATIONS, *_SIGMOIDS, "mish", "prelu", "_prelu_kernel")
+
+
+@translates(FLOAT64_ACTIVATIONS, "gelu")
+def aten_gelu(self: Tensor, approximate: str = "none") -> Tensor:
+    # The result is a multiple of x, so a NaN that these lose comes back.
+    with immune("Erf Tanh", "nan"):
+        return stock("aten::gelu")(self, approximate=approximate)
+
+
+# The nodes' attributes, such as a slope of 1/6, are float32.
+@translates(FLOAT64_ACTIVATIONS, "leaky_relu")
+def aten_leaky_relu(self: Tensor, negative_slope: float = 0.01) -> Tensor:
+    form = activations.leaky_relu if self.dtype == DOUBLE else stock("aten::leaky_relu")
+    return form(self, negative_slope)
+
+
+@translates(FLOAT64_ACTIVATIONS, "hardsigmoid")
+def aten_hardsigmoid(self: Tensor) -> Tensor:
+    form = activations.hard_sigmoid if self.dtype == DOUBLE else op.HardSigmoid
+    return form(self, alpha=1 / 6, beta=0.5)
+
+
+@translates(FLOAT64_ACTIVATIONS, "hardswish")
+def aten_hardswish(self: Tensor) -> Tensor:
+    return (activations.hard_swish if self.dtype == DOUBLE else op.HardSwish)(self)
 
 
 @translates(FLOAT64_ACTIVATIONS, "softplus")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import onnx_ir as ir
 
 from onnxscript_nanfix.formulas import attention
 from onnxscript_nanfix.formulas.basics import INF, cast, ints, select, size_of, swapped, widened
+from onnxscript_nanfix.formulas.shortcuts import or_shorter
 from onnxscript_nanfix.formulas.tracing import BOOL, DOUBLE, HALVES, Tensor, op, tracer
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 from onnxscript_nanfix.ops._operands import as_dtype, at_least_1d, in_rank_of, rank
@@ -110,7 +112,7 @@ def aten_scaled_dot_product_attention(
     if scale is None:
         width = op.Squeeze(size_of(q, -1), ints(0))
         scale = op.Reciprocal(op.Sqrt(cast(width, q.dtype)))
-    scores = op.MatMul(q * cast(scale, q.dtype), swapped(k, rank(key), -2, -1))
+    scores = plain = op.MatMul(q * cast(scale, q.dtype), swapped(k, rank(key), -2, -1))
 
     if attn_mask is not None:
         as_bias = attention.additive_mask if attn_mask.dtype == BOOL else cast
@@ -130,6 +132,16 @@ def aten_scaled_dot_product_attention(
     # Without a mask, only infinite queries or keys can make a row all -inf.
     if attn_mask is not None or is_causal or tracer().exact:
         output = attention.zero_dead_rows(output, scores, weights, v)
+        masks = ([] if attn_mask is None else [attn_mask]) + ([visible] if is_causal else [])
+        if not dropout_p and len(masks) < 2:
+            # The first key is visible to every query of a causal mask.
+            choose = functools.partial(
+                attention.short_form,
+                dtype=q.dtype,
+                may_be_dead=attn_mask is not None,
+                is_boolean=all(each.dtype == BOOL for each in masks),
+            )
+            output = or_shorter(output, choose, plain, v, *masks)
     return cast(output, query.dtype)
 
 

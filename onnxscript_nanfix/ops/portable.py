@@ -1,9 +1,12 @@
-"""Operators whose plain node is right on ONNX Runtime's CPU provider, but not elsewhere."""
+"""What the table does differently for any other target than the default one."""
 
 from __future__ import annotations
 
+import functools
+
 from onnxscript_nanfix.formulas.basics import NAN
-from onnxscript_nanfix.ops._declaration import Witness, declare, retraces
+from onnxscript_nanfix.ops import signs
+from onnxscript_nanfix.ops._declaration import Witness, declare, retraces, translates
 
 PORTABLE = declare(
     "portable",
@@ -13,8 +16,19 @@ PORTABLE = declare(
     target="portable",
 )
 
+# Their stock translation is right, and the table must still guard it.
 retraces(
     PORTABLE,
-    *("relu", "relu6", "maximum", "minimum", "isnan", "exp", "prims::exp", "logsumexp"),
-    *("_softmax", "topk", "histc"),
+    *"""relu relu6 maximum minimum isnan exp prims::exp logsumexp _softmax topk histc abs neg ceil
+    floor round log sqrt rsqrt reciprocal logical_and logical_or logical_xor logical_not where.self
+    masked_fill.Tensor pow.Tensor_Scalar pow.Tensor_Tensor mm bmm matmul""".split(),
+    *(f"{name}.{other}" for name in "eq ne lt le gt ge".split() for other in ("Tensor", "Scalar")),
+)
+
+# The faster form of a floor division needs float64, which some runtimes compute in float32.
+translates(PORTABLE, "floor_divide", "floor_divide.Scalar")(
+    functools.partial(signs.aten_floor_divide, wide=False)
+)
+translates(PORTABLE, "div.Tensor_mode", "div.Scalar_mode")(
+    functools.partial(signs.aten_div_mode, wide=False)
 )

@@ -118,16 +118,19 @@ def by_axis(step: Callable[[Tensor, Axis], Tensor], x: Tensor, axes: list[Axis])
     return cast(result, x.dtype)
 
 
-def _blended(x: Tensor, axis: Axis, align_corners: bool) -> Tensor:
+def _blended(x: Tensor, axis: Axis, align_corners: bool, rank: int) -> Tensor:
     source, positions = axis.source(x.dtype, align_corners), axis.positions()
     left = op.Min(cast(source, INT64), axis.last())
     # When the length stays, whatever the scale, eager reads each element as both neighbours.
     share = axis.trailing(op.Where(axis.stays(), 0, op.Clip(source - cast(left, x.dtype), 0, 1)))
-    lower, upper = (
-        op.Gather(x, op.Where(axis.stays(), positions, each), axis=axis.index)
-        for each in (left, op.Min(left + 1, axis.last()))
-    )
-    return lower * (1 - share) + upper * share
+    taps = [op.Where(axis.stays(), positions, i) for i in (left, op.Min(left + 1, axis.last()))]
+    if rank != 3:
+        lower, upper = (op.Gather(x, each, axis=axis.index) for each in taps)
+        return lower * (1 - share) + upper * share
+    # Gather copies whole rows many times faster than single elements.
+    rows, share = op.Transpose(x, perm=[2, 0, 1]), op.Reshape(share, ints(-1, 1, 1))
+    lower, upper = (op.Gather(rows, each) for each in taps)
+    return op.Transpose(lower * (1 - share) + upper * share, perm=[1, 2, 0])
 
 
 def _is_exact(scale: Any) -> bool:
@@ -170,7 +173,7 @@ def _ends_on_the_last_pixel(axis: Axis, align_corners: bool) -> bool:
 def _linear(x: Tensor, sizes: Any, align_corners: bool, scales: Any) -> Tensor:
     axes = axes_of(x, sizes, scales)
     if len(axes) == 1 or not _fits_node(x, axes, align_corners):
-        blend = functools.partial(_blended, align_corners=align_corners)
+        blend = functools.partial(_blended, align_corners=align_corners, rank=len(x.shape))
         return by_axis(blend, x, axes)
     result = _resized(x, axes, align_corners, "linear")
     # There, eager reads the pixel twice, once with the weight 0, so an infinity becomes NaN.

@@ -86,14 +86,16 @@ DIVISION = declare(
 
 
 @translates(DIVISION, "floor_divide", "floor_divide.Scalar")
-def aten_floor_divide(self: Tensor, other: Tensor | Number) -> Tensor:
-    return rounds_once(signs.floor_divide)(*promoted(self, other))
+def aten_floor_divide(self: Tensor, other: Tensor | Number, *, wide: bool = True) -> Tensor:
+    return rounds_once(signs.floor_divide)(*promoted(self, other), in_float64=wide)
 
 
 @translates(DIVISION, "div.Tensor_mode", "div.Scalar_mode")
-def aten_div_mode(self: Tensor, other: Tensor | Number, rounding_mode: str | None = None) -> Tensor:
+def aten_div_mode(
+    self: Tensor, other: Tensor | Number, rounding_mode: str | None = None, *, wide: bool = True
+) -> Tensor:
     if rounding_mode == "floor":
-        return aten_floor_divide(self, other)
+        return aten_floor_divide(self, other, wide=wide)
     if rounding_mode is None:
         return aten_div(self, other)
     a, b = promoted(self, other)

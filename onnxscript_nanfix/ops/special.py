@@ -1,4 +1,4 @@
-"""Special functions. All are computed in float64 and rounded once."""
+"""Special functions. All but erfc are computed in float64 and rounded once."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from collections.abc import Callable
 from onnxscript_nanfix.formulas import bessel, error_functions, gamma, zeta
 from onnxscript_nanfix.formulas.basics import INF, cast, widened
 from onnxscript_nanfix.formulas.fitting import in_float64
-from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, Number, Tensor, op
+from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, Number, Tensor, op, tracer
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
-from onnxscript_nanfix.ops._operands import promoted
+from onnxscript_nanfix.ops._operands import elementwise, promoted
 
 
 def _special(formula: Callable[[Tensor, float], Tensor], x: Tensor) -> Tensor:
@@ -29,7 +29,9 @@ ERFC = declare(
 
 @translates(ERFC, "erfc", "special_erfc")
 def aten_erfc(self: Tensor) -> Tensor:
-    return _special(error_functions.erfc, self)
+    if self.dtype == DOUBLE or tracer().exact:
+        return _special(error_functions.erfc, self)
+    return elementwise(error_functions.single_erfc, self)
 
 
 @translates(ERFC, "special_erfcx")

@@ -13,10 +13,13 @@ import onnx_ir as ir
 from onnxscript_nanfix.formulas.tracing import variables
 from onnxscript_nanfix.graphs.typing import infer_types, is_control_flow, share_dtypes, subgraphs
 from onnxscript_nanfix.guards._tracer import GUARDED_AGAINST, GUARDED_FOR
-from onnxscript_nanfix.passes import templates
-from onnxscript_nanfix.targets import Target, symptoms_behind_old_mark
+from onnxscript_nanfix.passes import needs, templates
+from onnxscript_nanfix.passes.ranges import Ranges
+from onnxscript_nanfix.targets import Target
+from onnxscript_nanfix.targets.reported import symptoms_behind_old_mark
 
 COSTLY = "its cure costs speed, and is applied only with exact"
+UNTESTED = "the target's runtime had no kernel for it in this dtype, so it wasn't examined"
 TOO_OLD = f"its cure needs opset {templates.OLDEST_OPSET}"
 
 
@@ -40,19 +43,33 @@ def _harmless(node: ir.Node) -> set[str]:
 
 
 class GuardPass(ir.passes.InPlacePass):
-    """`exact` says of a node whether costly cures apply, or with None that it is to stay bare."""
+    """Guards each node that a symptom of the target can reach.
 
-    def __init__(self, target: Target, exact: Callable[[ir.Node], bool | None]) -> None:
-        self._target, self._exact = target, exact
+    Args:
+        exact: Says of a node whether costly cures apply, or with None that it is to stay bare.
+        ranges: Makes those of a graph. Without it, every value can be anything.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        exact: Callable[[ir.Node], bool | None],
+        ranges: Callable[[ir.Graph], Ranges] | None = None,
+    ) -> None:
+        self._target, self._exact, self._ranges_of = target, exact, ranges
+        self.ranges: Ranges | None = None
         self._templates: dict[tuple[object, ...], templates.Template] = {}
         self.taken: set[str | None] = set()
         self.entries: list[Entry] = []
+        # The names of the cures that were applied, the outermost of each node first.
+        self.cures: dict[str, None] = {}
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         for graph in model.graphs():
             self.taken.update(each.name for each in (*graph.inputs, *graph.initializers.values()))
             self.taken.update(value.name for node in graph for value in node.outputs)
             self.taken.update(node.name for node in graph)
+        self.ranges = self._ranges_of and self._ranges_of(model.graph)
         self.guard(model.graph, model.graph.name or "", model.opset_imports)
         return ir.passes.PassResult(model, any(each.reason is None for each in self.entries))
 
@@ -71,13 +88,22 @@ class GuardPass(ir.passes.InPlacePass):
         template = self.template(node, opsets, exact=exact)
         if template.graph is not None:
             self.note(node, where)
+            self.cures |= dict.fromkeys(template.cures)
             self.replace(node, *self._instantiate(template.graph, node))
         if template.reason is not None:
             self.note(node, where, template.reason)
+        elif not template.graph and self._is_untested(node):
+            self.note(node, where, UNTESTED)
         elif not (template.graph or exact):
             dearer = self.template(node, opsets, exact=True)
             if dearer.graph or dearer.reason == TOO_OLD:
                 self.note(node, where, COSTLY)
+
+    def _is_untested(self, node: ir.Node) -> bool:
+        operand = next(iter(node.inputs[node.op_type == "Where" :]), None)
+        return (
+            not node.domain and (node.op_type, operand and operand.dtype) in self._target.untested
+        )
 
     def would_replace(self, opsets: Mapping[str, int], node: ir.Node) -> bool:
         exact = self._exact(node)
@@ -90,6 +116,8 @@ class GuardPass(ir.passes.InPlacePass):
     def replace(self, node: ir.Node, nodes: list[ir.Node], outputs: list[ir.Value]) -> None:
         assert node.graph is not None
         named = [value for value in node.outputs if value.name]
+        for pair in zip(named, outputs, strict=True) if self.ranges else ():
+            self.ranges.carry_over(*pair)  # type: ignore[union-attr]
         ir.convenience.replace_nodes_and_values(node.graph, node, [node], nodes, named, outputs)
 
     def template(
@@ -108,20 +136,32 @@ class GuardPass(ir.passes.InPlacePass):
             dtype = next((value.dtype for value in alike if value.dtype), None)
             if dtype is None:
                 return templates.Template(None, "the dtype of its input can't be inferred")
-            if not self._target.symptoms(op_type, dtype, exact=exact) - harmless:
+            if not (symptoms := self._target.symptoms(op_type, dtype, exact=exact) - harmless):
+                return templates.Template(None)
+            for value in alike:
+                value.dtype = dtype
+            ranges = self.ranges if symptoms & needs.PROVABLE else None
+            absent = needs.ruled_out(node, ranges) if ranges else set()
+            if symptoms <= absent:
                 return templates.Template(None)
             if opset < templates.OLDEST_OPSET:
                 return templates.Template(None, TOO_OLD)
-            for value in alike:
-                value.dtype = dtype
 
-            operands = [templates.Operand.of(value) if value else None for value in node.inputs]
+            operands = [templates.Operand.of(x, ranges) if x else None for x in node.inputs]
             shape = (*operands, *(bool(value.name) for value in node.outputs))
             attributes = [(name, str(each.value)) for name, each in node.attributes.items()]
-            key = (op_type, opset, exact, frozenset(harmless), *shape, *attributes)
+            key = (
+                op_type,
+                opset,
+                exact,
+                frozenset(harmless),
+                frozenset(absent),
+                *shape,
+                *attributes,
+            )
             if key not in self._templates:
                 self._templates[key] = templates.trace(
-                    node, operands, harmless, opset=opset, target=self._target, exact=exact
+                    node, operands, harmless, absent, opset=opset, target=self._target, exact=exact
                 )
         except (TypeError, ValueError, IndexError, onnx.defs.SchemaError) as error:
             raise ValueError(f"The {op_type} node {node.name!r} is malformed: {error}") from error
@@ -156,6 +196,6 @@ class GuardPass(ir.passes.InPlacePass):
 
 
 def warn_of_faults_left(entries: Sequence[Entry], function: str) -> None:
-    if left := [entry for entry in entries if entry.reason not in (None, COSTLY)]:
+    if left := [entry for entry in entries if entry.reason not in (None, COSTLY, UNTESTED)]:
         listed = "; ".join(f"{each.op_type} {each.node!r}: {each.reason}" for each in left[:5])
         warnings.warn(f"{function} skipped {len(left)} nodes. {listed}.", stacklevel=3)

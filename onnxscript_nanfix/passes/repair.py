@@ -7,6 +7,8 @@ through `onnx_ir` would rewrite what it doesn't touch, and would lose sparse ten
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import os
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
@@ -18,7 +20,8 @@ from onnxscript_nanfix._errors import first_line, root_cause
 from onnxscript_nanfix.files import protos
 from onnxscript_nanfix.graphs.typing import share_dtypes, subgraphs
 from onnxscript_nanfix.passes import guard, templates, upgrade
-from onnxscript_nanfix.targets import Target, get_target
+from onnxscript_nanfix.passes.ranges import ASSUME_FINITE, Ranges, Stored
+from onnxscript_nanfix.targets import Target, TargetLike, get_target
 
 _Model = TypeVar("_Model", onnx.ModelProto, ir.Model)
 _Key = tuple[str, str, str]
@@ -55,10 +58,35 @@ def _view(model: onnx.ModelProto) -> ir.Graph:
     return ir.serde.deserialize_graph(probe.graph)
 
 
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    target: Target
+    exact: bool = False
+    assume_finite: bool = False
+    # Where the model's external data lies, if that is known.
+    folder: str | os.PathLike[str] = ""
+
+
+def _ranges(model: onnx.ModelProto, view: ir.Graph, settings: Settings) -> Ranges:
+    """The view has the weights as inputs, and their data is in the model."""
+    weights = {each.name: each for each in model.graph.initializer}
+    sparse = {each.values.name for each in model.graph.sparse_initializer}
+    declared = {each.name for each in model.graph.input}
+
+    def stored(value: ir.Value) -> Stored:
+        if value.graph is not view:
+            return value.const_value, value.is_graph_input()
+        if (proto := weights.get(value.name or "")) is None:
+            return None, value.name not in sparse
+        return ir.serde.deserialize_tensor(proto, settings.folder), value.name in declared
+
+    return Ranges(view, assume_finite=settings.assume_finite, stored=stored)
+
+
 class _Repair(guard.GuardPass):
-    def __init__(self, model: onnx.ModelProto, target: Target, *, exact: bool) -> None:
-        super().__init__(target, lambda _: exact)
-        self._model, self._is_exact = model, exact
+    def __init__(self, model: onnx.ModelProto, settings: Settings) -> None:
+        super().__init__(settings.target, lambda _: settings.exact)
+        self._model, self._settings, self._is_exact = model, settings, settings.exact
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         # Serialized at once, which takes a fraction of the memory.
         self._replacements: dict[ir.Node, bytes] = {}
@@ -77,6 +105,7 @@ class _Repair(guard.GuardPass):
             raise ValueError(f"The model has opset {opset}; repair needs {OLDEST_OPSET} or later.")
         self._check_calls(model.graph, 0, {})
         view = _view(model)
+        self.ranges = _ranges(model, view, self._settings)
         self.guard(view, model.graph.name, opsets)
         self._splice(model.graph, view)
 
@@ -163,8 +192,8 @@ class _Repair(guard.GuardPass):
         return name, list(view.outputs)
 
 
-def _run(model: onnx.ModelProto, target: Target, exact: bool) -> list[guard.Entry]:
-    run = _Repair(model, target, exact=exact)
+def _run(model: onnx.ModelProto, settings: Settings) -> list[guard.Entry]:
+    run = _Repair(model, settings)
     try:
         run.run()
     except ir.serde.SerdeError as error:
@@ -173,19 +202,27 @@ def _run(model: onnx.ModelProto, target: Target, exact: bool) -> list[guard.Entr
 
 
 def repair_in_place(
-    model: onnx.ModelProto, target: str, *, exact: bool
+    model: onnx.ModelProto, settings: Settings
 ) -> tuple[list[guard.Entry], list[str]]:
     """Gives what became of each faulty node, and notes on the model as a whole."""
-    entries = _run(model, get_target(target), exact)
+    entries = _run(model, settings)
+    if settings.assume_finite and ASSUME_FINITE not in {each.key for each in model.metadata_props}:
+        model.metadata_props.add(key=ASSUME_FINITE, value="true")
     if not any(entry.reason == guard.TOO_OLD for entry in entries):
         return entries, []
     old, new = _opsets(model.opset_import)[""], templates.OLDEST_OPSET
     upgrade.upgrade(model, new)
     note = f"Converted the model from opset {old} to {new}, which the cures need."
-    return _run(model, get_target(target), exact), [note]
+    return _run(model, settings), [note]
 
 
-def repair(onnx_model: _Model, *, target: str = "onnxruntime", exact: bool = False) -> _Model:
+def repair(
+    onnx_model: _Model,
+    *,
+    target: TargetLike = "onnxruntime",
+    exact: bool = False,
+    assume_finite: bool = False,
+) -> _Model:
     """Return a copy of a model in which the nodes that `target` gets wrong are replaced.
 
     The replacements follow the ONNX specification and, where it is silent, NumPy. They can't
@@ -194,14 +231,19 @@ def repair(onnx_model: _Model, *, target: str = "onnxruntime", exact: bool = Fal
 
     Args:
         onnx_model: A `ModelProto` or an `ir.Model`. The result is of the same type.
-        target: The runtime whose faults are guarded against.
+        target: The runtime whose faults are guarded against: "onnxruntime", "onnxruntime-web",
+            "webgpu", "openvino", "tvm", "tract", "portable" for all of them, a `Target` from
+            `measure()`, or the path of a saved one.
         exact: Also apply the cures that slow a real model down.
+        assume_finite: Your word that float inputs are finite and that nothing overflows. Only
+            what the graph makes itself is then guarded. The file records it.
 
     Raises:
         ValueError: For an unknown target, an opset below 7, or nesting more than 30 deep.
     """
     copy = protos.copy_of(onnx_model, "repair")
-    entries, notes = repair_in_place(copy, target, exact=exact)
+    settings = Settings(get_target(target), exact, assume_finite, protos.data_folder(onnx_model))
+    entries, notes = repair_in_place(copy, settings)
     for note in notes:
         warnings.warn(note, stacklevel=2)
     guard.warn_of_faults_left(entries, "repair")

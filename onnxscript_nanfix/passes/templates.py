@@ -12,6 +12,7 @@ from onnx_ir.passes import common
 
 from onnxscript_nanfix.formulas.tracing import NUMBER, Tensor, bound_dtypes, immune, op
 from onnxscript_nanfix.guards._tracer import GuardingTracer, can_be_minus_inf
+from onnxscript_nanfix.passes.ranges import Ranges
 from onnxscript_nanfix.targets import Target
 
 # The first with float comparisons, negative axes, and bounds and counts as inputs.
@@ -22,7 +23,7 @@ class Inexpressible(Exception):
     """The model's opset lacks something that a cure needs."""
 
 
-class _Recorder:
+class Recorder:
     """Formulas are written in opset 18. This records them in another."""
 
     def __init__(self, opset: int) -> None:
@@ -64,13 +65,15 @@ class Operand:
     can_be_minus_inf: bool
 
     @classmethod
-    def of(cls, value: ir.Value) -> Operand:
+    def of(cls, value: ir.Value, ranges: Ranges | None) -> Operand:
         tensor = None if value.is_graph_input() else ir.convenience.get_const_tensor(value)
         number = None
         if tensor is not None and tensor.dtype.is_floating_point() and len(tensor.shape) == 0:
             number = None if isinstance(tensor, ir.ExternalTensor) else str(float(tensor.numpy()))
         shape = value.shape.numpy() if value.shape is not None and value.shape.is_static() else None
-        return cls(value.dtype, shape, number, can_be_minus_inf(value))
+        # Only what a node makes is asked after, so that no weight is read for this.
+        is_above = ranges and value.producer() and not ranges[value].minus_inf
+        return cls(value.dtype, shape, number, can_be_minus_inf(value) and not is_above)
 
     def tensor(self) -> Tensor:
         x = Tensor(
@@ -88,6 +91,8 @@ class Template:
     graph: ir.Graph | None
     # Why a symptom remains, if one does.
     reason: str | None = None
+    # The names of the cures that were applied to the node itself, the outermost first.
+    cures: tuple[str, ...] = ()
 
 
 def _call(op_type: str, inputs: list[Any], attributes: dict[str, Any], opset: int) -> Any:
@@ -95,7 +100,7 @@ def _call(op_type: str, inputs: list[Any], attributes: dict[str, Any], opset: in
     if "axes" in attributes:
         axes = attributes.pop("axes")
         inputs.append(op.Constant(value=ir.tensor(axes, dtype=ir.DataType.INT64)) if axes else None)
-    if op_type in ("Softmax", "LogSoftmax") and opset < 13:
+    if op_type in ("Softmax", "LogSoftmax", "Hardmax") and opset < 13:
         # These took all axes from `axis` on as one.
         rows = op.Flatten(inputs[0], axis=attributes.get("axis", 1))
         return op.Reshape(getattr(op, op_type)(rows, axis=1), op.Shape(inputs[0]))
@@ -106,15 +111,18 @@ def trace(
     node: ir.Node,
     operands: Sequence[Operand | None],
     harmless: set[str],
+    absent: set[str],
     *,
     opset: int,
     target: Target,
     exact: bool,
 ) -> Template:
+    """`harmless` symptoms are marked on the new nodes. Those that are `absent` here are not."""
     inputs = [each.tensor() if each else None for each in operands]
     attributes = {name: each.value for name, each in node.attributes.items()}
-    tracer = GuardingTracer(_Recorder(opset), opset=opset, target=target, exact=exact)
+    tracer = GuardingTracer(Recorder(opset), opset=opset, target=target, exact=exact)
     tracer.bfloat16_operators = lambda: [node.op_type]
+    tracer.absent = {node.op_type: absent}
     try:
         with tracer.active(), immune(node.op_type, " ".join(harmless)):
             results = _call(node.op_type, list(inputs), attributes, opset)
@@ -128,4 +136,5 @@ def trace(
     common.RemoveUnusedNodesPass()(ir.Model(graph, ir_version=onnx.IR_VERSION))
     left = [f"{' or '.join(sorted(found))} in {name}" for name, found in tracer.uncured.items()]
     reason = f"nothing cures the target's symptom {', '.join(left)}" if left else None
-    return Template(graph if tracer.cured else None, reason)
+    own = tuple(dict.fromkeys(cure for name, cure in tracer.cures if name == node.op_type))
+    return Template(graph if tracer.cures else None, reason, own)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import importlib.metadata
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -17,11 +18,29 @@ Loaded = Callable[[Feeds], list[np.ndarray]]
 class Runtime(abc.ABC):
     """A `Runner` that can also load a model once for many runs."""
 
+    name = ""
+    # The distribution whose version is the runtime's.
+    package: str | None = None
+
+    @property
+    def version(self) -> str:
+        try:
+            return importlib.metadata.version(self.package) if self.package else ""
+        except importlib.metadata.PackageNotFoundError:
+            raise ImportError(f"{self.name} needs the package {self.package}.") from None
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}".strip()
+
     @abc.abstractmethod
     def load(self, model: onnx.ModelProto | ir.Model) -> Loaded: ...
 
     def unoptimized(self) -> Runtime:
         """The same with its own graph optimizer off, where it has a switch for that."""
+        return self
+
+    def on_device(self) -> Runtime:
+        """The same, but refusing a model that it would run partly on the CPU."""
         return self
 
     def __call__(self, model: onnx.ModelProto, feeds: Feeds) -> list[np.ndarray]:

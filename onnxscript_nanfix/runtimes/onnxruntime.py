@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import dataclasses
 import functools
+import importlib.metadata
 import math
 import re
 import tempfile
@@ -21,6 +22,7 @@ from onnxscript_nanfix._errors import first_line
 from onnxscript_nanfix.runtimes import Feeds, Loaded, Runtime
 
 _PROTOBUF_LIMIT = 1 << 30
+CPU, CUDA, WEBGPU = "CPUExecutionProvider", "CUDAExecutionProvider", "WebGpuExecutionProvider"
 
 
 def _module() -> Any:
@@ -33,23 +35,66 @@ def _module() -> Any:
     return onnxruntime
 
 
+@functools.cache
+def webgpu_devices() -> list[Any]:
+    """The devices of the WebGPU provider, which is a plug-in."""
+    try:
+        import onnxruntime_ep_webgpu as plugin
+    except ImportError as error:
+        raise ImportError("WebGPU needs the package onnxruntime-ep-webgpu.") from error
+    _module().register_execution_provider_library("onnxscript_nanfix", plugin.get_library_path())
+    found = [each for each in _module().get_ep_devices() if each.ep_name == WEBGPU]
+    if not found:
+        raise ValueError(
+            "The WebGPU provider finds no GPU. For a software adapter, set "
+            "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1."
+        )
+    return found[:1]
+
+
+def open_session(source: Any, options: Any, provider: str) -> Any:
+    if provider == WEBGPU:
+        options.add_provider_for_devices(webgpu_devices(), {})
+        return _module().InferenceSession(source, options)
+    # TF32 keeps ten bits of a product's operands, which would pass for a fault of the model.
+    chosen = (provider, {"use_tf32": "0"}) if provider == CUDA else provider
+    return _module().InferenceSession(source, options, providers=[chosen])
+
+
 @dataclasses.dataclass(frozen=True)
 class OnnxRuntime(Runtime):
-    provider: str = "CPUExecutionProvider"
+    provider: str = CPU
     # Whether the runtime's own graph optimizer is on.
     optimize: bool = True
+    falls_back: bool = True
 
     def __post_init__(self) -> None:
-        if self.provider not in (available := _module().get_available_providers()):
+        if self.provider == WEBGPU:
+            webgpu_devices()
+        elif self.provider not in (available := _module().get_available_providers()):
             raise ValueError(
                 f"The provider {self.provider!r} is not available: {', '.join(available)} are."
             )
 
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"ONNX Runtime, {self.provider}"
+
+    @property
+    def version(self) -> str:
+        own = _module().__version__
+        if self.provider == WEBGPU:
+            return f"{own} with plug-in {importlib.metadata.version('onnxruntime-ep-webgpu')}"
+        return own
+
     def __str__(self) -> str:
-        return f"ONNX Runtime {_module().__version__}, {self.provider}"
+        return f"ONNX Runtime {self.version}, {self.provider}"
 
     def unoptimized(self) -> OnnxRuntime:
         return dataclasses.replace(self, optimize=False)
+
+    def on_device(self) -> OnnxRuntime:
+        return dataclasses.replace(self, falls_back=self.provider == CPU)
 
     def load(self, model: onnx.ModelProto | ir.Model) -> Loaded:
         runtime, folder = _module(), None
@@ -59,6 +104,8 @@ class OnnxRuntime(Runtime):
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if not self.optimize:
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if not self.falls_back:
+            options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
 
         source: Any
         if isinstance(model, ir.Model) and _needs_data_file(model):
@@ -70,7 +117,7 @@ class OnnxRuntime(Runtime):
                 ir.to_proto(model) if isinstance(model, ir.Model) else model
             ).SerializeToString()
         try:
-            session = runtime.InferenceSession(source, options, providers=[self.provider])
+            session = open_session(source, options, self.provider)
         except Exception as error:
             cause = _missing_kernel(model, str(error)) or first_line(error)
             raise ValueError(f"ONNX Runtime can't load the model: {cause}") from error

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
-
 import onnx
 import onnx_ir as ir
 
@@ -11,8 +9,7 @@ from onnxscript_nanfix.runtimes import Loaded, Runtime, as_proto
 
 
 class OpenVino(Runtime):
-    def __str__(self) -> str:
-        return f"OpenVINO {importlib.metadata.version('openvino')}"
+    name, package = "OpenVINO", "openvino"
 
     def load(self, model: onnx.ModelProto | ir.Model) -> Loaded:
         import openvino

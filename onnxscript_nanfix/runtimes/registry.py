@@ -3,30 +3,49 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+from collections.abc import Callable
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from onnxscript_nanfix.runtimes import Loaded, Runner, Runtime, as_proto
-from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
+from onnxscript_nanfix.runtimes.onnxruntime import CPU, WEBGPU, OnnxRuntime
 from onnxscript_nanfix.runtimes.openvino import OpenVino
 from onnxscript_nanfix.runtimes.strict import Strict
+from onnxscript_nanfix.runtimes.tract import Tract
 from onnxscript_nanfix.runtimes.tvm import Tvm
+from onnxscript_nanfix.runtimes.web import Web
 
-RUNTIMES = {"onnxruntime": OnnxRuntime, "strict": Strict, "openvino": OpenVino, "tvm": Tvm}
+RUNTIMES: dict[str, Callable[[], Runtime]] = {
+    "onnxruntime": OnnxRuntime,
+    "strict": Strict,
+    "onnxruntime-web": Web,
+    "webgpu": functools.partial(OnnxRuntime, WEBGPU),
+    "openvino": OpenVino,
+    "tvm": Tvm,
+    "tract": Tract,
+}
 
 
 @dataclasses.dataclass(frozen=True)
-class _Function(Runtime):
+class Function(Runtime):
     run: Runner
 
-    def __str__(self) -> str:
+    @property
+    def name(self) -> str:  # type: ignore[override]
         return f"the function {getattr(self.run, '__name__', type(self.run).__name__)}"
 
     def load(self, model: onnx.ModelProto | ir.Model) -> Loaded:
         proto = as_proto(model)
         return lambda feeds: [np.asarray(each) for each in self.run(proto, dict(feeds))]
+
+
+def name_of(runtime: Runtime) -> str | None:
+    if isinstance(runtime, OnnxRuntime):
+        return {CPU: "onnxruntime", WEBGPU: "webgpu"}.get(runtime.provider)
+    return next((name for name, make in RUNTIMES.items() if make is type(runtime)), None)
 
 
 def get_runtime(runtime: str | Runner, provider: str = OnnxRuntime.provider) -> Runtime:
@@ -35,7 +54,7 @@ def get_runtime(runtime: str | Runner, provider: str = OnnxRuntime.provider) -> 
             raise ValueError(f"A provider can't be given with the runtime {runtime!r}.")
         return OnnxRuntime(provider)
     if callable(runtime):
-        return runtime if isinstance(runtime, Runtime) else _Function(runtime)
+        return runtime if isinstance(runtime, Runtime) else Function(runtime)
     if isinstance(runtime, str) and runtime.endswith("ExecutionProvider"):
         return OnnxRuntime(runtime)
     if not isinstance(runtime, str) or runtime not in RUNTIMES:

@@ -27,6 +27,12 @@ def _dtype(node: ir.Node) -> ir.DataType | None:
 
 
 class Strict(Runtime):
+    name = "strict"
+
+    @property
+    def version(self) -> str:
+        return OnnxRuntime().version
+
     def __str__(self) -> str:
         return f"strict, on {OnnxRuntime()}"
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import importlib.metadata
 
 import numpy as np
 import onnx
@@ -13,8 +12,7 @@ from onnxscript_nanfix.runtimes import Feeds, Loaded, Runtime, as_proto
 
 
 class Tvm(Runtime):
-    def __str__(self) -> str:
-        return f"TVM {importlib.metadata.version('apache-tvm')}"
+    name, package = "TVM", "apache-tvm"
 
     def load(self, model: onnx.ModelProto | ir.Model) -> Loaded:
         import tvm

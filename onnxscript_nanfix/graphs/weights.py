@@ -1,0 +1,47 @@
+"""The range of a stored tensor, read a piece at a time."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import os
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxscript_nanfix.graphs.intervals import EXACT, Arithmetic, Range, anything_in, is_whole
+from onnxscript_nanfix.graphs.typing import FLOATS, HALVES
+
+_PIECE = 1 << 22
+
+
+def _pieces(tensor: ir.TensorProtocol) -> Iterator[np.ndarray]:
+    starts = range(0, max(tensor.size, 1), _PIECE)
+    if not isinstance(tensor, ir.ExternalTensor):
+        flat = tensor.numpy().reshape(-1)
+        yield from (flat[start : start + _PIECE] for start in starts)
+        return
+    # Read, since the pages of a mapped file would stay in the process's memory.
+    with open(tensor.path, "rb") as file:
+        file.seek(tensor.offset or 0)
+        for start in starts:
+            size = min(_PIECE, tensor.size - start) * int(tensor.dtype.itemsize)
+            if len(data := file.read(size)) < size:
+                raise ValueError(f"{tensor.path} ends inside the tensor {tensor.name!r}.")
+            yield np.frombuffer(data, tensor.dtype.numpy())
+
+
+def range_of(tensor: ir.TensorProtocol) -> Range:
+    """Anything in its dtype, if its data is not at hand."""
+    dtype = tensor.dtype
+    is_plain = dtype in FLOATS or (is_whole(dtype) and dtype.bitwidth >= 8)
+    is_absent = isinstance(tensor, ir.ExternalTensor) and not (
+        tensor.base_dir and os.path.isfile(tensor.path)
+    )
+    # A model may be exported with fake weights, and given real ones afterwards.
+    is_fake = "Fake" in type(getattr(tensor, "raw", None)).__name__
+    if not is_plain or is_absent or is_fake:
+        return anything_in(dtype)
+    pieces = (each.astype(np.float32) if dtype in HALVES else each for each in _pieces(tensor))
+    return Arithmetic(dtype).rounded(functools.reduce(operator.or_, map(Range.of, pieces)), EXACT)

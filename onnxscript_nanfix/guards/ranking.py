@@ -1,0 +1,56 @@
+"""TopK that takes a NaN for the largest value, and sorts no more than k elements at a time."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from onnxscript_nanfix.formulas.basics import INF, NAN, cast, widened
+from onnxscript_nanfix.formulas.tracing import FLOAT, Tensor, immune, op
+from onnxscript_nanfix.guards._declaration import Witness, X, guard
+
+
+def _order(x: np.ndarray, sign: int) -> np.ndarray:
+    return np.lexsort((sign * np.where(np.isnan(x), 0, x), sign * np.isnan(x)))
+
+
+def _two(x: np.ndarray, sign: int = -1, indices: bool = False) -> tuple[Any, Any]:
+    order = _order(x, sign)[..., :2]
+    return np.take_along_axis(x, order, -1), order if indices else None
+
+
+_WITNESSES = (
+    # Runtimes order equal elements differently, so only the last witness has indices.
+    Witness(_two, inputs=(X, [2])),
+    Witness(functools.partial(_two, sign=1), {"largest": 0}, (X, [2])),
+    Witness(
+        functools.partial(_two, indices=True),
+        {},
+        (X, [2]),
+        [[1, NAN, 2], [NAN, INF, 0]],
+        symptom="nan",
+    ),
+)
+
+
+@guard("TopK", "nan inf", *_WITNESSES)
+def top_k(x: Tensor, k: Any, axis: int = -1, largest: int = 1, **_: int) -> tuple[Tensor, Tensor]:
+    """Rank the numbers, and rank the kinds: a NaN above +inf above the rest. Then pick from both.
+
+    With each NaN taken for +inf, only the places of infinite keys can be wrong. Those are filled
+    from the second ranking, in which these keys come in their right order.
+    """
+
+    def ranked(values: Tensor) -> Any:
+        # A GPU kernel that seeks the smallest pads with a finite value, which goes before +inf.
+        return op.TopK(values if largest else -values, k, axis=axis)
+
+    nans = op.IsNaN(x)
+    with immune("TopK", "nan inf"):
+        keys = op.Where(nans, INF, widened(x))
+        top, order = ranked(keys)
+        by_kind = ranked(cast(nans, FLOAT) + cast(op.Equal(keys, INF), FLOAT))[1]
+    indices = op.Where(op.Equal(top, INF if largest else -INF), by_kind, order)
+    return op.GatherElements(x, indices, axis=axis), indices

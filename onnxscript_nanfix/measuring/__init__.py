@@ -1,0 +1,1 @@
+"""`measure()`: try every witness and every cure on a runtime."""

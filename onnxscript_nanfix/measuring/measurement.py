@@ -1,0 +1,239 @@
+"""Find a runtime's faults, then the cheapest cure of each that holds on it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import platform
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from onnxscript_nanfix._errors import first_line
+from onnxscript_nanfix.guards._declaration import WITNESSES
+from onnxscript_nanfix.measuring.probe import Probe, probes
+from onnxscript_nanfix.passes.guard import GuardPass
+from onnxscript_nanfix.runtimes import Runner, Runtime, isolation
+from onnxscript_nanfix.runtimes.registry import Function, get_runtime
+from onnxscript_nanfix.targets.target import DTYPES, Fault, Key, Target
+
+NO_KERNEL, CRASH = "there is no kernel", "it crashes or hangs the runtime"
+CONVERTED = "values change on their way in or out"
+# What other cures are built from, and so is settled first.
+_BLOCKS = """Reshape Not And Or Xor Less Greater LessOrEqual GreaterOrEqual Equal IsNaN Where Abs
+    Neg Add Sub Mul Div Clip Max Min Exp Log Sqrt ReduceSum ReduceMax ReduceMin TopK Tanh
+    Softplus""".split()
+_MISSING = frozenset(["missing"])
+
+
+def processor() -> str:
+    """The model, with the widest vector extension, since kernels are chosen by it."""
+    info = Path("/proc/cpuinfo")
+    text = info.read_text() if info.exists() else ""
+    model = re.search(r"model name\s*: (.*)", text)
+    widest = next(
+        (f", {name}" for flag, name in (("avx512f", "AVX-512"), ("avx2", "AVX2")) if flag in text),
+        "",
+    )
+    return (model[1] if model else platform.processor() or platform.machine()) + widest
+
+
+def guarded(model: onnx.ModelProto, target: Target) -> tuple[onnx.ModelProto, list[str]]:
+    """The model with every cure, and the names of those that were used."""
+    graph, guards = ir.from_proto(model), GuardPass(target, lambda _: True)
+    guards(graph)
+    return ir.to_proto(graph), list(guards.cures)
+
+
+class Bench:
+    """Runs probes on a runtime."""
+
+    def __init__(self, runtime: Runtime, run_all: Callable[..., isolation.Results]) -> None:
+        self._runtime, self._run_all = runtime, run_all
+        self.errors: list[str] = []
+
+    def symptoms(self, probe: Probe, model: onnx.ModelProto) -> set[str]:
+        """With the runtime's own optimizer on and off."""
+        found: set[str] = set()
+        plain = self._runtime.unoptimized()
+        for runtime in [self._runtime] + [plain] * (plain != self._runtime):
+            try:
+                found |= probe.symptoms(self._run_all(runtime, model, probe.feeds))
+            except Exception as error:
+                self.errors.append(first_line(error))
+                return set(_MISSING)
+        return found
+
+    def stays_on_device(self, model: onnx.ModelProto) -> bool:
+        if (strict := self._runtime.on_device()) == self._runtime:
+            return True
+        try:
+            self._run_all(strict, model, [])
+        except Exception:
+            return False
+        return True
+
+
+@contextlib.contextmanager
+def bench(runtime: Runtime) -> Iterator[Bench]:
+    with contextlib.closing(isolation.Worker()) as worker:
+        yield Bench(runtime, isolation.run_all if isinstance(runtime, Function) else worker.run_all)
+
+
+@dataclasses.dataclass
+class _Case:
+    """One operator in one dtype, with the symptoms of each of its probes."""
+
+    key: Key
+    probes: list[Probe]
+    shown: list[set[str]]
+    crashes: bool
+
+    @property
+    def symptoms(self) -> frozenset[str]:
+        return frozenset().union(*self.shown)
+
+
+def _examine(on: Bench, key: Key, tried: list[Probe]) -> _Case:
+    before = len(on.errors)
+    shown = [on.symptoms(each, each.model()) for each in tried]
+    if any(each != _MISSING for each in shown):
+        # The kernel is there, and refuses the very value that a witness is about.
+        shown = [
+            {probe.witness.symptom} if each and probe.witness.symptom else each
+            for probe, each in zip(tried, shown, strict=True)
+        ]
+    return _Case(key, tried, shown, any("crashed" in each for each in on.errors[before:]))
+
+
+def _try_fused_is_nan(on: Bench, cases: list[_Case]) -> None:
+    """Blame IsNaN where it is right alone and spoils a cure: a compiler may fuse it badly."""
+    by_key, nan = {case.key: case for case in cases}, Fault(frozenset(["nan"]))
+
+    def spoils(dtype: ir.DataType, *cured: str) -> bool:
+        target = Target("", faults={(op_type, dtype): nan for op_type in cured})
+        models = ((each, guarded(each.model(), target)[0]) for each in by_key["Max", dtype].probes)
+        return any("finite" in on.symptoms(*each) for each in models)
+
+    for (op_type, dtype), case in by_key.items():
+        if op_type == "IsNaN" and spoils(dtype, "Max") and not spoils(dtype, "Max", "IsNaN"):
+            case.shown[0].add("nan")
+
+
+def _cure(on: Bench, case: _Case, known: Target) -> Fault:
+    """Try the cures from the cheapest on. Among equals, one that stays on the device wins."""
+    failed: frozenset[str] = frozenset()
+    best, least = Fault(case.symptoms, uncured=case.symptoms), (len(case.symptoms), False)
+    while True:
+        fault = Fault(case.symptoms, failed=failed)
+        target = dataclasses.replace(known, faults={**known.faults, case.key: fault})
+        left: set[str] = set()
+        cures: dict[str, None] = {}
+        leaves_device = False
+        for probe, shown in zip(case.probes, case.shown, strict=True):
+            model, used = guarded(probe.model(), target)
+            after = on.symptoms(probe, model) if used else shown
+            # A cure that can't run is worse than the fault.
+            left |= after | (case.symptoms if "missing" in after - shown else set())
+            cures |= dict.fromkeys(used)
+            if used and not after and not on.stays_on_device(model):
+                leaves_device |= on.stays_on_device(probe.model())
+        if not cures:
+            return best if best.cures else dataclasses.replace(best, failed=failed)
+        if left <= case.symptoms and (len(left), leaves_device) < least:
+            best = Fault(case.symptoms, frozenset(cures), failed, frozenset(left))
+            least = len(left), leaves_device
+        if least == (0, False):
+            return best
+        failed |= {next(iter(cures))}
+
+
+def _keys(only: Collection[str]) -> list[Key]:
+    op_types = dict.fromkeys([*_BLOCKS, *sorted(WITNESSES.keys() & only)])
+    order = sorted(DTYPES.values(), key=lambda dtype: dtype != ir.DataType.BOOL)
+    return [(op_type, dtype) for dtype in order for op_type in op_types]
+
+
+def _examine_all(
+    on: Bench, only: Collection[str], progress: Callable[[str], None]
+) -> tuple[list[_Case], dict[Key, str]]:
+    cases, untested, converted = [], {}, set()
+    for key in _keys(only):
+        if not (tried := probes(*key)):
+            continue
+        if key[1] not in converted:
+            progress(f"trying {key[0]} in {key[1].numpy()}")
+            case = _examine(on, key, tried)
+            # No kernel can be judged through a conversion that spoils what Reshape only moves.
+            if key[0] != "Reshape" or not case.symptoms - _MISSING or key[1] == ir.DataType.FLOAT:
+                cases.append(case)
+                continue
+            converted.add(key[1])
+        untested[key] = CONVERTED
+    _try_fused_is_nan(on, cases)
+    return cases, untested
+
+
+def _settle(
+    on: Bench, target: Target, cases: Sequence[_Case], progress: Callable[[str], None]
+) -> Target:
+    faults, untested = dict(target.faults), dict(target.untested)
+    for case in cases:
+        progress(f"curing {case.key[0]} in {case.key[1].numpy()}")
+        fault = _cure(on, case, dataclasses.replace(target, faults=faults, untested=untested))
+        if "missing" in fault.uncured:
+            # No answer is no wrong answer.
+            untested[case.key] = CRASH if case.crashes else NO_KERNEL
+            fault = dataclasses.replace(
+                fault, symptoms=fault.symptoms - _MISSING, uncured=fault.uncured - _MISSING
+            )
+        faults[case.key] = fault
+        faults = {key: each for key, each in faults.items() if each.symptoms}
+    return dataclasses.replace(target, faults=faults, untested=untested)
+
+
+def run_measurement(
+    runtime: Runtime,
+    progress: Callable[[str], None] = lambda _: None,
+    only: Collection[str] = WITNESSES,
+) -> Target:
+    """Of the operators in `only`, and of those that cures are built from."""
+    target = Target(str(runtime), runtime.name, runtime.version, processor())
+    with bench(runtime) as on:
+        cases, untested = _examine_all(on, only, progress)
+        ran = {case.key for case in cases if any(each != _MISSING for each in case.shown)}
+        if not ran:
+            raise ValueError(f"{runtime} ran no model at all: {on.errors[0]}")
+
+        def is_curable(case: _Case) -> bool:
+            # A gap in bfloat16 is left, since the model may be meant for another device.
+            dtype = case.key[1]
+            has_dtype = dtype == ir.DataType.BOOL or any(
+                (op, dtype) in ran for op in ("Add", "Mul", "Neg")
+            )
+            return "missing" not in case.symptoms or (has_dtype and dtype != ir.DataType.BFLOAT16)
+
+        faulty = [case for case in cases if case.symptoms]
+        untested |= {c.key: CRASH if c.crashes else NO_KERNEL for c in faulty if not is_curable(c)}
+        faulty = list(filter(is_curable, faulty))
+        faults = {case.key: Fault(case.symptoms) for case in faulty}
+        target = dataclasses.replace(target, faults=faults, untested=untested)
+        return _settle(on, target, faulty, progress)
+
+
+def measure(runtime: str | Runner) -> Target:
+    """Find what a runtime gets wrong on this machine, and which cures hold on it.
+
+    Give the result, or the path that you `.save()` it to, as `target=`. Printing it shows a table.
+
+    Args:
+        runtime: A name, as for `check()`, or a function `(model, feeds) -> outputs` that takes an
+            `onnx.ModelProto` and a dict of arrays. If it raises, the operator has no kernel.
+
+    Raises:
+        ValueError: For an unknown runtime, or one that runs no model at all.
+    """
+    return run_measurement(get_runtime(runtime))
