@@ -1,6 +1,7 @@
 """Write targets/kernels.json from the registries of ONNX Runtime.
 
-The argument is a folder with a folder for each older version. A kernel counts if all have it.
+The argument is a folder with a folder for each older version. An integer kernel counts if all
+have it.
 """
 
 import collections
@@ -51,7 +52,11 @@ def text(older):
         # An older version has no kernel at all for a later opset, and doesn't load such a model.
         for opset, types in by_opset.items():
             known = (each.get(name, {}).get(str(opset)) for each in older)
-            by_opset[opset] = set(types).intersection(*filter(None, known))
+            common = set(types).intersection(*filter(None, known))
+            # No other dtype can stand in for a float, so those go by the newest version.
+            by_opset[opset] = common | {
+                each for each in types if "float" in each or each == "double"
+            }
     lines = []
     for name, by_opset in sorted(found.items()):
         changes = {}

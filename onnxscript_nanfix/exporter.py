@@ -156,7 +156,8 @@ def export(
         options["dynamic_axes"] = {name: axes[name] for name in axes if name not in output_names}
 
     with_complex = "aten::complex" in choice
-    program = _translate(model, args, table, options, with_complex=with_complex, exact=exact)
+    with _upstream.postponing_axis_names() as naming:
+        program = _translate(model, args, table, options, with_complex=with_complex, exact=exact)
     if options.get("verify"):
         # It left a session of the graph as it was. Releasing runs a slow garbage collection.
         program.release()
@@ -169,6 +170,8 @@ def export(
     if assume_finite:
         program.model.metadata_props[ASSUME_FINITE] = "true"
     guard.warn_of_faults_left(guards.entries, "export")
+    for name_axes in naming:
+        name_axes()
     _upstream.rename(program.model, input_names, output_names)
     refusals.validate(program.model)
 
@@ -231,14 +234,13 @@ def _finish(
 ) -> None:
     common.InlinePass()(model)
     dtypes.mend(model)
-    with optimizer.forgetting_axes(model, _upstream.shared_axis_names(model)):
-        if optimize:
-            shortening.shorten(model, ranges(model.graph))
-            # ONNX's reference implementation, which folds constants, has faults of its own.
-            optimizer.optimize(model, functools.partial(guards.would_replace, model.opset_imports))
-        is_moved = optimize and sinking.sink_row_factors(model)
-        if (guards(model).modified or is_moved) and optimize:
-            optimizer.fold(model)
+    if optimize:
+        shortening.shorten(model, ranges(model.graph))
+        # ONNX's reference implementation, which folds constants, has faults of its own.
+        optimizer.optimize(model, functools.partial(guards.would_replace, model.opset_imports))
+    is_moved = optimize and sinking.sink_row_factors(model)
+    if (guards(model).modified or is_moved) and optimize:
+        optimizer.fold(model)
     dtypes.mend(model)
     shields.shield(model)
     common.NameFixPass()(model)

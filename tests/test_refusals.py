@@ -1,6 +1,7 @@
 """A model or a refusal."""
 
 import inspect
+import json
 
 import pytest
 import torch
@@ -61,4 +62,8 @@ def test_an_operator_of_another_domain_is_not_refused():
 
 @pytest.mark.upstream
 def test_the_table_of_kernels_is_current():
-    assert kernel_table.PATH.read_text("utf-8") == kernel_table.text(), "python -m e2e.kernel_table"
+    table, installed = json.loads(kernel_table.PATH.read_bytes()), kernel_table.registry()
+    assert table.keys() == json.loads(kernel_table.text([])).keys()
+    for op_type, by_opset in table.items():
+        for opset, dtypes in by_opset.items():
+            assert set(dtypes.split()) <= set(installed[op_type][int(opset)]), "nox -s targets"

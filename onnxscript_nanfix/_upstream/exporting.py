@@ -123,6 +123,25 @@ def recurrent_kernels(*, dynamic: bool) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def postponing_axis_names() -> Iterator[list[Callable[[], None]]]:
+    """Gives the steps that name the dynamic axes, for after the optimizer, as in torch.
+
+    The optimizer takes two axes with one name for equal, and a user's names promise no such thing.
+    """
+    with required():
+        import torch
+
+        program: Any = torch.onnx.ONNXProgram
+        original = program._rename_dynamic_axes
+    steps: list[Callable[[], None]] = []
+    program._rename_dynamic_axes = lambda *args: steps.append(functools.partial(original, *args))
+    try:
+        yield steps
+    finally:
+        program._rename_dynamic_axes = original
+
+
 def take_back_input_names(model: ir.Model) -> list[str]:
     """Undo the exporter's `input_names`, and return them."""
     key = "pkg.torch.onnx.original_node_name"

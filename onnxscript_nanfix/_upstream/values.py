@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -60,15 +59,6 @@ def is_model_input(value: ir.Value) -> bool:
 
 def _traced_shape(value: ir.Value) -> Sequence[Any]:
     return getattr(node.meta.get("val") if (node := fx_node(value)) else None, "shape", ())
-
-
-def shared_axis_names(model: ir.Model) -> set[str]:
-    """The names that the user gave to several axes which torch doesn't take for equal."""
-    symbols = collections.defaultdict(set)
-    for value in model.graph.inputs:
-        for size, symbol in zip(value.shape or (), _traced_shape(value), strict=False):
-            symbols[str(size)].add(str(symbol))
-    return {name for name, found in symbols.items() if len(found) > 1}
 
 
 def fix_specialized_axes(program: torch.onnx.ONNXProgram) -> None:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 
-import onnx_ir as ir
-
 from onnxscript_nanfix.formulas.tracing import Tensor, tracer
 
 SHORTCUT = "pkg.onnxscript_nanfix.shortcut"
@@ -14,7 +12,7 @@ SHORTCUT = "pkg.onnxscript_nanfix.shortcut"
 
 @dataclasses.dataclass(frozen=True)
 class Shortcut:
-    operands: Sequence[ir.Value]
+    operands: Sequence[Tensor]
     # From the operands' ranges to a formula of the operands, or to None if none will do.
     choose: Callable[..., Callable[..., Tensor] | None]
     exact: bool

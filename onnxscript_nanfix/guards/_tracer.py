@@ -105,6 +105,6 @@ def shows(op_type: str, symptoms: str, dtype: ir.DataType) -> bool:
     return not known.isdisjoint(symptoms.split())
 
 
-def can_be_minus_inf(x: ir.Value) -> bool:
+def can_be_negative(x: ir.Value) -> bool:
     source = x.producer()
-    return x.meta.get(can_be_minus_inf.__name__, source is None or source.op_type != "Relu")
+    return x.meta.get(can_be_negative.__name__, source is None or source.op_type != "Relu")

@@ -10,36 +10,32 @@ import numpy as np
 from onnxscript_nanfix.formulas.basics import INF, NAN, cast, ints
 from onnxscript_nanfix.formulas.tracing import FLOAT, Tensor, op
 from onnxscript_nanfix.guards._declaration import Witness, examine, guard
-from onnxscript_nanfix.guards._tracer import can_be_minus_inf, shows
+from onnxscript_nanfix.guards._tracer import can_be_negative, shows
 
 
 def _kinds(x: Tensor) -> Tensor:
     """1 for NaN, -1 for -inf and otherwise 0."""
     kinds = cast(op.IsNaN(x), FLOAT)
-    return kinds - cast(op.Equal(x, -INF), FLOAT) if can_be_minus_inf(x) else kinds
+    return kinds - cast(op.Equal(x, -INF), FLOAT) if can_be_negative(x) else kinds
 
 
 def _restored(pooled: Tensor, x: Tensor, kind: Tensor) -> Tensor:
-    pooled = op.Where(kind < 0, -INF, pooled) if can_be_minus_inf(x) else pooled
+    pooled = op.Where(kind < 0, -INF, pooled) if can_be_negative(x) else pooled
     return op.Where(kind > 0, NAN, pooled)
 
 
 def _can_average(x: Tensor, attributes: Mapping[str, Any]) -> bool:
-    """Whether AveragePool has the same windows and a kernel, and a clip keeps a NaN."""
+    """Whether AveragePool has the same windows and a kernel, and HardSigmoid keeps a NaN."""
     plain = not attributes.get("ceil_mode") and set(attributes.get("dilations") or [1]) == {1}
-    return (
-        plain
-        and x.dtype == FLOAT
-        and not shows("Clip", "nan", FLOAT)
-        and not shows("HardSigmoid", "nan", FLOAT)
-    )
+    return plain and x.dtype == FLOAT and not shows("HardSigmoid", "nan", FLOAT)
 
 
 def _restored_by_average(pooled: Tensor, x: Tensor, attributes: Mapping[str, Any]) -> Tensor:
     """The same as `_restored` with fewer passes, since an average keeps a NaN by itself."""
     sizes = {key: attributes.get(key) for key in ("auto_pad", "kernel_shape", "pads", "strides")}
-    if not can_be_minus_inf(x):
-        return pooled + op.Clip(op.AveragePool(x, **sizes), 0, 0)
+    if not can_be_negative(x):
+        # 0 or NaN. Not a Clip, which a quantizer takes for an activation and drops.
+        return pooled + op.HardSigmoid(op.AveragePool(x, **sizes), alpha=-1.0, beta=0.0)
     # HardSigmoid is a scale, a shift and a clip in one pass: 0 for -inf, 1 for every other number.
     share = op.AveragePool(op.HardSigmoid(x, alpha=0.5, beta=float(FLOAT.max)), **sizes)
     # A window that is all -inf was pooled to the lowest finite value, and is divided by 0.

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,23 +16,6 @@ from onnxscript_nanfix.passes import exact_rules, stock_rules
 
 def _rewriting(rules: list[Any]) -> ir.passes.PassBase:
     return rewriter.RewritePass([_upstream.with_quick_refusal(rule) for rule in rules])
-
-
-@contextlib.contextmanager
-def forgetting_axes(model: ir.Model, names: Collection[str]) -> Iterator[None]:
-    """Hide the names that several axes share, since the optimizer takes those axes for equal."""
-    graph = model.graph
-    shapes = [value.shape for value in (*graph.inputs, *graph.outputs)]
-
-    def known(size: Any) -> Any:
-        return size if isinstance(size, int) or not any(n in str(size) for n in names) else None
-
-    for each in model.graphs() if names else ():
-        for value in (*each.inputs, *(value for node in each for value in node.outputs)):
-            value.shape = None if value.shape is None else ir.Shape(map(known, value.shape))
-    yield
-    for value, shape in zip((*graph.inputs, *graph.outputs), shapes, strict=True) if names else ():
-        value.shape = shape
 
 
 def _clean_up(model: ir.Model) -> None:

@@ -65,7 +65,12 @@ def _norm(call: Call) -> Range:
     total = call.math.total(
         apply(np.abs if name == "ReduceL1" else np.square, call.x), _most(_reduced(call))
     )
-    return apply(np.sqrt, total, error=APPROXIMATED) if name == "ReduceL2" else total
+    if name != "ReduceL2":
+        return total
+    # A kernel that holds the sum in a wider dtype comes back from its overflow.
+    most = call.x.size * 2 * math.sqrt(_most(_reduced(call)))
+    beyond = call.math.rounded(Range(0.0, min(most, sys.float_info.max)))
+    return apply(np.sqrt, total, error=APPROXIMATED) | beyond
 
 
 @rule("ReduceMean GlobalAveragePool")

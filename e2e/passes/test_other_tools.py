@@ -1,0 +1,99 @@
+"""ONNX Script's fusions and ONNX Runtime's quantizer do for our export what they do for stock's."""
+
+import collections
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from onnxruntime import quantization
+from onnxscript.rewriter.ort_fusions import optimize_for_ort
+from torch import nn
+
+import onnxscript_nanfix as nanfix
+from e2e import contract, harness
+
+
+class Hidden(nn.Module):
+    def __init__(self, kind, **options):
+        import transformers
+
+        super().__init__()
+        sizes = {"vocab_size": 100, "hidden_size": 64, "intermediate_size": 64, "use_cache": False}
+        sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "attn_implementation": "sdpa"}
+        config = getattr(transformers, f"{kind}Config")(**sizes, **options)
+        self.model = getattr(transformers, f"{kind}Model")(config)
+        self.eval()
+
+    def forward(self, ids, mask):
+        return self.model(input_ids=ids, attention_mask=mask).last_hidden_state
+
+
+@pytest.mark.zoo
+@pytest.mark.parametrize(
+    "shapes", [None, ({0: "batch", 1: "length"},) * 2], ids=["fixed", "dynamic"]
+)
+@pytest.mark.parametrize(
+    ("kind", "options", "fused"),
+    [("Bert", {}, "Attention"), ("Llama", {"num_key_value_heads": 2}, "MultiHeadAttention")],
+    ids=["encoder", "grouped queries"],
+)
+def test_attention_is_fused_and_padded_rows_stay_right(kind, options, fused, shapes):
+    torch.manual_seed(0)
+    model, ids, mask = Hidden(kind, **options), torch.randint(100, (3, 8)), torch.ones(3, 8).long()
+    program = harness.export_program(model, (ids, mask), "export", dynamic_shapes=shapes)
+    optimize_for_ort(program.model)
+    assert [node.op_type for node in program.model.graph].count(fused) == 2
+    mask[1], mask[2, :3] = 0, 0
+    (actual,) = harness.load(program.model_proto)([ids, mask])
+    np.testing.assert_allclose(actual, contract.arrays(model(ids, mask))[0], atol=1e-5)
+
+
+class Calibration(quantization.CalibrationDataReader):
+    def __init__(self, feeds):
+        self.feeds = iter(feeds)
+
+    def get_next(self):
+        return next(self.feeds, None)
+
+
+@pytest.fixture
+def quantized(tmp_path):
+    """Of a small network: the kernels that it runs on, and its result."""
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 3), nn.ReLU()]
+    model, x = nn.Sequential(*layers, nn.MaxPool2d(2)).eval(), harness.noise(1, 3, 16, 16)
+
+    def run(door, fixes=None, repair_for=None, **options):
+        proto, path = (
+            harness.export_program(model, (x,), door, fixes).model_proto,
+            tmp_path / "m.onnx",
+        )
+        feeds = {proto.graph.input[0].name: x.numpy()}
+        onnx.save(proto, path)
+        quantization.quantize_static(path, path, Calibration([feeds]), **options)
+        proto = nanfix.repair(onnx.load(path), target=repair_for) if repair_for else onnx.load(path)
+        settings = onnxruntime.SessionOptions()
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        settings.optimized_model_filepath = str(path)
+        (y,) = onnxruntime.InferenceSession(proto.SerializeToString(), settings).run(None, feeds)
+        return collections.Counter(node.op_type for node in onnx.load(path).graph.node), y
+
+    return run
+
+
+def test_int8_kernels(quantized):
+    kernels, y = quantized("stock")
+    assert kernels["QLinearConv"] == 2
+    for target in ("onnxruntime", "portable"):
+        np.testing.assert_equal(quantized("stock", repair_for=target), (kernels, y))
+    np.testing.assert_equal(quantized("export", {"assume_finite": True}), (kernels, y))
+
+
+def test_the_guard_of_a_pool_costs_no_accuracy_and_keeps_uint8_kernels(quantized):
+    unsigned = {"activation_type": quantization.QuantType.QUInt8}
+    kernels, y = quantized("export", **unsigned)
+    assert kernels["QLinearConv"] == 2
+    np.testing.assert_equal(y, quantized("stock", **unsigned)[1])
+    np.testing.assert_allclose(quantized("export")[1], quantized("stock")[1], atol=y.max() / 255)
