@@ -76,14 +76,14 @@ def single_erfc(x: Tensor) -> Tensor:
     size = op.Clip(op.Abs(x), 0, _ERFC_END)
     t = cast(2, x.dtype) / (size + 2)
     # exp would magnify the rounding of x^2. That of a number with ten bits is exact.
-    steps = op.Floor(size * 64)
+    steps = op.Round(size * 64)
     head = steps * (1 / 64)
     rest = _ERFC_EXPONENT(t, 2.0**-23) - (size - head) * (size + head)
     right = op.Exp(rest) * t * op.Exp(head * steps * (-1 / 64))
     # 1 for a negative x, in one pass. Where it is less, its factor is 0. A NaN is in `right`.
     with immune("HardSigmoid", "nan"):
         excess = (1 - right) * op.HardSigmoid(x, alpha=-(2.0**64), beta=0.0)
-    return op.Sum(right, excess, excess)
+    return right + (excess + excess)
 
 
 def _erf(x: Tensor, tolerance: float) -> Tensor:

@@ -34,6 +34,12 @@ def _are_sound(op_types: str, x: Tensor, *_: Tensor) -> bool:
     return not any(shows(each, _ANY, x.dtype) for each in op_types.split())
 
 
+def _can_mirror(op_type: str, mirror: str, x: Tensor, *_: Tensor) -> bool:
+    """In place of a missing operator, a mirror will do that needs a guard of its own."""
+    is_needed = shows(op_type, "missing", x.dtype) and not shows(mirror, "finite missing", x.dtype)
+    return is_needed or _are_sound(mirror, x)
+
+
 def _mirrored(mirror: str, a: Tensor, b: Tensor) -> Tensor:
     return getattr(op, mirror)(b, a)
 
@@ -54,7 +60,7 @@ for _op_type, (_right, _mirror) in _COMPARISONS.items():
     _constant = Witness(lambda x, right=_right: right(x, 0.5), inputs=(X, 0.5))
     examine(_op_type, Witness(_right, inputs=(X, Y)), _constant)
     if _mirror:
-        _handles = functools.partial(_are_sound, _mirror)
+        _handles = functools.partial(_can_mirror, _op_type, _mirror)
         guard(_op_type, _ANY, handles=_handles)(functools.partial(_mirrored, _mirror))
     if _op_type.endswith("OrEqual"):
         guard(_op_type, _ANY)(functools.partial(_or_equal, _op_type.removesuffix("OrEqual")))

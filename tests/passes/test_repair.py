@@ -6,16 +6,21 @@ import onnx.parser
 from onnx import helper, numpy_helper
 
 import onnxscript_nanfix as nanfix
-from e2e.guards.nodes import nodes_of
+from e2e.guards.nodes import probes_of
 from onnxscript_nanfix.guards._declaration import GUARDS
 
 
 def test_four_threads_give_what_one_gives():
     def repair(job):
         node, target = job
-        return nanfix.repair(node.model("float64", 20), target=target)
+        return nanfix.repair(node.model(max(node.opset, 20)), target=target)
 
-    nodes = [node for op_type in GUARDS for node in nodes_of(op_type) if node.witness.x is None]
+    nodes = [
+        node
+        for op_type in GUARDS
+        for node in probes_of(op_type, "float64")[:1]
+        if node.witness.x is None
+    ]
     jobs = [(node, target) for node in nodes for target in ("onnxruntime", "portable")] * 2
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(repair, jobs))

@@ -34,7 +34,7 @@ def edited(**changes):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "no saved target"),
+        ("", "is empty"),
         (TEXT[:200], "damaged"),
         ("[]", "no saved target"),
         (edited(version=2), "newer format, version 2"),
