@@ -185,7 +185,16 @@ def e2e_cuda(session):
 def bench(session):
     """Measure speed and memory, and write docs/performance.md. Name some parts, or run all."""
     install(session, "transformers")
-    parts = session.posargs or ("operators", "models", "checking", "repairing", "float16")
+    parts = session.posargs or (
+        "operators",
+        "models",
+        "checking",
+        "repairing",
+        "float16",
+        "runtimes",
+    )
+    if "runtimes" in parts:
+        install_runtimes(session)
     if "float16" in parts:
         # Without their dependencies, which would replace the pinned runtime and torch.
         pip_install(session, "--no-deps", *PEERS)

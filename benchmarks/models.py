@@ -6,6 +6,7 @@ import logging
 import statistics
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 
 from benchmarks import timing
 from e2e import contract, harness, pages, pretrained
+from onnxscript_nanfix.passes.ranges import Ranges
 
 MODELS = {
     "MiniLM, 2x128": lambda: (
@@ -26,7 +28,8 @@ MODELS = {
     "ResNet-50": pretrained.resnet,
     "Whisper-tiny encoder": pretrained.whisper_encoder,
 }
-ROUNDS, EXPORT_ROUNDS = 41, 7
+VARIANTS = timing.VARIANTS | {"Portable, finite": {"target": "portable", "assume_finite": True}}
+ROUNDS, EXPORT_ROUNDS = 41, 5
 RUN_ONCE = """
 import sys, numpy, onnxruntime
 session = onnxruntime.InferenceSession(sys.argv[1], providers=["CPUExecutionProvider"])
@@ -43,12 +46,20 @@ def peak(program, args):
         return timing.peak_megabytes(RUN_ONCE, model, inputs)[0]
 
 
+def seconds_of_ranges(model):
+    """For every value, which is the most that an export asks for in one of its two passes."""
+    before, ranges = time.perf_counter(), Ranges(model.graph, assume_finite=True)
+    for node in model.graph:
+        ranges[node.outputs[0]]
+    return time.perf_counter() - before
+
+
 def measure(model, args):
     programs = {}
 
     def export(name):
         door = {"Stock": "stock", "Table": "table"}.get(name, "export")
-        programs[name] = harness.export_program(model, args, door, timing.VARIANTS.get(name))
+        programs[name] = harness.export_program(model, args, door, VARIANTS.get(name))
 
     doors = ("Default", "Table")
     exports = timing.interleaved(
@@ -58,16 +69,17 @@ def measure(model, args):
         before=gc.collect,
     )
     del programs["Table"]
-    export("Portable"), export("Exact")
+    export("Portable"), export("Exact"), export("Portable, finite")
     runs = {name: timing.runner(program, args) for name, program in programs.items()}
     times = timing.interleaved(runs | {"Eager": torch.no_grad()(lambda: model(*args))}, ROUNDS)
     running = [
         *(timing.milliseconds(times, each) for each in ("Eager", "Stock")),
-        *(timing.ratio(times, each) for each in timing.VARIANTS),
+        *(timing.ratio(times, each) for each in VARIANTS),
         " → ".join(f"{peak(programs[each], args):.0f}" for each in ("Stock", "Default")),
     ]
     seconds = f"{statistics.median(exports['Stock']):.1f}"
-    return running, [seconds, *(timing.ratio(exports, each) for each in doors)]
+    proving = f"{seconds_of_ranges(programs['Portable, finite'].model):.2f}"
+    return running, [seconds, *(timing.ratio(exports, each) for each in doors), proving]
 
 
 def main(only):
@@ -81,9 +93,9 @@ def main(only):
                 rows.append([name, *cells])
                 print(*rows[-1], sep="  ", flush=True)
     if not only:
-        header = ["Model", "Eager, ms", "Stock, ms", *timing.VARIANTS, "Peak MB"]
+        header = ["Model", "Eager, ms", "Stock, ms", *VARIANTS, "Peak MB"]
         pages.write_section("performance.md", "models", pages.table(header, running))
-        header = ["Model", "Stock, s", "`export()`", "`translation_table()`"]
+        header = ["Model", "Stock, s", "`export()`", "`translation_table()`", "Ranges, s"]
         pages.write_section("performance.md", "exporting", pages.table(header, exporting))
 
 

@@ -75,7 +75,7 @@ def measure(call, scale, variants, rounds):
 def main(only):
     harness.speed_up_exports()
     assert {*HEADLINE, *OTHERS} <= {fix.name for fix in nanfix.fixes()}
-    rows, medians = [], {"1M": [], "10M": []}
+    rows, medians, worst = [], {"1M": [], "10M": []}, (0, "")
     for name, call in (HEADLINE | OTHERS).items():
         if only and name not in only:
             continue
@@ -89,15 +89,18 @@ def main(only):
             ]
         )
         print(*rows[-1], sep="  ", flush=True)
-        if name in HEADLINE:
+        if name in HEADLINE and name != "diagonal":
             for size, times in (("1M", small), ("10M", large)):
                 medians[size].append(timing.quartiles(times, "Default")[1])
+        worst = max(worst, (timing.quartiles(small, "Default")[1], name))
     if not only:
         header = ["Fix", "Eager, ms", "Stock, ms", "Default", "Default, 10M", "Portable", "Exact"]
-        means = [
-            f"{statistics.geometric_mean(each):.2f} at {size}" for size, each in medians.items()
-        ]
-        summary = f"The geometric mean of the first twelve is {' and '.join(means)}."
+        mean, large_mean = map(statistics.geometric_mean, medians.values())
+        summary = (
+            f"Of the first twelve without `diagonal`, the geometric mean is {mean:.2f} "
+            f"({large_mean:.2f} at 10M), the median {statistics.median(medians['1M']):.2f} and the "
+            f"worst {max(medians['1M']):.2f}. The worst of all is `{worst[1]}`, at {worst[0]:.1f}."
+        )
         text = f"{pages.table(header, rows)}\n\n{summary} Measured on {pages.hardware()}."
         pages.write_section("performance.md", "operators", text)
 

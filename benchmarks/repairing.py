@@ -13,7 +13,7 @@ from e2e import pages
 REPAIR = """
 import sys
 from onnxscript_nanfix.cli import main
-assert main(["repair", sys.argv[1], "-o", sys.argv[2], "--target", "portable"]) == 0
+assert main(["repair", sys.argv[1], "-o", sys.argv[2], "--target", "portable", *sys.argv[3:]]) == 0
 """
 WIDTH = 8192
 
@@ -44,19 +44,25 @@ def chain(path, pairs, weights):
     path.write_bytes(model.SerializeToString())
 
 
-def measure(pairs, weights=0):
+def measure(pairs, *flags, weights=0):
     with tempfile.TemporaryDirectory() as folder:
         chain(Path(folder, "in.onnx"), pairs, weights)
         before = time.perf_counter()
         peak, output = timing.peak_megabytes(
-            REPAIR, Path(folder, "in.onnx"), Path(folder, "out.onnx")
+            REPAIR, Path(folder, "in.onnx"), Path(folder, "out.onnx"), *flags
         )
-        assert output[0] == f"Replaced {pairs} Relu."
+        assert output[0] == ("No node needs replacing." if flags else f"Replaced {pairs} Relu.")
         return f"{time.perf_counter() - before:.1f}", f"{peak:.0f}"
 
 
 def main():
     rows = [["2.4 GB of external weights", *measure(9, weights=9)]]
+    rows += [
+        [
+            "The same with `--assume-finite`, which reads them",
+            *measure(9, "--assume-finite", weights=9),
+        ]
+    ]
     rows += [[f"{count:,} nodes", *measure(count // 2)] for count in (10_000, 30_000, 100_000)]
     pages.write_section(
         "performance.md", "repairing", pages.table(["Model", "Seconds", "Peak MB"], rows)

@@ -13,7 +13,10 @@ import onnxscript_nanfix as nanfix
 from e2e.contract import INF, NAN
 from e2e.harness import Function
 from onnxscript_nanfix import cli
+from onnxscript_nanfix.guards._declaration import GUARDS
+from onnxscript_nanfix.guards._tracer import IN_FLOAT32
 from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
+from onnxscript_nanfix.targets import get_target
 
 DATA = Path(__file__).parent / "data"
 EMBEDDER = f"{DATA.parents[1] / 'examples' / 'embedder.py'}:make"
@@ -21,12 +24,16 @@ CHOICE = "target='onnxruntime', exact=False, only=None, exclude=None"
 # Each as a lambda's parameters.
 SIGNATURES = {
     "translation_table": f"*, {CHOICE}",
-    "export": f"model, args=(), f=None, *, {CHOICE}, **options",
+    "export": f"model, args=(), f=None, *, {CHOICE}, assume_finite=False, **options",
     "fixes": "",
     "check": "model, args=(), *, kwargs=None, onnx_model=None, inputs=(), rtol=None, atol=None, "
-    "provider='CPUExecutionProvider', seed=0, **export_options",
+    "provider='CPUExecutionProvider', seed=0, runtime='onnxruntime', ignore=(), "
+    "**export_options",
     "assert_matches": "model, args=(), **options",
-    "repair": "onnx_model, *, target='onnxruntime'",
+    "repair": "onnx_model, *, target='onnxruntime', exact=False, assume_finite=False",
+    "diagnose": "onnx_model, inputs=(), *, runtime='strict'",
+    "to_float16": "onnx_model, inputs",
+    "measure": "runtime",
 }
 FIXES = """
     addmm amax argmax atan2 attention avg_pool batch_norm bessel cdist clamp cross_entropy
@@ -36,12 +43,17 @@ FIXES = """
     normalization portable scalars scatter search sigmoid_tail sign signbit softmax sort
     sum_dtype threshold unique variance xlogy
 """.split()
-EXPORTING = "m --inputs i --stock --target t --exact --opset 18 --dynamic --json"
+EXPORTING = "m --inputs i --stock --target t --exact --assume-finite --opset 18 --dynamic --json"
 COMMANDS = [
     "list",
     *(f"export {EXPORTING} {flag} f" for flag in ("-o", "--output", "--onnx")),
     f"check {EXPORTING} --onnx f --provider p --rtol 1 --atol 1 --seed 1 --reproductions d",
     *(f"repair m {flag} f --in-place --target t --dry-run --json" for flag in ("-o", "--output")),
+    "check m --runtime r --ignore n",
+    "repair m --exact --assume-finite",
+    "diagnose m --inputs i --runtime r --json",
+    "float16 m --inputs i -o f --in-place --dry-run --json",
+    "measure --runtime r -o f --json",
 ]
 FINDING = {"op", "source", "module", "input", "expected", "actual", "stage", "fix", "effect"}
 
@@ -113,3 +125,12 @@ def test_a_file_that_an_earlier_release_repaired(target):
     outputs = OnnxRuntime()(nanfix.repair(model, target="portable"), {"x": x})
     expected = [[NAN], [NAN, -INF], [INF, NAN, 0, 0], [NAN] * 4]
     np.testing.assert_equal([each.ravel() for each in outputs], expected)
+
+
+def test_a_target_that_an_earlier_release_saved():
+    target = get_target(DATA / "target_version_1.json")
+    for (op_type, _), fault in target.faults.items():
+        assert fault.cures | fault.failed <= {IN_FLOAT32, *(g.name for g in GUARDS[op_type])}
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 18]>
+        g(float[3] x) => (float[3] y) { y = Relu(x) }""")
+    assert nanfix.repair(model, target=target).graph.node[-1].op_type == "Where"

@@ -7,8 +7,9 @@ import shutil
 
 import pytest
 
-from e2e import operator_page
+from e2e import operator_page, reference_page
 from e2e.pages import DOCS
+from e2e.runtimes import page as runtimes_page
 from onnxscript_nanfix.cli import main
 from onnxscript_nanfix.ops import _declaration
 
@@ -34,6 +35,7 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
     if page.name == "contributing.md":
         monkeypatch.setattr(_declaration, "DECLARED", {})
         monkeypatch.setattr("onnxscript_nanfix.guards._declaration.GUARDS", {})
+        monkeypatch.setattr("onnxscript_nanfix.guards._declaration.WITNESSES", {})
     scope = {}
     for kind, code in BLOCK.findall(page.read_text("utf-8")):
         if kind == "python":
@@ -63,6 +65,17 @@ def test_the_table_of_fixes_is_current():
     assert operator_page.text() in (DOCS / "operators.md").read_text("utf-8"), (
         "python -m e2e.operator_page"
     )
+
+
+def test_the_reference_is_current():
+    written = (DOCS / "reference.md").read_text("utf-8")
+    assert reference_page.text() in written, "python -m e2e.reference_page"
+
+
+@pytest.mark.parametrize("section", runtimes_page.SECTIONS)
+def test_the_page_of_runtimes_is_that_of_the_shipped_targets(section):
+    written = (DOCS / "runtimes.md").read_text("utf-8")
+    assert runtimes_page.SECTIONS[section]() in written, "python -m e2e.runtimes.page"
 
 
 @pytest.mark.parametrize("block", [0, 1])

@@ -21,28 +21,36 @@ _SCOPE = ("runtime", "inputs", "shapes", "not_examined", "ignored")
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Finding:
-    """One fault. `op`, `source`, `module` and `stage` are None if it couldn't be placed."""
+    """One fault. `op`, `source`, `module` and `stage` are None if it couldn't be placed.
 
-    # Such as "aten.add.Tensor".
+    Attributes:
+        op: The operator, such as "aten.add.Tensor". From `diagnose()`, the type of the ONNX node.
+        node: From `diagnose()`, the name of that node.
+        ranges: From `diagnose()`, the ranges of its inputs.
+        source: The innermost "file:line" outside torch.
+        module: The path of the submodule, and "" for the model itself.
+        input: A description of the input that shows it.
+        inputs: That input's tensors, by name.
+        expected: Eager's value at the operator, or its dtype or shape if those differ.
+        actual: The same from ONNX.
+        stage: The step at fault: "decomposition", "translation", "export optimizer", "runtime
+            optimizer" or "kernel".
+        fix: The name of a fix, or a call of `export()`, that was tried and cures it. None if no
+            remedy is known.
+        effect: What it does to the model's outputs, and why it couldn't be placed if it couldn't.
+    """
+
     op: str | None = None
-    # From `diagnose()`: the name of the ONNX node, whose type is `op`, and its inputs' ranges.
     node: str | None = None
     ranges: dict[str, str] = dataclasses.field(default_factory=dict)
-    # "file:line" in your code.
     source: str | None = None
-    # The path of the submodule, "" for the model itself.
     module: str | None = None
-    # A description of the input that shows it, and that input's tensors by name.
     input: str
     inputs: dict[str, Any] = dataclasses.field(repr=False)
-    # Eager's and ONNX's value at the operator, or dtype or shape if those differ.
     expected: Any
     actual: Any
-    # "decomposition", "translation", "export optimizer", "runtime optimizer" or "kernel".
     stage: str | None = None
-    # The name of a fix, "export()" or "export(exact=True)". None if no remedy is known.
     fix: str | None = None
-    # What it does to the model's outputs, and why it couldn't be placed if it couldn't.
     effect: str
 
     _mismatch: Mismatch | None = dataclasses.field(default=None, repr=False)
@@ -50,7 +58,10 @@ class Finding:
     _script: str | None = dataclasses.field(default=None, repr=False)
 
     def save_reproduction(self, path: str | os.PathLike[str]) -> None:
-        """Write a script that shows the fault with torch and ONNX Runtime alone."""
+        """Write a script that shows the fault with torch and ONNX Runtime alone.
+
+        It holds the operator's inputs, and so may hold weights.
+        """
         script = self._script
         if script is None:
             raise ValueError("This finding has no reproduction: it is tied to no plain operator.")
@@ -96,14 +107,23 @@ def counted(count: int, noun: str) -> str:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Report:
-    """The findings, the gravest first."""
+    """What `check()` or `diagnose()` found. `str()` is its text.
+
+    Attributes:
+        ok: Whether something was compared and nothing was found.
+        findings: The gravest first.
+        compared: How many inputs were compared.
+        notes: Skipped inputs, the model's own NaNs, and what else is no fault of the export.
+        runtime: What ran the model.
+        inputs: A description of each input that was compared.
+        shapes: Each set of shapes that was tried.
+        not_examined: What the verdict doesn't cover.
+        ignored: What each name in `ignore=` covered.
+    """
 
     findings: tuple[Finding, ...]
-    # How many inputs were compared.
     compared: int
-    # Skipped inputs, the model's own NaNs, and other things that are no fault of the export.
     notes: tuple[str, ...]
-    # What was examined: on which runtime, a description of each input, and each set of shapes.
     runtime: str = ""
     inputs: tuple[str, ...] = ()
     shapes: tuple[str, ...] = ()

@@ -35,22 +35,35 @@ _WITNESSES = (
 )
 
 
-@guard("TopK", "nan inf", *_WITNESSES)
+@guard("TopK", "nan", *_WITNESSES)
 def top_k(x: Tensor, k: Any, axis: int = -1, largest: int = 1, **_: int) -> tuple[Tensor, Tensor]:
     """Rank the numbers, and rank the kinds: a NaN above +inf above the rest. Then pick from both.
 
     With each NaN taken for +inf, only the places of infinite keys can be wrong. Those are filled
     from the second ranking, in which these keys come in their right order.
     """
-
-    def ranked(values: Tensor) -> Any:
-        # A GPU kernel that seeks the smallest pads with a finite value, which goes before +inf.
-        return op.TopK(values if largest else -values, k, axis=axis)
-
-    nans = op.IsNaN(x)
+    nans, how = op.IsNaN(x), {"axis": axis, "largest": largest}
     with immune("TopK", "nan inf"):
         keys = op.Where(nans, INF, widened(x))
-        top, order = ranked(keys)
-        by_kind = ranked(cast(nans, FLOAT) + cast(op.Equal(keys, INF), FLOAT))[1]
-    indices = op.Where(op.Equal(top, INF if largest else -INF), by_kind, order)
+        top, order = op.TopK(keys, k, **how)
+        by_kind = op.TopK(cast(nans, FLOAT) + cast(op.Equal(keys, INF), FLOAT), k, **how)[1]
+    indices = op.Where(op.Equal(top, INF), by_kind, order)
+    return op.GatherElements(x, indices, axis=axis), indices
+
+
+@guard("TopK", "nan inf")
+def top_k_of_finite_keys(
+    x: Tensor, k: Any, axis: int = -1, largest: int = 1, **_: int
+) -> tuple[Tensor, Tensor]:
+    """The same at both ends, for a kernel whose padding is finite and goes before an infinity."""
+    wide, how = widened(x), {"axis": axis, "largest": largest}
+    nans, limit = op.IsNaN(wide), float(wide.dtype.max)
+    steps = (op.Equal(wide, each) for each in (INF, limit, -limit, -INF))
+    kinds = cast(nans, FLOAT) * 3
+    for step, kind in zip(steps, (2, 1, -1, -2), strict=True):
+        kinds = kinds + cast(step, FLOAT) * kind
+    with immune("TopK Clip", "nan inf"):
+        top, order = op.TopK(op.Clip(op.Where(nans, INF, wide), -limit, limit), k, **how)
+        by_kind = op.TopK(kinds, k, **how)[1]
+    indices = op.Where(op.Abs(top) < limit, order, by_kind)
     return op.GatherElements(x, indices, axis=axis), indices

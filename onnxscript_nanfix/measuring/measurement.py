@@ -16,7 +16,7 @@ from onnxscript_nanfix._errors import first_line
 from onnxscript_nanfix.guards._declaration import WITNESSES
 from onnxscript_nanfix.measuring.probe import Probe, probes
 from onnxscript_nanfix.passes.guard import GuardPass
-from onnxscript_nanfix.runtimes import Runner, Runtime, isolation
+from onnxscript_nanfix.runtimes import Feeds, Runner, Runtime, isolation
 from onnxscript_nanfix.runtimes.registry import Function, get_runtime
 from onnxscript_nanfix.targets.target import DTYPES, Fault, Key, Target
 
@@ -64,17 +64,27 @@ class Bench:
                 found |= probe.symptoms(self._run_all(runtime, model, probe.feeds))
             except Exception as error:
                 self.errors.append(first_line(error))
-                return set(_MISSING)
+                return self._refusals(runtime, probe, model)
         return found
 
-    def stays_on_device(self, model: onnx.ModelProto) -> bool:
-        if (strict := self._runtime.on_device()) == self._runtime:
-            return True
+    def _refusals(self, runtime: Runtime, probe: Probe, model: onnx.ModelProto) -> set[str]:
+        """A kernel that fails only on a special value is there, and has that symptom."""
+        feeds = dict(zip(probe.kinds, probe.feeds, strict=True))
+        if len(feeds) == 1 or not self._runs(runtime, model, [feeds["finite"]]):
+            return set(_MISSING)
+        refused = {k for k in ("nan", "inf") if not self._runs(runtime, model, [feeds[k]])}
+        return refused or set(_MISSING)
+
+    def _runs(self, runtime: Runtime, model: onnx.ModelProto, inputs: Sequence[Feeds]) -> bool:
         try:
-            self._run_all(strict, model, [])
+            self._run_all(runtime, model, inputs)
         except Exception:
             return False
         return True
+
+    def stays_on_device(self, model: onnx.ModelProto) -> bool:
+        strict = self._runtime.on_device()
+        return strict == self._runtime or self._runs(strict, model, [])
 
 
 @contextlib.contextmanager

@@ -67,6 +67,11 @@ class Probe:
             return {kind: list(map(outputs, nodes)) for kind, nodes in self._inputs.items()}
 
     @property
+    def kinds(self) -> list[str]:
+        """The special values in each of `feeds`."""
+        return list(self._inputs)
+
+    @property
     def feeds(self) -> list[Feeds]:
         return [
             {
