@@ -235,7 +235,8 @@ def _finish(
     common.InlinePass()(model)
     dtypes.mend(model)
     if optimize:
-        shortening.shorten(model, ranges(model.graph))
+        guards.ranges = ranges(model.graph)
+        shortening.shorten(model, guards.ranges)
         # ONNX's reference implementation, which folds constants, has faults of its own.
         optimizer.optimize(model, functools.partial(guards.would_replace, model.opset_imports))
     is_moved = optimize and sinking.sink_row_factors(model)

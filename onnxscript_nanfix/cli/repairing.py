@@ -9,7 +9,7 @@ import json
 from onnxscript_nanfix._errors import printable
 from onnxscript_nanfix.cli import console
 from onnxscript_nanfix.files import loading, saving
-from onnxscript_nanfix.passes.guard import COSTLY, UNTESTED, Entry
+from onnxscript_nanfix.passes.guard import COSTLY, INEXACT, QUIET, UNTESTED, Entry
 from onnxscript_nanfix.passes.repair import Settings, repair_in_place
 from onnxscript_nanfix.targets import get_target
 
@@ -34,9 +34,11 @@ def run(arguments: argparse.Namespace) -> int:
     settings = Settings(target, arguments.exact, arguments.assume_finite, folder)
     entries, notes = repair_in_place(model, settings)
     changed = [entry for entry in entries if entry.reason is None]
-    skipped = [entry for entry in entries if entry.reason not in (None, COSTLY, UNTESTED)]
+    skipped = [entry for entry in entries if entry.reason not in QUIET]
     if costly := [entry for entry in entries if entry.reason == COSTLY]:
         notes.append(f"Left {_counted(costly)}, which can lose digits: --exact cures them.")
+    if inexact := [entry for entry in entries if entry.reason == INEXACT]:
+        notes.append(f"Left {_counted(inexact)}, which can lose digits: nothing cures them.")
     if untested := [entry for entry in entries if entry.reason == UNTESTED]:
         notes.append(f"Not examined: {_counted(untested)}. The target ran none in that dtype.")
     notes.append(_LIMIT)

@@ -89,6 +89,8 @@ class Tracer:
         self, schema: onnx.defs.OpSchema, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         name = schema.name
+        # Stock functions hand in constants as tensors too.
+        args = [op.Constant(value=each) if isinstance(each, ir.Tensor) else each for each in args]
         if name in ("Cast", "CastLike") and (number := number_of(args[0])) is not None:
             to = args[1] if len(args) > 1 else kwargs["to"]
             to = getattr(to, "dtype", None) if name == "CastLike" else ir.DataType(to)

@@ -125,7 +125,9 @@ def hypot(x: Tensor, y: Tensor) -> Tensor:
 def _half_exp_if_large(size: Tensor, otherwise: Tensor) -> Tensor:
     """exp(size) / 2 is finite a little longer than exp(size)."""
     root = op.Exp(size * 0.5)
-    return op.Where(size > 709, root * 0.5 * root, otherwise)
+    return op.Where(
+        size > math.floor(math.log(float(size.dtype.max))), root * 0.5 * root, otherwise
+    )
 
 
 def sinh(x: Tensor) -> Tensor:

@@ -78,7 +78,7 @@ _declare("GlobalLpPool", Witness(lambda x: np.linalg.norm(x, axis=2, keepdims=Tr
 @guard("GlobalLpPool", "finite", handles=lambda _, p=2: p in (1, 2))
 def global_norm(x: Tensor, p: int = 2) -> Tensor:
     norm = getattr(op, f"ReduceL{p}")(op.Reshape(x, ints(0, 0, -1)), ints(2))
-    return op.Reshape(norm, op.Shape(op.GlobalLpPool(x)))
+    return op.Reshape(norm, op.Shape(op.GlobalAveragePool(cast(x, FLOAT))))
 
 
 for _op_type in ("CumSum", "ReduceL1", "ReduceL2", "ReduceMean", "ReduceSum"):

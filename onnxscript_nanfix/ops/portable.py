@@ -14,6 +14,19 @@ PORTABLE = declare(
     Witness("torch.relu(x)", {"x": [NAN, -2.0, 3.0]}),
     ulp=4,
     target="portable",
+    cases=(
+        *(f"x.{name}()" for name in "neg log sqrt rsqrt reciprocal logical_not".split()),
+        *(f"(x > 0).logical_{name}(y > 0)" for name in ("and", "or", "xor")),
+        *(f"x.{name}({other})" for name in "eq ne lt le gt ge".split() for other in "y1"),
+        *(
+            "x**3",
+            "x.abs() ** y",
+            "x[0].sign().mm(y[0].sign().T)",
+            "x.sign().bmm(y.sign().mT)",
+            "x.sign() @ y.sign().mT",
+        ),
+        *("x.masked_fill(x > y, y.amax())", "x // y", "x.div(2, rounding_mode='floor')"),
+    ),
 )
 
 # Their stock translation is right, and the table must still guard it.

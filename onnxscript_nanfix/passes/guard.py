@@ -19,8 +19,11 @@ from onnxscript_nanfix.targets import Target
 from onnxscript_nanfix.targets.reported import symptoms_behind_old_mark
 
 COSTLY = "its cure costs speed, and is applied only with exact"
+INEXACT = "it can lose digits, and nothing cures that on this target"
 UNTESTED = "the target's runtime had no kernel for it in this dtype, so it wasn't examined"
 TOO_OLD = f"its cure needs opset {templates.OLDEST_OPSET}"
+# The reasons that are worth a note, and no warning.
+QUIET = (None, COSTLY, INEXACT, UNTESTED)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,8 +99,8 @@ class GuardPass(ir.passes.InPlacePass):
             self.note(node, where, UNTESTED)
         elif not (template.graph or exact):
             dearer = self.template(node, opsets, exact=True)
-            if dearer.graph or dearer.reason == TOO_OLD:
-                self.note(node, where, COSTLY)
+            if dearer.graph or dearer.reason:
+                self.note(node, where, COSTLY if dearer.reason in (None, TOO_OLD) else INEXACT)
 
     def _is_untested(self, node: ir.Node) -> bool:
         operand = next(iter(node.inputs[node.op_type == "Where" :]), None)
@@ -196,6 +199,6 @@ class GuardPass(ir.passes.InPlacePass):
 
 
 def warn_of_faults_left(entries: Sequence[Entry], function: str) -> None:
-    if left := [entry for entry in entries if entry.reason not in (None, COSTLY, UNTESTED)]:
+    if left := [entry for entry in entries if entry.reason not in QUIET]:
         listed = "; ".join(f"{each.op_type} {each.node!r}: {each.reason}" for each in left[:5])
         warnings.warn(f"{function} skipped {len(left)} nodes. {listed}.", stacklevel=3)

@@ -69,7 +69,16 @@ class Target:
             )
             if symptoms := symptoms - known.uncured:
                 found[op_type, dtype] = Fault(symptoms, failed=known.failed)
-        return found | dict(self.faults)
+        found |= self.faults
+        # Too few digits are left in float16 for a witness to show what its float32 kernel loses.
+        for (op_type, dtype), known in self.faults.items():
+            half = op_type, ir.DataType.FLOAT16
+            if dtype == ir.DataType.FLOAT and (
+                lost := known.symptoms & costly(*half) - known.uncured
+            ):
+                own = found.get(half, Fault())
+                found[half] = dataclasses.replace(own, symptoms=own.symptoms | lost)
+        return found
 
     @functools.cached_property
     def _by_op_type(self) -> dict[tuple[str, ir.DataType | None, bool], set[str]]:
