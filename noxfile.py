@@ -111,7 +111,7 @@ def accuracy(session):
 
 @nox.session
 def slow(session):
-    """Run check() on every known failure, and ONNX's own node tests after repair."""
+    """Run the e2e tests that are too long for the default run."""
     install(session)
     pytest(session, "-m", "slow", "e2e")
 

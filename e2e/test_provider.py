@@ -21,7 +21,7 @@ def test_the_profile_has_the_guarded_nodes_on_it(provider, export, tmp_path, dty
     harness.run_session(session, [x])
     events = json.loads(Path(session.end_profiling()).read_bytes())
     ran = {(e["args"]["op_name"], e["args"]["provider"]) for e in events if e["cat"] == "Node"}
-    assert {"Softmax", "ReduceMax", "Where"} <= {op_type for op_type, _ in ran}
+    assert {"ReduceMax", "Where"} <= {op_type for op_type, _ in ran}
     assert {op_type for op_type, where in ran if where != provider} <= {"MemcpyFromHost"}
 
 

@@ -31,7 +31,7 @@ SIGNATURES = {
     "**export_options",
     "assert_matches": "model, args=(), **options",
     "repair": "onnx_model, *, target='onnxruntime', exact=False, assume_finite=False",
-    "diagnose": "onnx_model, inputs=(), *, runtime='strict'",
+    "diagnose": "onnx_model, inputs=None, *, runtime='strict'",
     "to_float16": "onnx_model, inputs",
     "measure": "runtime",
 }

@@ -40,15 +40,21 @@ def stock_does_without(call, args):
         return False
 
 
-@pytest.mark.parametrize(
-    ("dtype", "target"),
-    [
-        pytest.param(torch.bfloat16, "portable", id="bfloat16-portable"),
-        pytest.param(torch.bfloat16, "onnxruntime", marks=pytest.mark.slow, id="bfloat16"),
-        pytest.param(torch.float32, "portable", marks=pytest.mark.slow, id="float32-portable"),
-        pytest.param(torch.float32, "onnxruntime", marks=pytest.mark.slow, id="float32"),
-    ],
-)
+@pytest.mark.parametrize("target", ["onnxruntime", "portable"])
+def test_the_operators_that_models_have(target):
+    calls = "x.relu() x.softmax(-1) x.maximum(y) x.exp() x.sign() x.topk(2)".split()
+    assert not needs(calls, operands(torch.bfloat16, SHAPE), "export", target=target)
+    args = operands(torch.bfloat16, SHAPE)
+    assert not (
+        stock_does_without("x.clamp(min=0)", args) and needs(["x.clamp(min=0)"], args, "export")
+    )
+    calls += ["x.argmax(1)", "x.min(1)", "x.sort(1)"]
+    assert not needs(calls, operands(torch.float32, SHAPE), "export", target=target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["onnxruntime", "portable"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_every_fix(dtype, target):
     args, harmed = operands(dtype, SHAPE), {}
     for family in CALLS.values():

@@ -24,7 +24,9 @@ def test_matches_eager(export, source, inputs, options):
     export(function, *inputs, **options).check(ulp=4)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, F64], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(F64, marks=pytest.mark.slow)], ids=str
+)
 def test_distributions(export, dtype):
     def function(rate, count, share):
         distributions = torch.distributions

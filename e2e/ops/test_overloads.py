@@ -47,6 +47,13 @@ def accepted_calls(family, form):
     return [call for call in CALLS[family] if eager_accepts(call, operands(dtype, shape))]
 
 
+def is_quick(family, form):
+    """Whether it runs by default. `nox -s slow` has the rest."""
+    if family in ("ordering", "zeta"):
+        return form == "empty"
+    return form in ("dynamic-18", "empty", "integers") or family == "portable"
+
+
 # Eager warns of a variance without degrees of freedom.
 pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 
@@ -54,7 +61,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 @pytest.mark.parametrize(
     ("family", "form"),
     [
-        (family, form)
+        pytest.param(family, form, marks=[] if is_quick(family, form) else pytest.mark.slow)
         for family in CALLS
         for form in FORMS
         if accepted_calls(family, form) and (family != "portable" or "portable" in form)
@@ -91,6 +98,9 @@ def test_the_calls_reach_every_overload():
     # Sizes need dynamic shapes and are in test_dynamic.py. Grouped products are in the zoo.
     sizes = next(fix.overloads for fix in nanfix.fixes() if fix.name == "sizes")
     reached |= set(map(_upstream.resolve_overload, sizes))
+    # These are split up before any table is asked, unless the program keeps them whole.
+    composite = ("chunk", "narrow", "upsample_bilinear2d", "upsample_bicubic2d")
+    reached |= {getattr(torch.ops.aten, name).default for name in composite}
     assert not [
         str(each) for each in table if each not in reached and "grouped_mm" not in str(each)
     ]

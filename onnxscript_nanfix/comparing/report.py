@@ -142,6 +142,7 @@ class Report:
         return self.compared > 0 and not self.findings
 
     def to_json(self) -> str:
+        """The same fields, but for each finding's `inputs`."""
         names = "op node ranges source module input expected actual stage fix effect".split()
         findings = [{name: _json_value(getattr(f, name)) for name in names} for f in self.findings]
         report = {

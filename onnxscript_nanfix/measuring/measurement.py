@@ -26,6 +26,7 @@ CONVERTED = "values change on their way in or out"
 _BLOCKS = """Reshape Not And Or Xor Less Greater LessOrEqual GreaterOrEqual Equal IsNaN Where Abs
     Neg Add Sub Mul Div Clip Max Min Exp Log Sqrt ReduceSum ReduceMax ReduceMin TopK Tanh
     Softplus""".split()
+_LOGIC = ("IsNaN", "IsInf", "Or", "Xor")
 _MISSING = frozenset(["missing"])
 
 
@@ -116,6 +117,10 @@ def _examine(on: Bench, key: Key, tried: list[Probe]) -> _Case:
             {probe.witness.symptom} if each and probe.witness.symptom else each
             for probe, each in zip(tried, shown, strict=True)
         ]
+    is_logic = key[0] in _LOGIC and key[1] != ir.DataType.DOUBLE
+    if is_logic and not shown[0] and not on.stays_on_device(tried[0].model()):
+        # Every cure that is built from it would send its tensors to the CPU and back.
+        shown[0] = set(_MISSING)
     return _Case(key, tried, shown, any("crashed" in each for each in on.errors[before:]))
 
 
