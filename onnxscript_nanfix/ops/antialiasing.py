@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from onnxscript_nanfix.formulas.basics import INF, arange, cast, ints, polynomial
-from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, INT64, Tensor, op
+from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, INT64, Tensor, immune, op
 from onnxscript_nanfix.ops._binding import stock
 from onnxscript_nanfix.ops._declaration import translates
 from onnxscript_nanfix.ops._operands import is_float
@@ -27,10 +28,18 @@ def _cubic(distance: Tensor) -> Tensor:
 _FILTERS = {"bilinear": (_triangle, 1), "bicubic": (_cubic, 2)}
 
 
-def _filtered(x: Tensor, axis: Axis, mode: str, align_corners: bool) -> Tensor:
+def _in_fixed_point(weights: Tensor) -> Tensor:
+    """Eager filters bytes with int16 weights, scaled by the largest power of 2 that fits."""
+    with immune("ReduceMax Pow", "nan inf finite"):
+        bits = op.Ceil(op.Log(cast(32767.5, DOUBLE) / op.ReduceMax(weights)) / math.log(2)) - 1
+        scale = op.Round(op.Pow(cast(2, DOUBLE), bits))
+    return cast(op.Floor(op.Abs(weights) * scale + 0.5) * op.Sign(weights) / scale, FLOAT)
+
+
+def _filtered(x: Tensor, axis: Axis, mode: str, align_corners: bool, *, of_bytes: bool) -> Tensor:
     if axis.is_static and axis.count == axis.length:
         return x
-    (kernel, radius), dtype = _FILTERS[mode], DOUBLE if x.dtype == DOUBLE else FLOAT
+    (kernel, radius), dtype = _FILTERS[mode], DOUBLE if x.dtype == DOUBLE or of_bytes else FLOAT
     step = axis.step(dtype, align_corners)
     step = op.Where(cast(axis.count, INT64) > 1, step, 0) if align_corners else step
     stretch = op.Clip(step, 1, INF)
@@ -41,6 +50,7 @@ def _filtered(x: Tensor, axis: Axis, mode: str, align_corners: bool) -> Tensor:
     inside = positions < ends
     weights = op.Where(inside, kernel(op.Abs(cast(positions, dtype) + 0.5 - centres) / stretch), 0)
     weights = weights / op.ReduceSum(weights, ints(1))
+    weights = _in_fixed_point(weights) if of_bytes else weights
 
     def trailing(values: Tensor) -> Tensor:
         return values if axis.index == -1 else op.Unsqueeze(values, ints(-1))
@@ -75,7 +85,12 @@ def aten__upsample_aa(
     fits_node = is_float(self) and self.dtype != DOUBLE and not align_corners
     if fits_node and all(map(follows_sizes, axes)):
         return stock(f"aten::_upsample_{mode}2d_aa")(self, output_size, align_corners)
-    return by_axis(functools.partial(_filtered, mode=mode, align_corners=align_corners), self, axes)
+    how: dict[str, Any] = {
+        "mode": mode,
+        "align_corners": align_corners,
+        "of_bytes": not is_float(self),
+    }
+    return by_axis(functools.partial(_filtered, **how), self, axes)
 
 
 for _mode in _FILTERS:
