@@ -203,6 +203,7 @@ def _translate(
             _upstream.dispatching(choose),
             _upstream.lenient_promotion(),
             _upstream.recurrent_kernels(dynamic=bool(is_dynamic)),
+            _upstream.true_ranks(squeeze=torch.ops.aten.squeeze.dims in table),
         ):
             program = torch.onnx.export(
                 model, args, dynamo=True, custom_translation_table=table, optimize=False, **options

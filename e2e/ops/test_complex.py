@@ -73,3 +73,10 @@ def test_arithmetic(export):
 def test_angle_and_abs_on_the_axes(export):
     z = torch.cat([specials(torch.cfloat), torch.tensor([1e30 + 1e30j, 1e-30j])])
     export(lambda z: (z.angle(), z.abs()), z, door="export").check(ulp=4, signed_zeros=True)
+
+
+def test_a_real_tensor_like_a_complex_one(export):
+    calls = [f"torch.{name}_like(x, dtype=torch.float64)" for name in ("ones", "zeros")]
+    calls += ["torch.full_like(x, 0.1, dtype=torch.float64)", "x.new_ones(2, dtype=torch.int64)"]
+    calls += ["x.new_full((2,), 2**40 + 1, dtype=torch.int64)"]
+    export(expressions(calls), torch.ones(3, dtype=torch.cfloat), door="export").check()

@@ -69,3 +69,12 @@ def test_bfloat16_stays_and_gets_one_warning():
         )
     assert sum("no kernel" in str(each.message) for each in caught) == 1
     assert [node.op_type for node in program.model.graph] == ["Gemm"]
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.uint8], ids=str)
+def test_einsum_widens_an_integer_that_it_sums_alone(export, dtype):
+    calls = ["torch.einsum('ik,j->ij', x, y)", "torch.einsum('ik,k->i', x, y)"]
+    x = torch.full((2, 3), torch.iinfo(dtype).max, dtype=dtype)
+    export(
+        expressions(calls, "x y"), x, torch.tensor([1, 0, 0], dtype=dtype), door="export"
+    ).check()

@@ -88,3 +88,26 @@ def test_reductions_over_an_axis_that_turns_out_empty(export):
         expressions(sources), noise(3, 2), door="export", dynamic_shapes=(({0: "n"},),)
     )
     exported.check(noise(0, 2), ulp=1)
+
+
+@pytest.mark.parametrize("door", ["table", "export"])
+@pytest.mark.parametrize("loss", ["cross_entropy", "nll_loss"])
+def test_a_loss_for_each_sample_of_a_dynamic_batch(export, door, loss):
+    each = f"F.{loss}(x, y, reduction='none')"
+    calls = [each, f"{each}.mean()", f"({each} * 2).amax()", f"{each}.cumsum(0).flip(0)"]
+    labels = torch.tensor([0, 2, 1, 1, 0])
+    exported = export(expressions(calls, "x y"), noise(2, 3), labels[:2], door=door, dynamic=True)
+    for batch in (1, 2, 5):
+        exported.check(noise(batch, 3), labels[:batch], ulp=16, scale=1)
+
+
+@pytest.mark.parametrize("door", ["table", "export"])
+def test_a_dynamic_axis_that_the_example_squeezes(export, door):
+    calls = ["x.squeeze(0)", "x.squeeze(0).amax(-1)", "x.squeeze((0, 1)).squeeze(-1).sum(-1)"]
+    calls += ["x.unbind(2)[0].squeeze(0).amax(-1)", "x.sort(1)[0].squeeze(0).amin(-1)"]
+    calls += ["x.squeeze(0).permute(2, 1, 0)"] * (door == "export")
+    shapes = (({0: "batch", 1: "length", 3: "depth"},),)
+    exported = export(expressions(calls), noise(1, 3, 4, 1), door=door, dynamic_shapes=shapes)
+    exported.check(noise(1, 5, 4, 1), ulp=16, scale=1)
+    with pytest.raises(Exception, match="must be 1"):
+        exported.run(noise(2, 5, 4, 1))

@@ -103,3 +103,9 @@ def test_exact_keeps_the_sign_of_zero(export, dtype):
     sources += ["torch.where(x < 1, x, 1.0)", "x.masked_fill(x < 1, -0.0)", "x.copysign(-x)"]
     x = torch.tensor([-0.0, 0.0, -0.5, 0.5], dtype=dtype)
     export(expressions(sources), x, fixes={"exact": True}).check(ulp=4, signed_zeros=True)
+
+
+def test_zeta_and_polygamma_at_infinity(export):
+    calls = ["torch.polygamma(1, y)", "torch.polygamma(2, y)", "torch.special.zeta(x, y)"]
+    x, y = torch.tensor([[2, 1e20, 1e20, torch.inf, 1e6], [torch.inf, 3, 0.5, 1, 3]])
+    export(expressions(calls, "x y"), x, y).check(ulp=16)

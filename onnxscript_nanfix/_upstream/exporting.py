@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from onnxscript_nanfix._upstream.programs import resolve_overload
+from onnxscript_nanfix._upstream.shape_rules import true_ranks
 from onnxscript_nanfix._upstream.versions import required
 
 if TYPE_CHECKING:
@@ -171,7 +172,7 @@ def capture(
             _capture_strategies.TorchExportNonStrictStrategy()
         )
         shapes, _ = _dynamic_shapes.convert_str_to_export_dim(dynamic_shapes)
-    with recurrent_kernels(dynamic=bool(shapes)):
+    with recurrent_kernels(dynamic=bool(shapes)), true_ranks(squeeze=True):
         result = strategy(model, args, kwargs, shapes)
     if result.exported_program is None:
         raise result.exception or RuntimeError("torch.export gave no program")
@@ -189,5 +190,9 @@ def decompose(
         prepare = _flags.set_onnx_exporting_flag(_core._prepare_exported_program_for_export)
     for overload, translation in table.items():
         registry.register_op(overload, translation)
-    with lenient_promotion(), recurrent_kernels(dynamic=bool(program.range_constraints)):
+    with (
+        lenient_promotion(),
+        recurrent_kernels(dynamic=bool(program.range_constraints)),
+        true_ranks(squeeze=resolve_overload("aten::squeeze.dims") in table),
+    ):
         return prepare(program, registry=registry)

@@ -12,6 +12,7 @@ from onnxscript_nanfix._upstream.programs import (
     parse_fx_node,
     source_line,
 )
+from onnxscript_nanfix._upstream.shape_rules import correct_ranks_after, size_in_example
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -21,7 +22,11 @@ if TYPE_CHECKING:
 def fx_node(value: ir.Value) -> torch.fx.Node | None:
     """The node of the exported program that an argument of a translation came from."""
     producer = value.producer()
-    return (value if producer is None else producer).meta.get("node")
+    node = (value if producer is None else producer).meta.get("node")
+    if node is None or not isinstance(node.meta.get("val"), list | tuple):
+        return node
+    # One of several results has the name of the node that picks it.
+    return next((each for each in node.users if each.name == value.name), node)
 
 
 def is_never_negative(size: ir.Value) -> bool:
@@ -38,6 +43,14 @@ def most_results_of_readers(value: ir.Value) -> int:
     node = fx_node(value)
     results = (each.meta.get("val") for each in (node.users if node else ()))
     return max((len(each) for each in results if isinstance(each, list | tuple)), default=1)
+
+
+def einsum_dtype(equation: str, operands: Sequence[ir.Value]) -> ir.DataType | None:
+    """The dtype that the exported program has for this contraction."""
+    nodes = list(map(fx_node, operands))
+    readers = nodes[0].users if nodes[0] else ()
+    found = (each.meta["val"].dtype for each in readers if each.args[:2] == (equation, nodes))
+    return next(map(onnx_dtype, found), None)
 
 
 def came_from(value: ir.Value, function: str) -> bool:
@@ -59,6 +72,17 @@ def is_model_input(value: ir.Value) -> bool:
 
 def _traced_shape(value: ir.Value) -> Sequence[Any]:
     return getattr(node.meta.get("val") if (node := fx_node(value)) else None, "shape", ())
+
+
+def is_one_in_example(value: ir.Value, axis: int) -> bool:
+    """Whether an axis, be it dynamic, has a length of 1 in the example."""
+    shape = _traced_shape(value)
+    return bool(shape) and size_in_example(shape[axis]) == 1
+
+
+def correct_ranks_of_readers(value: ir.Value) -> None:
+    if (node := fx_node(value)) is not None and not isinstance(node.meta["val"], list | tuple):
+        correct_ranks_after(node)
 
 
 def fix_specialized_axes(program: torch.onnx.ONNXProgram) -> None:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 
 from onnxscript_nanfix.formulas.basics import INF, NAN, cast, select
 from onnxscript_nanfix.formulas.fitting import mp
 from onnxscript_nanfix.formulas.tracing import DOUBLE, Tensor, op
 
 _DIRECT_TERMS, _CORRECTIONS = 10, 9
+_LARGEST_ORDER = sys.float_info.max ** (1 / 23)
 
 
 def _right(s: Tensor, q: Tensor) -> Tensor:
@@ -35,6 +37,9 @@ def zeta(s: Tensor, q: Tensor) -> Tensor:
     sign = select(s > op.Floor(s / 2) * 2, -1, 1, DOUBLE)
     result = _right(s, op.Where(is_left, fraction, q)) + op.Where(is_left, mirrored * sign, 0)
     result = op.Where(op.And(is_left, op.Not(op.Equal(s, op.Floor(s)))), NAN, result)
+    # Eager's series is 0 times infinity where the sum vanishes and q or its factor s^23 overflows.
+    is_lost = op.Or(op.Equal(q, INF), op.And(s > _LARGEST_ORDER, op.Equal(result, 0)))
+    result = op.Where(is_lost, NAN, result)
     result = op.Where(op.And(q <= 0, op.Equal(q, op.Floor(q))), INF, result)
     return op.Where(op.Equal(s, 1), INF, op.Where(s < 1, NAN, result))
 

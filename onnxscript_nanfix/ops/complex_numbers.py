@@ -257,6 +257,9 @@ def translation(node: Any, on_reals: Callable[..., Any] | None) -> Callable[...,
         result: Any
         if is_split:
             result = _split(call, *args, count=len(node.meta["val"]), **kwargs)
+        elif name in (*_REAL, "full_like", "new_full") and not node.meta["val"].is_complex():
+            assert on_reals is not None
+            result = _binding.untraced(on_reals, args[0].real, *args[1:], **kwargs)
         elif name in _FORMULAS:
             result = _FORMULAS[name](call, *args, **kwargs)
         else:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from onnxscript_nanfix import _upstream
 from onnxscript_nanfix.formulas.basics import NAN, cast, ints, select, size_of, widened
 from onnxscript_nanfix.formulas.tracing import DOUBLE, INT64, Tensor, op
 from onnxscript_nanfix.ops._binding import stock
@@ -36,6 +39,7 @@ def aten_cross_entropy_loss(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
 ) -> Tensor:
+    _upstream.correct_ranks_of_readers(self)
     fits_node = self.dtype != DOUBLE and rank(self) > 1 and 0 not in self.shape
     if fits_node and not (label_smoothing or is_float(target)):
         return stock("aten::cross_entropy_loss")(self, target, weight, reduction, ignore_index)
@@ -64,6 +68,12 @@ def aten_cross_entropy_loss(
     counts = select(ignored, 0, 1 if weight is None else op.Gather(weight, labels), costs.dtype)
     count = op.ReduceSum(counts, keepdims=False)
     return cast(_reduced(op.Where(ignored, 0, losses), reduction, count), self.dtype)
+
+
+@translates(CROSS_ENTROPY, "nll_loss")
+def aten_nll_loss(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    _upstream.correct_ranks_of_readers(self)
+    return stock("aten::nll_loss")(self, *args, **kwargs)
 
 
 MARGIN_LOSS = declare(

@@ -70,9 +70,12 @@ def aten_roll(self: Tensor, shifts: Sequence[Any], dims: Sequence[int] = ()) -> 
 
 @translates(SHAPES, "squeeze.dim", "squeeze.dims")
 def aten_squeeze(self: Tensor, dim: int | Sequence[int]) -> Tensor:
-    # torch takes a dynamic axis for longer than 1.
-    dims = [dim] if isinstance(dim, int) else dim
-    axes = [axis for axis in dims if rank(self) and static_size(self, axis) == 1]
+    # A graph has one rank, which is the example's. At another length the node fails.
+    def is_dropped(axis: int) -> bool:
+        return static_size(self, axis) == 1 or _upstream.is_one_in_example(self, axis)
+
+    _upstream.correct_ranks_of_readers(self)
+    axes = list(filter(is_dropped, [dim] if isinstance(dim, int) else dim)) if rank(self) else []
     return op.Squeeze(self, ints(*axes)) if axes else self
 
 

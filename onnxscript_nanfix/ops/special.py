@@ -178,4 +178,5 @@ def aten_polygamma(n: int, self: Tensor) -> Tensor:
         # At the poles left of 0 eager is finite, since it reflects with a rounded multiple of pi.
         ratio = op.Div(math.pi, op.Sin(cast(widened(x) * math.pi, DOUBLE)))
         result = op.Where(op.And(x < 0, op.Equal(x, op.Floor(x))), ratio * ratio, result)
+        result = op.Where(op.Equal(x, INF), 0, result)
     return cast(result, x.dtype)
