@@ -7,7 +7,7 @@ from pathlib import Path
 
 REASONS = {
     "unspecified": "Eager is unspecified, or disagrees with itself",
-    "rounding": "Rounding, within the float64 result's bounds",
+    "rounding": "Rounding",
     "overflow": "Eager leaves float16's range between two operators",
     "not fixed": "Not fixed yet",
 }
