@@ -18,7 +18,10 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 PINNED = ("-c", "constraints.txt")
 DEFAULT_MARKS = "not (models or slow or runtimes or zoo)"
-PEERS = "onnxconverter-common nvidia-modelopt onnx-graphsurgeon polygraphy onnxslim".split()
+PEERS = (
+    *("onnxconverter-common", "nvidia-modelopt", "onnx-graphsurgeon", "polygraphy", "onnxslim"),
+    *("nvidia-ml-py", "lief"),
+)
 WEB = "onnxruntime-web@1.31.1"
 SOFTWARE_ADAPTER = {"ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"}
 OLDER_ONNX_RUNTIMES = ("1.20.0", "1.23.2")

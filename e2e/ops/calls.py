@@ -155,6 +155,7 @@ CALLS = {
         *("F.rms_norm(x, x.shape[-1:], eps=0.1)", "F.cross_entropy(x, y.argmax(1))"),
         "F.cross_entropy(x, y.argmax(1), y[0, :, 0].abs(), ignore_index=1, label_smoothing=0.2)",
         "F.cross_entropy(x, y.softmax(1), reduction='none')",
+        "F.nll_loss(x[..., 0].float(), y[..., 0].argmax(1), reduction='none')",
     ],
     "miscellany": [
         *("torch.var_mean(x, -1)", "torch.std_mean(x, correction=0, keepdim=True)"),

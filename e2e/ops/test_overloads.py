@@ -101,9 +101,8 @@ def test_the_calls_reach_every_overload():
     # These are split up before any table is asked, unless the program keeps them whole.
     composite = ("chunk", "narrow", "upsample_bilinear2d", "upsample_bicubic2d")
     reached |= {getattr(torch.ops.aten, name).default for name in composite}
-    assert not [
-        str(each) for each in table if each not in reached and "grouped_mm" not in str(each)
-    ]
+    missed = [str(each) for each in table if each not in reached and "grouped_mm" not in str(each)]
+    assert not missed, " ".join(missed)
 
 
 @pytest.mark.parametrize("corners", [False, True])

@@ -18,6 +18,7 @@ PORTABLE = declare(
         *(f"x.{name}()" for name in "neg log sqrt rsqrt reciprocal logical_not".split()),
         *(f"(x > 0).logical_{name}(y > 0)" for name in ("and", "or", "xor")),
         *(f"x.{name}({other})" for name in "eq ne lt le gt ge".split() for other in "y1"),
+        *(f"x.argmax(-1).{name}(1)" for name in "eq ne lt le gt ge".split()),
         *(
             "x**3",
             "x.abs() ** y",

@@ -24,7 +24,7 @@ SHAPES = declare(
         *("x.chunk(2, -1)", "x.split((x.shape[0] + 1) // 2)", "x.flip(0)", "x[:1].squeeze(-1)"),
         *("x[:1].squeeze((0, 1))", "aten.squeeze.dims(x, [])"),
         *("x.roll((x.shape[0], -9), (1, -1))", "x.roll(3)", "x.unsafe_chunk(2)"),
-        *("x.narrow(-1, -3, 2)", "F.pixel_unshuffle(x.sum(0, True)[:, :4, :6], 2)"),
+        *("x.narrow(-1, -3, 2)", "F.pixel_unshuffle(x.round().sum(0, True)[:, :4, :6], 2)"),
         *("F.pixel_shuffle(x[:, :4].transpose(0, 1), 2)", "F.unfold(x, 2, 2, 1, (1, 2))"),
         "torch.as_strided_scatter(x.flatten()[:9], y.flatten()[:4].view(2, 2), (2, 2), (1, 3), 1)",
     ),
