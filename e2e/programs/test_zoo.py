@@ -93,10 +93,23 @@ def inputs(name, model, dtype, batch, length):
     return (ids[:, -new:].clone(), mask, past), axes
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["float32", "float16"])
-@pytest.mark.parametrize(
-    ("name", "kind"), [(name, kind) for kind, names in KINDS.items() for name in names.split()]
-)
+# In float16 BART branches on whether its values are finite, which torch.export can't capture.
+UNCAPTURED = pytest.mark.xfail(raises=torch.onnx.OnnxExporterError, strict=True)
+CASES = [
+    pytest.param(
+        name,
+        kind,
+        getattr(torch, dtype),
+        id=f"{name}-{dtype}",
+        marks=[UNCAPTURED] if (name, dtype) == ("bart", "float16") else [],
+    )
+    for kind, names in KINDS.items()
+    for name in names.split()
+    for dtype in ("float32", "float16")
+]
+
+
+@pytest.mark.parametrize(("name", "kind", "dtype"), CASES)
 @torch.no_grad()
 def test_architecture(provider, name, kind, dtype):
     model = Wrapped(name, kind).to(dtype)

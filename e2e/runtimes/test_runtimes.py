@@ -1,6 +1,7 @@
 """Each shipped target, and the portable one, on the runtimes themselves."""
 
 import pytest
+import torch
 
 import onnxscript_nanfix as nanfix
 from e2e import contract, harness
@@ -59,8 +60,7 @@ def test_witness(name, fix):
 
 @pytest.mark.parametrize("name", ["openvino", "tvm", "tract", "onnxruntime-web", "webgpu"])
 def test_check_runs_on_it(name):
-    import torch
-
     model = harness.Function(lambda x: x.amax(1).relu())
     assert nanfix.check(model, torch.ones(2, 3), runtime=name, target=name).ok
-    assert not nanfix.check(model, torch.ones(2, 3), runtime=name, only=[]).ok
+    finding, *_ = nanfix.check(model, torch.ones(2, 3), runtime=name, only=[]).findings
+    assert finding.op in ("aten.amax.default", "aten.relu.default")

@@ -7,7 +7,8 @@ becomes an output, and its readers get eager's value in its place. So nothing is
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Collection
+import contextlib
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -15,10 +16,14 @@ import torch
 from torch.fx import Node
 
 from onnxscript_nanfix import _upstream
+from onnxscript_nanfix._errors import first_line
 from onnxscript_nanfix.checking.candidate import Candidate
+from onnxscript_nanfix.checking.capturing import Unplaceable
 from onnxscript_nanfix.checking.inputs import Call, to_array
 from onnxscript_nanfix.checking.program import Run, is_tensor, user_outputs
 from onnxscript_nanfix.comparing import replay
+from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
+from onnxscript_nanfix.runtimes.strict import Strict
 
 
 def _dtype(node: Node) -> ir.DataType:
@@ -40,18 +45,31 @@ def _anchors(model: ir.Model, program: torch.export.ExportedProgram) -> dict[str
     return anchors
 
 
+@contextlib.contextmanager
+def _in_parts() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Each runtime has exceptions of its own.
+        reason = f"the runtime can't run the graph in parts ({first_line(error)})"
+        raise Unplaceable(reason) from error
+
+
 class CutGraph:
     def __init__(self, candidate: Candidate, program: torch.export.ExportedProgram) -> None:
         self._candidate, self._nodes = candidate, _anchors(candidate.model, program)
         self.anchors = dict.fromkeys(self._nodes.values()).keys()
         self._dtypes = {name: _dtype(node) for name, node in self._nodes.items()}
-        model, self._fed = replay.cut(candidate.model, self._dtypes)
-        self._run = candidate.plain_runtime.load(model)
+        shaped = not isinstance(candidate.runtime, OnnxRuntime | Strict)
+        model, self._fed = replay.cut(candidate.model, self._dtypes, shaped=shaped)
+        with _in_parts():
+            self._run = candidate.plain_runtime.load(model)
 
     def own_values(self, call: Call, eager: Run) -> dict[Node, np.ndarray]:
         """What ONNX computes for each anchor from eager's values of the anchors before it."""
         fed = {new: to_array(eager.values[self._nodes[old]]) for new, old in self._fed.items()}
-        return dict(zip(self.anchors, self._run(self._candidate.feeds(call) | fed), strict=True))
+        with _in_parts():
+            values = self._run(self._candidate.feeds(call) | fed)
+        return dict(zip(self.anchors, values, strict=True))
 
     def first_that_stops_a_fusion(
         self, call: Call, is_right: Callable[[list[np.ndarray]], bool]

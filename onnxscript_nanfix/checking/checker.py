@@ -131,7 +131,7 @@ def run_check(
         derived: Iterable[Call] = itertools.chain(
             edges.edge_calls(example, candidate.names, settings.seed), resized
         )
-        if is_assumed := ASSUME_FINITE in candidate.model.metadata_props:
+        if ASSUME_FINITE in candidate.model.metadata_props:
             derived = filter(edges.is_finite, derived)
             tally.not_examined.append(
                 "NaN and infinities: none was planted, since the ONNX model has assume_finite."
@@ -142,9 +142,8 @@ def run_check(
             verdict = locator.locate(runs) if runs.differences else Verdict()
             if runs.skipped:
                 tally.skip(call, runs.skipped)
-            elif verdict.overflow and (
-                call.is_extreme or (is_assumed and call.kind == "magnitudes")
-            ):
+            elif verdict.overflow and call.kind == "magnitudes":
+                # We scaled it, maybe beyond what the model is meant for.
                 tally.skip(
                     call, f"Skipped, since eager overflows on it, in {verdict.overflow.target}"
                 )

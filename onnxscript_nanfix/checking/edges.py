@@ -12,7 +12,6 @@ import torch
 from onnxscript_nanfix.checking.inputs import Call
 
 KINDS = ("zeros", "magnitudes", "nan", "inf", "padding", "shapes")
-_EXTREME = 1e4
 # The kind, the label and the tensor.
 _Variant = tuple[str, str, torch.Tensor]
 
@@ -56,7 +55,7 @@ def _edges(name: str, x: torch.Tensor, generator: torch.Generator) -> Iterator[_
     yield "zeros", f"{name} all zeros", _filled(x, ..., 0)
 
     largest = torch.finfo(x.dtype).max
-    for factor in (100, -100, _EXTREME, 1e-4, 1e-9):
+    for factor in (100, -100, 1e4, 1e-4, 1e-9):
         scaled = (x.detach().double() * factor).clamp(-largest, largest).to(x.dtype)
         yield "magnitudes", f"{name} times {factor:g}", scaled
 
@@ -80,9 +79,7 @@ def edge_calls(example: Call, names: list[str], seed: int) -> Iterator[Call]:
             variants = list(_edges(name, x, generator))
         for kind, label, variant in variants:
             call = example.with_leaves(label, {position: variant})
-            yield dataclasses.replace(
-                call, kind=kind, is_extreme=label.endswith(f"times {_EXTREME:g}")
-            )
+            yield dataclasses.replace(call, kind=kind)
     if len(signals) > 1:
         yield dataclasses.replace(example.with_leaves("all inputs zero", signals), kind="zeros")
 

@@ -146,11 +146,11 @@ class Locator:
 
     def _in_eager(self, runs: Runs, run: Run) -> Verdict | None:
         is_special = any(each.kind == "special" for each in runs.differences.values())
-        node = first_overflow(run) if is_special or runs.call.is_extreme else None
+        node = first_overflow(run) if is_special or runs.call.kind == "magnitudes" else None
         return Verdict(overflow=node) if node else None
 
     def _in_a_decomposition(self, runs: Runs, run: Run, rounding: Rounding) -> Verdict | None:
-        if not compare_all(run.outputs, runs.expected, self._tolerance):
+        if rounding.explains(run.outputs, runs.expected):
             return None
         captured = Run(self._programs.captured, runs.call)
         return self._convict(_decomposed_wrongly(captured, run), rounding)

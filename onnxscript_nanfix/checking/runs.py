@@ -61,7 +61,7 @@ def run_both(
     try:
         actual = candidate.run(feeds)
     except Exception as error:
-        if call.is_extreme and call.kind == "shapes":
+        if call.is_extreme:
             return Runs(
                 call, "Skipped, since the runtime refuses an axis that is empty or may be tied"
             )

@@ -24,16 +24,21 @@ def exposing(model: ir.Model, dtypes: Mapping[str, ir.DataType | None]) -> ir.Mo
     return model
 
 
-def cut(model: ir.Model, dtypes: Mapping[str, ir.DataType]) -> tuple[ir.Model, dict[str, str]]:
+def cut(
+    model: ir.Model, dtypes: Mapping[str, ir.DataType], *, shaped: bool
+) -> tuple[ir.Model, dict[str, str]]:
     """A copy whose outputs are these values, and in which their readers take new inputs instead.
 
-    Also gives, for each new input, the value that it stands for.
+    Also gives, for each new input, the value that it stands for. With `shaped` it has that value's
+    declared shape, which a compiler needs and which may be stale.
     """
     model, fed = model.clone(), {}
     values = _find(model, dtypes)
     for name, value in zip(dtypes, values, strict=True):
         if value.uses() and value.dtype == dtypes[name]:
-            given = ir.Value(name=f"given:{name}", type=value.type)
+            given = ir.Value(
+                name=f"given:{name}", type=value.type, shape=value.shape if shaped else None
+            )
             for reader, position in tuple(value.uses()):
                 reader.replace_input_with(position, given)
             model.graph.inputs.append(given)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import numpy as np
 
@@ -130,8 +131,14 @@ _SIGNED_ZERO = Witness(lambda x: x, inputs=([True], X, X), x=[-0.0])
 
 @guard("Where", "digits", _SIGNED_ZERO, costly=(FLOAT, DOUBLE, *HALVES))
 def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    def with_sign_of(x: Tensor) -> Tensor:
+        # TVM stops on the reciprocal of a constant 0.
+        if (number := number_of(x)) is None:
+            return op.Reciprocal(widened(x))
+        return cast(math.copysign(1, number), DOUBLE if x.dtype == DOUBLE else FLOAT)
+
     chosen = op.Where(condition, a, b)
-    inverse = op.Where(condition, op.Reciprocal(widened(a)), op.Reciprocal(widened(b)))
+    inverse = op.Where(condition, with_sign_of(a), with_sign_of(b))
     is_negative_zero = op.And(op.Equal(chosen, 0), inverse < 0)
     # Only the false branch keeps -0.0. Not(...) in place of Xor would be optimized into a swap.
     return op.Where(op.Xor(is_negative_zero, True), chosen, -0.0)

@@ -119,7 +119,7 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
     if number_of(exponent) in (1, 2, 3):
         return functools.reduce(op.Mul, [base] * int(number_of(exponent) or 1))
     y, size = cast(exponent, base.dtype), op.Abs(base)
-    grows = op.Equal(size > 1, y > 0)
+    grows = op.Not(op.Xor(size > 1, y > 0))
     is_extreme = op.Or(op.Equal(op.Abs(y), INF), op.Or(op.Equal(size, 0), op.Equal(size, INF)))
     extreme = op.Where(grows, cast(INF, base.dtype), 0)
     result = op.Where(is_extreme, extreme, op.Pow(size, y))
