@@ -94,6 +94,10 @@ def run_session(session, args):
     return session.run(None, feeds(session, args))
 
 
+def fixes_for(provider):
+    return {"target": "webgpu"} if provider == runner.WEBGPU else {}
+
+
 class Exported:
     """A function or a module, exported and loaded with the runtime's optimizer off and on."""
 
@@ -101,8 +105,7 @@ class Exported:
         self.model, self.args = Function(function), args
         if dynamic:
             options["dynamic_shapes"] = dynamic_shapes(args)
-        if provider == runner.WEBGPU:
-            options["fixes"] = {"target": "webgpu", **(options.get("fixes") or {})}
+        options["fixes"] = fixes_for(provider) | (options.get("fixes") or {})
         self.program = export_program(self.model, args, door, **options)
         model_bytes = self.program.model_proto.SerializeToString()
         self.sessions = {level: open_session(model_bytes, provider, level) for level in _LEVELS}

@@ -111,3 +111,11 @@ def test_a_dynamic_axis_that_the_example_squeezes(export, door):
     exported.check(noise(1, 5, 4, 1), ulp=16, scale=1)
     with pytest.raises(Exception, match="must be 1"):
         exported.run(noise(2, 5, 4, 1))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_padding_after_a_transpose(export, dynamic):
+    calls = ["F.unfold(x.permute(0, 3, 1, 2), 2, padding=1)", "x.long().mT.prod(-1)"]
+    calls += ["torch.searchsorted(x.cumsum(2).mT, x.mT)"]
+    x = noise(2, 4, 6, 3).mul(2).round().abs()
+    export(expressions(calls), x, door="export", dynamic=dynamic).check()

@@ -53,7 +53,7 @@ def test_it_still_folds_fuses_and_cleans_up(export):
             y = (self.block(x) * 1 + 0).relu().clamp(max=6)
             return y * torch.tensor(2.0).sqrt()
 
-    exported = export(Model(), noise(1, 2, 3, 3), door="export")
+    exported = export(Model(), noise(1, 2, 3, 3), door="export", fixes={"target": "onnxruntime"})
     assert exported.op_types == ["Conv", "Clip", "Mul"]
     exported.check(ulp=4, scale=1.0)
 

@@ -26,7 +26,8 @@ def _problem(run, expected):
 def _judge(program, provider):
     model, example = harness.Function(program.function()), program.inputs(SHAPES[0])
     try:
-        exported = harness.export_program(model, example, "export", dynamic_shapes=AXES)
+        fixes = harness.fixes_for(provider)
+        exported = harness.export_program(model, example, "export", fixes, dynamic_shapes=AXES)
     except Refusal as error:
         return "refused", str(error)
     except torch.onnx.OnnxExporterError as error:

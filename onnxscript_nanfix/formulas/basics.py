@@ -77,6 +77,15 @@ def sliced(x: Tensor, axis: int, start: Any = 0, end: Any = 2**63 - 1, step: int
     return op.Slice(x, start, end, ints(axis), ints(step))
 
 
+def padded(x: Tensor, axis: int, before: Any, after: Any, value: float = 0) -> Tensor:
+    """Along one axis. Pad's own `axes` is not used, since ONNX Runtime's optimizer overlooks it."""
+    rank = op.Size(op.Shape(x))
+    here = cast(
+        op.Equal(op.Range(cast(0, INT64), rank, 1), rank + axis if axis < 0 else axis), INT64
+    )
+    return op.Pad(x, op.Concat(here * before, here * after, axis=0), cast(value, x.dtype))
+
+
 def swapped(x: Tensor, rank: int, first: int, second: int) -> Tensor:
     order = list(range(rank))
     order[first], order[second] = order[second], order[first]

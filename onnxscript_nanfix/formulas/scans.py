@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from onnxscript_nanfix.formulas.basics import INF, cast, size_of, sliced
+from onnxscript_nanfix.formulas.basics import INF, cast, padded, size_of, sliced
 from onnxscript_nanfix.formulas.tracing import DOUBLE, INT64, Tensor, op
 
 # A dynamic length is taken to fit in this many bits. Steps that it doesn't need do next to nothing.
@@ -52,7 +52,7 @@ def search_sorted(rows: Tensor, values: Tensor, length: int | None, *, right: bo
     low = op.Expand(cast(0, INT64), op.Shape(values))
     high = low + size_of(rows, -1)
     # One more element, so that a finished search and an empty row have something to read.
-    rows = op.Pad(rows, [0, 1], None, [-1])
+    rows = padded(rows, -1, 0, 1)
     for _ in range(_DYNAMIC_BITS if length is None else length.bit_length()):
         middle = (low + high) / 2
         probe = op.GatherElements(rows, middle, axis=-1)

@@ -68,11 +68,8 @@ def aten_convolution(
         return convolve(input, weight, bias, stride, padding, dilation, transposed, extra, groups)
     # ConvTranspose takes only an output_padding below the stride. Pad can do all of the margins.
     whole = convolve(input, weight, None, stride, [0], dilation, True, [0] * dims, groups)
-    margins = [
-        *(-pad for pad in padding),
-        *(more - pad for more, pad in zip(extra, padding, strict=True)),
-    ]
-    result = op.Pad(whole, ints(*margins), None, ints(*range(-dims, 0)))
+    ends = [more - pad for more, pad in zip(extra, padding, strict=True)]
+    result = op.Pad(whole, ints(0, 0, *(-pad for pad in padding), 0, 0, *ends))
     return result if bias is None else result + op.Reshape(bias, ints(-1, *[1] * dims))
 
 

@@ -13,6 +13,7 @@ from onnxscript_nanfix.formulas.basics import (
     arange,
     cast,
     ints,
+    padded,
     select,
     size_of,
     sliced,
@@ -141,9 +142,9 @@ def _exact_sum(x: Tensor, axes: Tensor, keepdims: bool) -> Tensor:
 def _exact_product(x: Tensor, axes: list[int], keepdim: bool, lengths: list[int | None]) -> Tensor:
     """By halving, for the same reason."""
     for axis, length in zip(axes, lengths, strict=True):
-        x = op.Pad(x, ints(0, 1), 1, ints(axis))
+        x = padded(x, axis, 0, 1, 1)
         for _ in range(32 if length is None else length.bit_length()):
-            even = op.Pad(x, op.Concat(ints(0), op.Mod(size_of(x, axis), 2), axis=0), 1, ints(axis))
+            even = padded(x, axis, 0, op.Mod(size_of(x, axis), 2), 1)
             x = sliced(even, axis, step=2) * sliced(even, axis, 1, step=2)
     return x if keepdim else op.Squeeze(x, ints(*axes))
 

@@ -122,14 +122,14 @@ def aten_im2col(
     stride: Sequence[int],
 ) -> Tensor:
     geometry = [list(each) * (3 - len(each)) for each in (kernel_size, dilation, padding, stride)]
-    x, counts = op.Pad(self, ints(*geometry[2] * 2), None, ints(-2, -1)), []
+    lead = rank(self) - 2
+    x, counts = op.Pad(self, ints(*([0] * lead + geometry[2]) * 2)), []
     for axis, (kernel, spacing, pad, step) in zip(
         (-2, -1), zip(*geometry, strict=True), strict=True
     ):
         counts.append((size_of(self, axis) + (2 * pad - spacing * (kernel - 1) - 1)) / step + 1)
         taps = constant(np.arange(kernel)[:, None] * spacing, INT64)
         x = op.Gather(x, taps + arange(counts[-1]) * step, axis=axis)
-    lead = rank(self) - 2
     x = op.Transpose(x, perm=[*range(lead), lead, lead + 2, lead + 1, lead + 3])
     channels = size_of(self, -3) * (geometry[0][0] * geometry[0][1])
     shape = op.Concat(op.Shape(self, end=-3), channels, counts[0] * counts[1], axis=0)

@@ -102,7 +102,7 @@ def aten_stft(
     )
     x = op.Unsqueeze(x, ints(-1) if rank(self) == 2 else ints(0, -1))
     if align_to_window:
-        x = op.Pad(x, ints(*[(n_fft - width) // 2] * 2), None, ints(1))
+        x = op.Pad(x, ints(*[0, (n_fft - width) // 2, 0] * 2))
     hop = ints(hop_length or n_fft // 4)
     frames = op.STFT(
         x, op.Squeeze(hop), weights, op.Squeeze(ints(n_fft)), onesided=onesided is not False
