@@ -109,18 +109,22 @@ def lenient_promotion() -> Iterator[None]:
 def recurrent_kernels(*, dynamic: bool) -> Iterator[None]:
     """Keep the length of a GRU or an LSTM dynamic through every step of an export.
 
-    torch swaps their kernels for the first step only, and its cache keeps whichever it saw first.
+    torch swaps their kernels for the first step at most, and its cache keeps what it saw first.
     """
     with required():
         import torch
-        from torch.onnx._internal.exporter import _capture_strategies
+        from torch.export import _patches
 
-        swapped = _capture_strategies._patch_dynamic_shape_rnn_decompositions(dynamic or None)
+        swaps = (
+            _patches.register_gru_while_loop_decomposition,
+            _patches.register_lstm_while_loop_decomposition,
+        )
     with contextlib.ExitStack() as stack:
         for overload in (torch.ops.aten.gru.input, torch.ops.aten.lstm.input):
             overload._dispatch_cache.clear()
             stack.callback(overload._dispatch_cache.clear)
-        stack.enter_context(swapped)
+        for swap in swaps if dynamic else ():
+            stack.enter_context(swap())
         yield
 
 

@@ -41,7 +41,7 @@ def aten_sign(self: Tensor) -> Tensor:
     if not is_float(self):
         return self if self.dtype == BOOL else op.Sign(self)
     # Subtracted as bytes, which takes half the time.
-    return cast(cast(self > 0, ir.DataType.INT8) - cast(self < 0, ir.DataType.INT8), self.dtype)
+    return cast(cast(self > 0, ir.DataType.INT32) - cast(self < 0, ir.DataType.INT32), self.dtype)
 
 
 CLAMP = declare(
