@@ -109,10 +109,10 @@ def test_bfloat16_inputs_and_outputs():
 
 
 def test_a_missing_kernel_is_named_with_its_node():
-    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 22]>
-        g(bfloat16[4,3] x) => (bfloat16[4,3] y) { [wave] y = Sin(x) }""")
-    with pytest.raises(ValueError, match="no kernel for the Sin node 'wave' in bfloat16"):
-        nanfix.check(Function(torch.sin), X.bfloat16(), onnx_model=model)
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 20]>
+        g(bfloat16[4,3] x) => (bfloat16[4,3] y) { [growth] y = Exp(x) }""")
+    with pytest.raises(ValueError, match="no kernel for the Exp node 'growth' in bfloat16"):
+        nanfix.check(Function(torch.exp), X.bfloat16(), onnx_model=model)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

@@ -125,6 +125,7 @@ def test_a_fault_of_a_decomposition():
     assert (finding.op, finding.stage) == ("aten.multi_margin_loss.default", "decomposition")
 
 
+@pytest.mark.upstream
 def test_a_fault_of_the_runtimes_optimizer():
     # It drops the Not and swaps the branches, and Where loses a -0.0 in its true branch.
     def function(x):

@@ -40,7 +40,7 @@ SIGN = declare(
 def aten_sign(self: Tensor) -> Tensor:
     if not is_float(self):
         return self if self.dtype == BOOL else op.Sign(self)
-    # Subtracted as bytes, which takes half the time.
+    # Not as bytes, which is faster: ONNX Runtime 1.20 has no kernel for that.
     return cast(cast(self > 0, ir.DataType.INT32) - cast(self < 0, ir.DataType.INT32), self.dtype)
 
 
