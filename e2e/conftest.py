@@ -3,6 +3,8 @@ import functools
 import pytest
 
 from e2e import harness
+from e2e.runtimes import webgpu_exceptions
+from onnxscript_nanfix.runtimes.onnxruntime import WEBGPU
 
 
 def pytest_collection_modifyitems(config, items):
@@ -13,6 +15,10 @@ def pytest_collection_modifyitems(config, items):
             for item in items
             if "provider" in item.fixturenames and not item.get_closest_marker("upstream")
         ]
+    if config.getoption("--provider") == WEBGPU:
+        for item in items:
+            if reason := webgpu_exceptions.REASONS.get(item.nodeid):
+                item.add_marker(pytest.mark.xfail(reason=reason, strict=True))
 
 
 @pytest.fixture(scope="session", autouse=True)

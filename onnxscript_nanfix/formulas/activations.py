@@ -74,7 +74,8 @@ def hard_swish(x: Tensor) -> Tensor:
 
 
 def mish(x: Tensor) -> Tensor:
-    return x * op.Tanh(op.Softplus(x))
+    # ONNX Runtime 1.20's float64 Exp never reaches 0, and x would magnify what is left.
+    return x * op.Where(x < -746, 0, op.Tanh(op.Softplus(x)))
 
 
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
