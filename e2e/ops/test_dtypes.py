@@ -78,3 +78,10 @@ def test_einsum_widens_an_integer_that_it_sums_alone(export, dtype):
     export(
         expressions(calls, "x y"), x, torch.tensor([1, 0, 0], dtype=dtype), door="export"
     ).check()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8, torch.bool], ids=str)
+@pytest.mark.parametrize("values", [[], 2, [0, 2], [1, 2]], ids=str)
+def test_any_and_all(export, values, dtype):
+    calls = [f"x.{f}({how})" for f in ("any", "all") for how in ("", "-1, True", "(0,)", "()")]
+    export(expressions(calls), torch.tensor(values).to(dtype), door="export").check()

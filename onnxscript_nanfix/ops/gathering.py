@@ -19,6 +19,11 @@ GATHER = declare(
         *("x.gather(-1, y.argsort(-1))", "x.masked_select(y > 0)"),
         "x.put(torch.tensor([0, -1]), y.flatten()[:2], accumulate=True)",
         "x.flatten()[:3].repeat_interleave(torch.tensor([2, 0, 1]), output_size=3)",
+        *(
+            "x.repeat_interleave(3, -1)",
+            "x.repeat_interleave(x.shape[1], 0)",
+            "x.repeat_interleave(2)",
+        ),
         "torch.nonzero_static(x > y, size=30, fill_value=-2)",
     ),
 )
@@ -59,6 +64,20 @@ def aten_repeat_interleave(repeats: Tensor, output_size: Any = None) -> Tensor:
     return cast(
         scans.search_sorted(ends, positions, static_size(repeats, 0), right=True), repeats.dtype
     )
+
+
+@translates(GATHER, "repeat_interleave.self_int")
+def aten_repeat_interleave_self_int(
+    self: Tensor, repeats: Any, dim: int | None = None, output_size: Any = None
+) -> Tensor:
+    """With every size spelled out, since Reshape can't infer one of an empty tensor."""
+    x, axis = (_flat(self), 0) if dim is None else (self, dim % rank(self))
+    before, after = op.Shape(x, end=axis), op.Shape(x, start=axis + 1)
+    length, times = size_of(x, axis), vector(repeats)
+    copies = op.Expand(
+        op.Unsqueeze(x, ints(axis + 1)), op.Concat(before, length, times, after, axis=0)
+    )
+    return op.Reshape(copies, op.Concat(before, length * times, after, axis=0), allowzero=True)
 
 
 @translates(GATHER, "nonzero_static")

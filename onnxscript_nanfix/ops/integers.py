@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxscript_nanfix.formulas.basics import cast, ints
 from onnxscript_nanfix.formulas.tracing import BOOL, INT64, Number, Tensor, constant, number_of, op
 from onnxscript_nanfix.ops._binding import stock, untraced
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
-from onnxscript_nanfix.ops._operands import in_model_dtype, is_float, promoted
+from onnxscript_nanfix.ops._operands import in_model_dtype, is_float, promoted, rank
 
 INTEGERS = declare(
     "integers",
@@ -124,3 +125,35 @@ for _side in ("left", "right"):
     _kinds = ("Tensor", "Tensor_Scalar", "Scalar_Tensor")
     _names = (*(f"bitwise_{_side}_shift.{each}" for each in _kinds), f"__{_side[0]}shift__.Scalar")
     translates(INTEGERS, *_names)(functools.partial(_shifted, left=_side == "left"))
+
+
+TRUTH = declare(
+    "any",
+    "any of an empty tensor is true, and any and all fail on a 0-d tensor with a dim.",
+    Witness("x[:0].any()", {"x": [1.0, 2.0]}),
+    ulp=0,
+    cases=tuple(
+        f"(x > 1).{name}({how})" for name in ("any", "all") for how in ("", "0", "(0, -1), True")
+    ),
+)
+
+
+def aten_any(
+    self: Tensor,
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+    *,
+    negated: bool = False,
+) -> Tensor:
+    """With `negated`, whether none is false."""
+    found, axes = cast(self, BOOL), [dim] if isinstance(dim, int) else dim
+    if rank(self) and (axes is None or axes):
+        flags = cast(op.Not(found) if negated else found, INT64)
+        # The maximum of nothing is the lowest integer.
+        most = op.ReduceMax(flags, ints(*axes) if axes else None, keepdims=keepdim)
+        found = most < 1 if negated else most > 0
+    return cast(found, self.dtype if self.dtype == ir.DataType.UINT8 else BOOL)
+
+
+translates(TRUTH, "any", "any.dim", "any.dims")(aten_any)
+translates(TRUTH, "all", "all.dim", "all.dims")(functools.partial(aten_any, negated=True))
