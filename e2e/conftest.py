@@ -2,9 +2,7 @@ import functools
 
 import pytest
 
-from e2e import harness
-from e2e.runtimes import webgpu_exceptions
-from onnxscript_nanfix.runtimes.onnxruntime import WEBGPU
+from e2e import exceptions, harness
 
 
 def pytest_collection_modifyitems(config, items):
@@ -15,10 +13,10 @@ def pytest_collection_modifyitems(config, items):
             for item in items
             if "provider" in item.fixturenames and not item.get_closest_marker("upstream")
         ]
-    if config.getoption("--provider") == WEBGPU:
-        for item in items:
-            if reason := webgpu_exceptions.REASONS.get(item.nodeid):
-                item.add_marker(pytest.mark.xfail(reason=reason, strict=True))
+    marks = exceptions.marks(config.getoption("--provider"))
+    for item in items:
+        if item.nodeid in marks:
+            item.add_marker(marks[item.nodeid])
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -20,7 +20,8 @@ def test_the_profile_has_the_guarded_nodes_on_it(provider, export, tmp_path, dty
     session = open_session(exported.program.model_proto.SerializeToString(), options, provider)
     harness.run_session(session, [x])
     events = json.loads(Path(session.end_profiling()).read_bytes())
-    ran = {(e["args"]["op_name"], e["args"]["provider"]) for e in events if e["cat"] == "Node"}
+    kernels = [e["args"] for e in events if e["name"].endswith("_kernel_time")]
+    ran = {(each["op_name"], each["provider"]) for each in kernels}
     assert {"ReduceMax", "Where"} <= {op_type for op_type, _ in ran}
     assert {op_type for op_type, where in ran if where != provider} <= {"MemcpyFromHost"}
 

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import warnings
 
 import pytest
 import torch
@@ -67,3 +68,11 @@ def test_the_table_of_kernels_is_current():
     for op_type, by_opset in table.items():
         for opset, dtypes in by_opset.items():
             assert set(dtypes.split()) <= set(installed[op_type][int(opset)]), "nox -s targets"
+
+
+def test_a_rank_that_torch_has_wrong_is_no_refusal():
+    model = Function(lambda x: torch.unique_consecutive(x, dim=-1))
+    x = torch.tensor([[[1.0, 1.0, 2.0]]])
+    with warnings.catch_warnings(action="ignore"):
+        program = nanfix.export(model, (x,), verbose=False)
+    assert load(program.model_proto)([x])[0].tolist() == [[[1.0, 2.0]]]

@@ -102,7 +102,9 @@ def test_simplifications(rule, applies):
     optimizer.optimize(optimized, lambda _: False)
     optimized = ir.to_proto(optimized)
     x = noise(*eval(f"[{shape}]", {"n": 5, "m": 6}))
-    np.testing.assert_allclose(load(optimized)([x])[0], load(model)([x])[0], 1e-6, strict=True)
+    actual, expected = load(optimized)([x])[0], load(model)([x])[0]
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_allclose(actual, expected, 1e-6)
     assert (outline(optimized) != outline(model)) == applies
 
 

@@ -1,7 +1,6 @@
 """Write the generated parts of docs/runtimes.md, and its picture, from the shipped targets."""
 
-from e2e import pages
-from e2e.runtimes import webgpu_exceptions
+from e2e import exceptions, pages
 from onnxscript_nanfix.guards._declaration import WITNESSES
 from onnxscript_nanfix.targets import SHIPPED, get_target
 from onnxscript_nanfix.targets.target import DTYPES
@@ -52,12 +51,11 @@ def symptoms():
     return pages.table(["Operator", *(f"`{name}`" for name in SHIPPED)], rows)
 
 
-def webgpu():
-    rows = [[entry["reason"], len(entry["tests"])] for entry in webgpu_exceptions.ENTRIES]
-    return pages.table(["Fault", "Tests"], rows)
-
-
-SECTIONS = {"measured": measured, "symptoms": symptoms, "webgpu": webgpu}
+SECTIONS = {
+    "measured": measured,
+    "symptoms": symptoms,
+    "webgpu": lambda: exceptions.table("webgpu"),
+}
 
 
 def draw():

@@ -10,7 +10,17 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxscript_nanfix.formulas.basics import cast, ints
-from onnxscript_nanfix.formulas.tracing import BOOL, INT64, Number, Tensor, constant, number_of, op
+from onnxscript_nanfix.formulas.tracing import (
+    BOOL,
+    FLOAT,
+    INT64,
+    Number,
+    Tensor,
+    constant,
+    immune,
+    number_of,
+    op,
+)
 from onnxscript_nanfix.ops._binding import stock, untraced
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 from onnxscript_nanfix.ops._operands import in_model_dtype, is_float, promoted, rank
@@ -148,10 +158,12 @@ def aten_any(
     """With `negated`, whether none is false."""
     found, axes = cast(self, BOOL), [dim] if isinstance(dim, int) else dim
     if rank(self) and (axes is None or axes):
-        flags = cast(op.Not(found) if negated else found, INT64)
-        # The maximum of nothing is the lowest integer.
-        most = op.ReduceMax(flags, ints(*axes) if axes else None, keepdims=keepdim)
-        found = most < 1 if negated else most > 0
+        flags = cast(op.Not(found) if negated else found, FLOAT)
+        # A sum, since some runtimes refuse the maximum of nothing.
+        with immune("ReduceSum", "digits"):
+            count = op.ReduceSum(flags, ints(*axes) if axes else None, keepdims=keepdim)
+        with immune("Greater", "nan"):
+            found = count < 1 if negated else count > 0
     return cast(found, self.dtype if self.dtype == ir.DataType.UINT8 else BOOL)
 
 

@@ -73,8 +73,11 @@ def validate(model: ir.Model) -> Invalid | None:
     for value in (value for node in model.graph.all_nodes() for value in node.outputs):
         is_kept = value.is_graph_output() and value.shape is not None
         value.shape = ir.Shape([None] * len(value.shape or ())) if is_kept else None
-    if (second := _problem(model)) is not None:
-        raise Invalid(second, _named_node(model, second))
+    if _problem(model) is not None:
+        for value in (each for each in model.graph.outputs if each.producer()):
+            value.shape = None
+        if (last := _problem(model)) is not None:
+            raise Invalid(last, _named_node(model, last))
     return Invalid(first, _named_node(model, first))
 
 
