@@ -31,3 +31,10 @@ def marks(provider):
 def table(where):
     rows = [[each["reason"], len(each["tests"])] for each in ENTRIES if each["with"] == where]
     return pages.table(["Fault", "Tests"], rows)
+
+
+PAGES = {"webgpu": "runtimes.md", "onnxruntime 1.20": "versions.md", "torch 2.11": "versions.md"}
+
+if __name__ == "__main__":
+    for where, page in PAGES.items():
+        pages.write_section(page, where, table(where))

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from e2e import operator_page, reference_page
+from e2e import exceptions, operator_page, reference_page
 from e2e.pages import DOCS
 from e2e.runtimes import page as runtimes_page
 from onnxscript_nanfix.cli import main
@@ -76,6 +76,12 @@ def test_the_reference_is_current():
 def test_the_page_of_runtimes_is_that_of_the_shipped_targets(section):
     written = (DOCS / "runtimes.md").read_text("utf-8")
     assert runtimes_page.SECTIONS[section]() in written, "python -m e2e.runtimes.page"
+
+
+@pytest.mark.parametrize("where", exceptions.PAGES)
+def test_the_exceptions_are_current(where):
+    written = (DOCS / exceptions.PAGES[where]).read_text("utf-8")
+    assert exceptions.table(where) in written, "python -m e2e.exceptions"
 
 
 @pytest.mark.parametrize("block", [0, 1])

@@ -1,6 +1,6 @@
 """Write the generated parts of docs/runtimes.md, and its picture, from the shipped targets."""
 
-from e2e import exceptions, pages
+from e2e import pages
 from onnxscript_nanfix.guards._declaration import WITNESSES
 from onnxscript_nanfix.targets import SHIPPED, get_target
 from onnxscript_nanfix.targets.target import DTYPES
@@ -51,11 +51,7 @@ def symptoms():
     return pages.table(["Operator", *(f"`{name}`" for name in SHIPPED)], rows)
 
 
-SECTIONS = {
-    "measured": measured,
-    "symptoms": symptoms,
-    "webgpu": lambda: exceptions.table("webgpu"),
-}
+SECTIONS = {"measured": measured, "symptoms": symptoms}
 
 
 def draw():

@@ -161,7 +161,8 @@ def aten_any(
         flags = cast(op.Not(found) if negated else found, FLOAT)
         # A sum, since some runtimes refuse the maximum of nothing.
         with immune("ReduceSum", "digits"):
-            count = op.ReduceSum(flags, ints(*axes) if axes else None, keepdims=keepdim)
+            over = ints(*(axis % rank(self) for axis in axes)) if axes else None
+            count = op.ReduceSum(flags, over, keepdims=keepdim)
         with immune("Greater", "nan"):
             found = count < 1 if negated else count > 0
     return cast(found, self.dtype if self.dtype == ir.DataType.UINT8 else BOOL)
