@@ -67,10 +67,19 @@ class _Retyping:
             if (dtype := float_dtype(value))
         }
         self._free = {n: takes(n, d, model.opset_imports) for n, d in self._chosen.items() if d}
+        self._names = {value.name for value in self._declared}
         self._forms: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
 
-    def _after(self, value: ir.Value, op_type: str, dtype: ir.DataType) -> ir.Value:
+    def _name(self, value: ir.Value, dtype: ir.DataType) -> str:
+        """The model may have been retyped before."""
         name = f"{value.name}_{dtype.short_name()}"
+        while name in self._names:
+            name += "_"
+        self._names.add(name)
+        return name
+
+    def _after(self, value: ir.Value, op_type: str, dtype: ir.DataType) -> ir.Value:
+        name = self._name(value, dtype)
         node = ir.node(
             op_type, [value], {"to": dtype} if op_type == "Cast" else {}, name=f"node_{name}"
         )
@@ -94,7 +103,7 @@ class _Retyping:
             if tensor is not None and (
                 dtype.bitwidth < tensor.dtype.bitwidth or tensor.size <= _SMALL
             ):
-                name = f"{value.name}_{dtype.short_name()}"
+                name = self._name(value, dtype)
                 make = functools.partial(_converted, tensor, dtype)
                 lazy = ir.LazyTensor(make, dtype, ir.Shape(tensor.shape.numpy()), name=name)
                 form = ir.Value(

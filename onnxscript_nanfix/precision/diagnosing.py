@@ -68,6 +68,8 @@ class _Case:
                 (outputs,) = parts.outputs_of(
                     widening.widened(self.model, last + 1), [self.feeds], Strict()
                 )
+            except ValueError:
+                raise  # A model that doesn't load says nothing about the damage.
             except Exception:
                 return True  # Such as an index out of range.
             return damage(outputs, self.expected).level >= self.damage.level

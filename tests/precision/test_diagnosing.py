@@ -1,10 +1,13 @@
 import json
 
 import numpy as np
+import onnx
+import onnx_ir as ir
 import pytest
 import torch
 
 import onnxscript_nanfix as nanfix
+from onnxscript_nanfix.precision import widening
 from onnxscript_nanfix.runtimes.strict import Strict
 from tests.precision.models import masked, number, parse, rms, rows
 
@@ -136,3 +139,16 @@ def test_a_file_from_onnx_runtimes_converter():
     model, feeds = convert_float_to_float16(model, keep_io_types=True), {"x": rows(900, "float32")}
     assert nanfix.diagnose(model, [feeds]).findings[0].node == "square"
     assert nanfix.diagnose(nanfix.to_float16(model, [feeds]), [feeds]).ok
+
+
+def test_a_constant_that_is_read_on_both_sides_of_the_fault():
+    model = parse("""{ two = Constant<value = float16 {16384}>()
+        [first] a = Pow(x, two)  b = Add(a, x)  c = Neg(b)  d = Abs(c)
+        [second] e = Pow(d, two)  y = Div(d, e) }""")
+    constant = model.graph.node.pop(0).attribute[0].t
+    constant.name = "two"
+    model.graph.initializer.append(constant)
+    x = np.float16([[1e-4, 2, 20, 3]] * 3)
+    assert [each.node for each in nanfix.diagnose(model, [{"x": x}]).findings] == ["second"]
+    half_widened = widening.widened(ir.from_proto(onnx.shape_inference.infer_shapes(model)), 2)
+    assert Strict().load(half_widened)({"x": x})[0].all()
