@@ -67,6 +67,18 @@ def test_attention_over_finite_values_keeps_its_dead_rows(export, mask, merges):
     exported.check(ids[:2, :3], keep[:2, :3, :3].contiguous(), ulp=16, scale=4)
 
 
+def test_the_proof_passes_through_a_split():
+    class Model(torch.nn.Embedding):
+        def forward(self, ids):
+            return [(x.abs() + 1).expm1() for x in super().forward(ids).split(2, -1)]
+
+    program = export_program(Model(3, 4), (torch.tensor([1]),), "export")
+    assert len(program.model.graph) <= 10  # Gather, Split, and four nodes for each part.
+    # Nor has checking the model left its weights marked as inputs.
+    program = export_program(Model(99, 4), (torch.tensor([1]),), "export")
+    assert not any(each.is_graph_input() for each in program.model.graph.initializers.values())
+
+
 def test_weights_that_the_user_can_override_count_as_inputs():
     model = torch.nn.Sequential(torch.nn.Embedding(3, 2), torch.nn.ReLU()).eval()
     for is_open in (False, True):

@@ -36,7 +36,9 @@ def _probe(model: ir.Model) -> onnx.ModelProto:
         graph.inputs.extend(value for value in large if value not in inputs)
         return ir.to_proto(model)
     finally:
-        del graph.inputs[len(inputs) :]
+        # One by one, since deleting a slice leaves the values marked as inputs.
+        while len(graph.inputs) > len(inputs):
+            graph.inputs.pop()
         graph.initializers.clear()
         for value in everything:
             graph.initializers.add(value)

@@ -20,6 +20,16 @@ rule("Trilu", integers=True)(lambda call: call.x | ZERO)
 rule("Dropout")(lambda call: call.x if call.input(2, ZERO) == ZERO else None)
 
 
+# Registered so that the walk passes through it, though a sequence has no range of its own.
+rule("SplitToSequence")(lambda call: None)
+
+
+@rule("SequenceAt", integers=True)
+def _piece(call: Call) -> Range | None:
+    source = call.source(0, "SplitToSequence")
+    return source and source.x
+
+
 @rule("Concat", integers=True)
 def _joined(call: Call) -> Range:
     return functools.reduce(operator.or_, map(call.input, range(len(call.node.inputs))), Range())
