@@ -27,7 +27,7 @@ rule("SplitToSequence")(lambda call: None)
 @rule("SequenceAt", integers=True)
 def _piece(call: Call) -> Range | None:
     source = call.source(0, "SplitToSequence")
-    return source and source.x
+    return source.x if source else None
 
 
 @rule("Concat", integers=True)
