@@ -172,7 +172,8 @@ def test_onnxs_own_node_tests_pass_after_repair(target):
             if case.model and {node.op_type for node in case.model.graph.node} & GUARDS.keys()
             if len(case.model.graph.node) == 1 and case.model.opset_import[0].version >= 7
         ]
-    assert {case.model.graph.node[0].op_type for case in cases} == GUARDS.keys()
+    # Not's tests are of opset 1.
+    assert {case.model.graph.node[0].op_type for case in cases} == GUARDS.keys() - {"Not"}
     tried, on_reference = 0, []
     for case in cases:
         model = repaired(case.model, target)

@@ -40,8 +40,7 @@ SIGN = declare(
 def aten_sign(self: Tensor) -> Tensor:
     if not is_float(self):
         return self if self.dtype == BOOL else op.Sign(self)
-    # Not as bytes, which is faster: ONNX Runtime 1.20 has no kernel for that.
-    return cast(cast(self > 0, ir.DataType.INT32) - cast(self < 0, ir.DataType.INT32), self.dtype)
+    return cast(cast(self > 0, ir.DataType.FLOAT) - cast(self < 0, ir.DataType.FLOAT), self.dtype)
 
 
 CLAMP = declare(
