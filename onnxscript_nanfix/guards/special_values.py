@@ -103,7 +103,11 @@ def mean(*operands: Tensor) -> Tensor:
 
 @guard("Mod", "nan inf finite", Witness(np.fmod, {"fmod": 1}, (X, Y)))
 def fmod(a: Tensor, b: Tensor, **attributes: int) -> Tensor:
-    rest = op.Where(op.Abs(a) < op.Abs(b), a, op.Mod(a, b, **attributes))
+    small = a
+    if not attributes.get("fmod"):
+        # The result has the divisor's sign.
+        small = op.Where(op.Or(op.And(a < 0, b > 0), op.And(a > 0, b < 0)), a + b, a)
+    rest = op.Where(op.Abs(a) < op.Abs(b), small, op.Mod(a, b, **attributes))
     return op.Where(op.And(op.Abs(a) < INF, op.Abs(b) > 0), rest, NAN)
 
 
