@@ -39,6 +39,14 @@ def sliding_windows(
     return Windows(op.Where(inside, positions, first), inside, positions < length + padding)
 
 
+def ceil_padding(kernel: int, stride: int, padding: int, dilation: int) -> int:
+    """The padding on the right that gives, at any length, the windows of PyTorch's ceil_mode.
+
+    Another stride - 1 cells round the count up, but no window may start in the padding.
+    """
+    return min(padding + stride - 1, dilation * (kernel - 1))
+
+
 def adaptive_windows(length: Tensor, count: Tensor) -> Windows:
     divisor = op.Max(count, 1)
     starts = _column(arange(count) * length / divisor)

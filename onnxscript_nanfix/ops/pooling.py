@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from onnxscript_nanfix.formulas import pooling
-from onnxscript_nanfix.formulas.basics import INF, NAN, cast, size_of, widened
-from onnxscript_nanfix.formulas.tracing import DOUBLE, INT64, Tensor
+from onnxscript_nanfix.formulas.basics import INF, NAN, cast, ints, size_of, widened
+from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, INT64, Tensor, op
 from onnxscript_nanfix.ops._binding import stock
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 from onnxscript_nanfix.ops._operands import is_float
@@ -58,6 +59,25 @@ def _adaptive(x: Tensor, output_size: Sequence[Any]) -> list[pooling.Windows]:
     ]
 
 
+def _batched(pool: Callable[[Tensor], Tensor], x: Tensor, dims: int) -> Tensor:
+    if len(x.shape) == dims + 2:
+        return pool(x)
+    return op.Squeeze(pool(op.Unsqueeze(x, ints(0))), ints(0))
+
+
+def _max_pool(x: Tensor, geometry: list[list[int]], ceil_mode: bool) -> Tensor | None:
+    """The maxima by a MaxPool, if there is one with the same windows."""
+    kernel, stride, padding, dilation = geometry
+    after = list(map(pooling.ceil_padding, *geometry))
+    if not ceil_mode or after == [p + s - 1 for p, s in zip(padding, stride, strict=True)]:
+        return stock(f"aten::max_pool{len(kernel)}d")(x, *geometry, ceil_mode)
+    # Before opset 22, ONNX's ceil_mode keeps a last window that starts in the padding.
+    if any(cells >= width for cells, width in zip(after, kernel, strict=True)):
+        return None  # ONNX Runtime refuses such padding, even for a dilated kernel.
+    sizes = {"kernel_shape": kernel, "strides": stride, "dilations": dilation}
+    return _batched(lambda x: op.MaxPool(x, pads=padding + after, **sizes)[0], x, len(kernel))
+
+
 def aten_max_pool(
     dims: int,
     self: Tensor,
@@ -73,7 +93,7 @@ def aten_max_pool(
     values: Any = None
     indices: Any = None
     if is_float(self) or self.dtype.bitwidth == 8:
-        values = stock(f"aten::max_pool{dims}d")(self, *geometry, ceil_mode)
+        values = _max_pool(self, geometry, ceil_mode)
     if with_indices or values is None:
         maxima, indices = pooling.window_maxima(self, _sliding(self, geometry, ceil_mode))
         values = maxima if values is None else values
@@ -90,6 +110,24 @@ def _average(x: Tensor, windows: list[pooling.Windows], divisor: Tensor | int) -
     return cast(sums / cast(divisor, sums.dtype), x.dtype)
 
 
+def _average_pool(
+    x: Tensor, geometry: list[list[int]], ceil_mode: bool, count_include_pad: bool
+) -> Tensor:
+    kernel, stride, before, _ = geometry
+    dims, after = len(kernel), list(map(pooling.ceil_padding, *geometry))
+    if not ceil_mode or after == before:
+        return stock(f"aten::avg_pool{dims}d")(x, kernel, stride, before, False, count_include_pad)
+    # Runtimes differ on ceil_mode's last window, and on whether the cells that it adds count.
+    counts = count_include_pad and any(before)
+    sizes = {"kernel_shape": kernel, "strides": stride, "pads": before + after}
+    means = _batched(lambda x: op.AveragePool(x, count_include_pad=counts, **sizes), x, dims)
+    if not counts:
+        return means
+    # The added cells were counted too. ONNX Runtime 1.20 would fuse an explicit Pad wrongly.
+    cells = pooling.window_sizes(_sliding(x, geometry, ceil_mode), with_padding=True)
+    return cast(widened(means) * op.Div(math.prod(kernel), cast(cells, FLOAT)), x.dtype)
+
+
 def aten_avg_pool(
     dims: int,
     self: Tensor,
@@ -102,7 +140,7 @@ def aten_avg_pool(
 ) -> Tensor:
     geometry = _geometry(dims, kernel_size, stride, padding, 1)
     if is_float(self) and self.dtype != DOUBLE and not divisor_override:
-        return stock(f"aten::avg_pool{dims}d")(self, *geometry[:3], ceil_mode, count_include_pad)
+        return _average_pool(self, geometry, ceil_mode, count_include_pad)
     windows = _sliding(self, geometry, ceil_mode)
     divisor = divisor_override or pooling.window_sizes(windows, with_padding=count_include_pad)
     return _average(self, windows, divisor)
