@@ -202,7 +202,7 @@ def _translate(
         with (
             _upstream.dispatching(choose),
             _upstream.lenient_promotion(),
-            _upstream.recurrent_kernels(dynamic=bool(is_dynamic)),
+            _upstream.dynamic_kernels(dynamic=bool(is_dynamic)),
             _upstream.true_ranks(squeeze=torch.ops.aten.squeeze.dims in table),
         ):
             program = torch.onnx.export(

@@ -41,6 +41,8 @@ def problems(pairs, results, target):
             harms := known_differences.unexplained(name, dtype, judge.harms(stock, fixed))
         ):
             yield f"harmed: {name}, {dtype}: {harms}"
+        elif stock and (lost := judge.lost_axes(stock, fixed)):
+            yield f"harmed: {name}, {dtype}: {lost} dynamic axes came out fixed"
         elif cases := known_differences.unexplained(name, dtype, fixed["differs"]):
             yield f"not listed: {name}, {dtype}: {cases}"
         elif target == "onnxruntime" and (cases := known_differences.stale(name, dtype, fixed)):

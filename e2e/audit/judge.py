@@ -101,7 +101,8 @@ def _cause(error):
 
 
 def empty_result():
-    return {"compared": 0, "differs": {}, "unspecified": {}, "fails": {}, "unguarded": []}
+    counts = {"compared": 0, "dynamic axes": 0}
+    return counts | {"differs": {}, "unspecified": {}, "fails": {}, "unguarded": []}
 
 
 def _dynamic_shapes(args):
@@ -152,6 +153,7 @@ def _judge_together(samples, door, provider, dynamic):
     for (number, sample), count in zip(samples.items(), counts, strict=True):
         shapes = [next(inputs).shape for _ in sample.tensors]
         axes = [[axis for axis in range(len(each)) if each.is_dynamic(axis)] for each in shapes]
+        result["dynamic axes"] += sum(map(len, axes))
         for label, tensors in sample.resized(axes) if dynamic else sample.variants():
             if (expected := _eager(sample, tensors)) is None:
                 continue
@@ -192,6 +194,7 @@ def judge(name, dtype, door, provider):
                 result["fails"][f"sample {next(iter(group))}"] = _cause(error)
         else:
             result["compared"] += part["compared"]
+            result["dynamic axes"] += part["dynamic axes"]
             result["unguarded"] += part["unguarded"]
             result["differs"] |= part["differs"]
             result["unspecified"] |= part["unspecified"]
@@ -202,6 +205,12 @@ def verdict(result):
     if result["differs"]:
         return "differs"
     return "agrees" if result["compared"] and not result["fails"] else "fails"
+
+
+def lost_axes(stock, fixed):
+    """How many axes we declare fixed, although the stock export is right at other sizes."""
+    is_right = verdict(stock) == "agrees" and not stock["unspecified"]
+    return max(stock["dynamic axes"] - fixed["dynamic axes"], 0) if is_right else 0
 
 
 def harms(stock, fixed):

@@ -72,6 +72,13 @@ def test_ties_may_come_in_any_order_but_must_point_at_their_values():
     assert verdict([2, 1, 0], stable=True) == verdict([2, 0, 0]) == verdict([0, 1, 2]) == "differs"
 
 
+def test_an_axis_that_only_we_fix_is_harm():
+    stock, ours = (judge.empty_result() | {"compared": 1, "dynamic axes": n} for n in (3, 2))
+    assert judge.lost_axes(stock, ours) == 1
+    assert not judge.lost_axes(ours, stock)
+    assert not judge.lost_axes(stock | {"differs": {"one longer": "wrong"}}, ours)
+
+
 def test_a_waiver_covers_its_own_cases_and_fails_once_stale(monkeypatch):
     monkeypatch.setattr(known_differences, "waived", lambda: {("sum", "float32"): {"one", "two"}})
     assert known_differences.unexplained("sum", "float32", {"one": 1, "three": 3}) == {"three": 3}

@@ -45,6 +45,8 @@ def pools():
         yield from (f"F.{pool}_pool2d(x, {how})" for pool in ("max", "avg"))
         yield f"F.avg_pool2d(x, {how}, count_include_pad=False)"
     yield from (f"F.{pool}_pool2d(x, 2, 2, 1, ceil_mode=True)" for pool in ("max", "avg"))
+    yield from ("F.max_pool2d(x, 2, 4, 1, 2, ceil_mode=True)", "F.avg_pool2d(x[0], 3, 2, 1, True)")
+    yield from ("F.max_pool1d(x[0], 2)", "F.max_pool1d(x[0, 0], 2, 3, 1, ceil_mode=True)")
 
 
 RESIZING = {

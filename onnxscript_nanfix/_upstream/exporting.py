@@ -6,6 +6,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 from onnxscript_nanfix._upstream.programs import resolve_overload
 from onnxscript_nanfix._upstream.shape_rules import true_ranks
@@ -106,21 +107,25 @@ def lenient_promotion() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def recurrent_kernels(*, dynamic: bool) -> Iterator[None]:
-    """Keep the length of a GRU or an LSTM dynamic through every step of an export.
+def dynamic_kernels(*, dynamic: bool) -> Iterator[None]:
+    """Keep the length of a GRU, an LSTM or a 1-d max pool dynamic through every step of an export.
 
-    torch swaps their kernels for the first step at most, and its cache keeps what it saw first.
+    torch swaps the recurrent kernels for the first step at most, and its cache keeps what it saw
+    first. Its `max_pool1d` reads the length as a plain number, unless a gradient is wanted.
     """
     with required():
         import torch
         from torch.export import _patches
 
+        aten, composite = torch.ops.aten, torch._C.DispatchKey.CompositeImplicitAutograd
+        pool = {composite: lambda *args, **kwargs: aten.max_pool1d_with_indices(*args, **kwargs)[0]}
         swaps = (
             _patches.register_gru_while_loop_decomposition,
             _patches.register_lstm_while_loop_decomposition,
+            functools.partial(mock.patch.dict, aten.max_pool1d.default.py_kernels, pool),
         )
     with contextlib.ExitStack() as stack:
-        for overload in (torch.ops.aten.gru.input, torch.ops.aten.lstm.input):
+        for overload in (aten.gru.input, aten.lstm.input, aten.max_pool1d.default):
             overload._dispatch_cache.clear()
             stack.callback(overload._dispatch_cache.clear)
         for swap in swaps if dynamic else ():
@@ -176,7 +181,7 @@ def capture(
             _capture_strategies.TorchExportNonStrictStrategy()
         )
         shapes, _ = _dynamic_shapes.convert_str_to_export_dim(dynamic_shapes)
-    with recurrent_kernels(dynamic=bool(shapes)), true_ranks(squeeze=True):
+    with dynamic_kernels(dynamic=bool(shapes)), true_ranks(squeeze=True):
         result = strategy(model, args, kwargs, shapes)
     if result.exported_program is None:
         raise result.exception or RuntimeError("torch.export gave no program")
@@ -196,7 +201,7 @@ def decompose(
         registry.register_op(overload, translation)
     with (
         lenient_promotion(),
-        recurrent_kernels(dynamic=bool(program.range_constraints)),
+        dynamic_kernels(dynamic=bool(program.range_constraints)),
         true_ranks(squeeze=resolve_overload("aten::squeeze.dims") in table),
     ):
         return prepare(program, registry=registry)
