@@ -59,6 +59,7 @@ def pytest(session, *arguments, **options):
         "-q",
         "-n",
         "auto",
+        "--dist=worksteal",
         "-p",
         "no:logging",
         *arguments,
@@ -87,8 +88,9 @@ def tests(session):
 def e2e(session):
     """Export, run on ONNX Runtime's CPU provider, and compare with eager."""
     install(session)
-    pytest(session, "e2e")
-    pytest(session, "--unpatched", "e2e/ops/test_witnesses.py::test_right_with_the_fix_alone")
+    witnesses = "e2e/ops/test_witnesses.py::test_right_with_the_fix_alone"
+    pytest(session, "-m", f"{DEFAULT_MARKS} and not thorough", "--deselect", witnesses, "e2e")
+    pytest(session, "--unpatched", witnesses)
 
 
 @nox.session
@@ -116,7 +118,7 @@ def accuracy(session):
 def slow(session):
     """Run the e2e tests that are too long for the default run."""
     install(session)
-    pytest(session, "-m", "slow", "e2e")
+    pytest(session, "-m", "slow or thorough", "e2e")
 
 
 @nox.session

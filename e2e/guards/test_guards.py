@@ -33,15 +33,28 @@ def can_run(runtime, model):
     return True
 
 
-@pytest.mark.parametrize(
+each_entry = pytest.mark.parametrize(
     ("target", "op_type"), [(t, op) for t in ("onnxruntime", "portable") for op in op_types(t)]
 )
-def test_right_after_repair_in_each_dtype_and_opset(op_type, target):
+
+
+@each_entry
+def test_right_after_repair_in_each_dtype(op_type, target):
+    assert_right_after_repair(op_type, target, other_opsets=())
+
+
+@pytest.mark.thorough
+@each_entry
+def test_right_after_repair_in_each_opset(op_type, target):
+    assert_right_after_repair(op_type, target, other_opsets=(11, 13, 23))
+
+
+def assert_right_after_repair(op_type, target, other_opsets):
     tried, faults = 0, get_target(target).faults
     for dtype in (each for each in RUNNABLE if (op_type, each) in faults):
         for probe in probes(op_type, dtype):
             is_long = probe.feeds[0]["x0"].size > 10_000
-            for opset in (18,) if is_long else sorted({11, 13, probe.opset, 23}):
+            for opset in (18,) if is_long else sorted({probe.opset, *other_opsets}):
                 if not onnx.defs.has(op_type, opset) or not is_valid(bare := probe.model(opset)):
                     continue
                 model = nanfix.repair(bare, target=target, exact=True)
@@ -84,7 +97,10 @@ def test_a_cure_that_no_target_needs_yet_is_right_too(op_type, guard):
     assert guard.name in used
 
 
-@pytest.mark.parametrize("target", NAMES)
+# "portable" holds the entries of all the others.
+@pytest.mark.parametrize(
+    "target", [pytest.param(n, marks=[pytest.mark.thorough] * (n != "portable")) for n in NAMES]
+)
 def test_each_entry_is_cured_or_named(tmp_path, capsys, target):
     for op_type, dtype in get_target(target).faults:
         said = []

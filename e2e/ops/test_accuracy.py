@@ -10,8 +10,13 @@ from e2e.accuracy.others import OTHERS, dtypes_of, worst_error
 from e2e.harness import expressions
 
 
+def case(name, dtype):
+    # The references for float64 are slow to compute.
+    return pytest.param(name, dtype, marks=[pytest.mark.thorough] * (dtype == "float64"))
+
+
 @pytest.mark.parametrize(
-    ("name", "dtype"), [(name, dtype) for name in FUNCTIONS for dtype in FUNCTIONS[name].dtypes]
+    ("name", "dtype"), [case(name, dtype) for name in FUNCTIONS for dtype in FUNCTIONS[name].dtypes]
 )
 def test_within_budget(provider, name, dtype):
     fix = FUNCTIONS[name].declaration
@@ -35,6 +40,6 @@ def test_the_logarithm_leaves_room_for_any_factor(export, call, low, true):
     assert np.all(np.abs(actual - wanted) <= 3.5 * 2.0**-24 * np.abs(wanted))
 
 
-@pytest.mark.parametrize(("name", "dtype"), [(n, d) for n in OTHERS for d in dtypes_of(n)])
+@pytest.mark.parametrize(("name", "dtype"), [case(n, d) for n in OTHERS for d in dtypes_of(n)])
 def test_every_other_budget(provider, name, dtype):
     assert worst_error(name, dtype, provider) <= OTHERS[name].budget_ulp
