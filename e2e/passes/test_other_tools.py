@@ -96,4 +96,6 @@ def test_the_guard_of_a_pool_costs_no_accuracy_and_keeps_uint8_kernels(quantized
     kernels, y = quantized("export", **unsigned)
     assert kernels["QLinearConv"] == 2
     np.testing.assert_equal(y, quantized("stock", **unsigned)[1])
-    np.testing.assert_allclose(quantized("export")[1], quantized("stock")[1], atol=y.max() / 255)
+    # On a processor without VNNI, stock's QLinearConv saturates unless the weights have 7 bits.
+    ours, stocks = (quantized(door, reduce_range=True)[1] for door in ("export", "stock"))
+    np.testing.assert_allclose(ours, stocks, atol=y.max() / 255)
