@@ -64,9 +64,8 @@ def write_page(pairs, results):
         for door, label in (("stock", "stock"), ("onnxruntime", "`export()`"))
     ]
     header = ["dtype", "Exporter", "Agree", "Give another answer", "Fail to export, load or run"]
-    pages.write_section(
-        "conformance.md", "totals", f"{pages.table(header, rows)}\n\nWith {versions()}."
-    )
+    setup = f"With {versions()}, on {pages.hardware()}."
+    pages.write_section("conformance.md", "totals", f"{pages.table(header, rows)}\n\n{setup}")
 
     rows = [
         [

@@ -123,6 +123,16 @@ def _is_beyond_the_capture(sample, tensors, expected):
         return True
 
 
+def varied_axes(example, tensors):
+    """The axes that have another length, other than the 1 that broadcasts to a fixed one."""
+    return {
+        (position, axis)
+        for position, (before, after) in enumerate(zip(example, tensors, strict=True))
+        for axis, length in enumerate(after.shape)
+        if length not in (1, before.shape[axis])
+    }
+
+
 def _judge_together(samples, door, provider, dynamic):
     """One export for all the samples. Raises if it can't be exported, loaded or run."""
     examples = {number: sample.tensors for number, sample in samples.items()}
@@ -153,11 +163,12 @@ def _judge_together(samples, door, provider, dynamic):
     for (number, sample), count in zip(samples.items(), counts, strict=True):
         shapes = [next(inputs).shape for _ in sample.tensors]
         axes = [[axis for axis in range(len(each)) if each.is_dynamic(axis)] for each in shapes]
-        result["dynamic axes"] += sum(map(len, axes))
+        varied = set()
         for label, tensors in sample.resized(axes) if dynamic else sample.variants():
             if (expected := _eager(sample, tensors)) is None:
                 continue
             is_resized, found = dynamic and label != "ordinary", None
+            varied |= varied_axes(sample.tensors, tensors)
             for session in sessions:
                 try:
                     outputs = harness.run_session(session, flat(examples | {number: tensors}))
@@ -172,6 +183,7 @@ def _judge_together(samples, door, provider, dynamic):
             result["compared"] += 1
             if found:
                 result[found[0]][f"sample {number}, {label}"] = found[1]
+        result["dynamic axes"] += len(varied)
     return result
 
 

@@ -40,6 +40,9 @@ def unexplained(name, dtype, cases):
 
 def stale(name, dtype, result):
     """The cases that the list names, and that agree with eager."""
-    return sorted(
-        waived().get((name, dtype), set()).difference(result["differs"], result["unspecified"])
+    varying = (
+        case for each in entries() if "varies_by_processor" in each for case in cases_of(each)
     )
+    excused = [label for *pair, label in varying if pair == [name, dtype]]
+    listed = waived().get((name, dtype), set())
+    return sorted(listed.difference(result["differs"], result["unspecified"], excused))

@@ -105,9 +105,11 @@ _LENGTHS = {
 
 
 def _resized(x, axes, length):
+    # Given offsets that fall, embedding_bag returns uninitialised memory.
+    rises = x.dtype == torch.int64 and x.dim() == 1 and torch.equal(x, x.sort().values)
     for axis in axes if x.numel() else ():
         x = resizing._resized(x, axis, length(x.shape[axis]), blend=x.is_floating_point())
-    return x
+    return x.sort().values if rises else x
 
 
 def _leaves(result):

@@ -79,6 +79,24 @@ def test_an_axis_that_only_we_fix_is_harm():
     assert not judge.lost_axes(stock | {"differs": {"one longer": "wrong"}}, ours)
 
 
+def test_an_axis_is_shown_to_be_dynamic_by_a_length_other_than_1():
+    assert judge.varied_axes([torch.ones(5, 5, 5)], [torch.ones(5, 1, 6)]) == {(0, 2)}
+
+
+def test_longer_offsets_still_rise():
+    sample = Sample(None, ((torch.tensor([0, 3]), torch.tensor([3, 0])), {}))
+    offsets, indices = dict(sample.resized([[0], [0]]))["one longer"]
+    assert (offsets.tolist(), indices.tolist()) == ([0, 0, 3], [3, 0, 3])
+
+
+def test_only_a_waiver_that_varies_by_processor_may_agree():
+    agreeing = judge.empty_result()
+    attention = "nn.functional.multi_head_attention_forward"
+    assert known_differences.waived()[attention, "float32"]
+    assert not known_differences.stale(attention, "float32", agreeing)
+    assert known_differences.stale(attention, "float16", agreeing)
+
+
 def test_a_waiver_covers_its_own_cases_and_fails_once_stale(monkeypatch):
     monkeypatch.setattr(known_differences, "waived", lambda: {("sum", "float32"): {"one", "two"}})
     assert known_differences.unexplained("sum", "float32", {"one": 1, "three": 3}) == {"three": 3}
