@@ -124,8 +124,12 @@ def main():
     is_partial = chosen or target != "onnxruntime" or arguments.dtypes != samples.DTYPES
     runner = Runner(arguments.results, arguments.provider)
     results = runner.run([Job(*pair, target) for pair in pairs])
-    # To rule out harm, stock is needed only where ours doesn't agree.
-    doubtful = [pair for pair in pairs if judge.verdict(results[Job(*pair, target)]) != "agrees"]
+    # To rule out harm, stock is needed only where ours doesn't agree or may have fixed an axis.
+    doubtful = [
+        (name, dtype)
+        for name, dtype in pairs
+        if dtype == "dynamic" or judge.verdict(results[Job(name, dtype, target)]) != "agrees"
+    ]
     results |= runner.run([Job(*pair, "stock") for pair in (doubtful if is_partial else pairs)])
     if not is_partial:
         write_page(pairs, results)

@@ -6,7 +6,7 @@ from typing import Any
 
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix.formulas.basics import NAN, cast, ints, select, size_of, widened
-from onnxscript_nanfix.formulas.tracing import DOUBLE, INT64, Tensor, op
+from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, INT64, Tensor, immune, op
 from onnxscript_nanfix.ops._binding import stock
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 from onnxscript_nanfix.ops._operands import is_float, rank
@@ -93,8 +93,9 @@ def aten_multilabel_margin_loss_forward(
     self: Tensor, target: Tensor, reduction: int
 ) -> tuple[Tensor, Tensor]:
     x, labels = _rows(self), _rows(target)
-    # A row's labels end at its first negative one.
-    listed = op.Equal(op.CumSum(cast(labels < 0, INT64), 1), 0)
+    # A row's labels end at its first negative one. TensorRT has no CumSum of integers.
+    with immune("CumSum", "digits"):
+        listed = op.CumSum(cast(labels < 0, FLOAT), 1) < 0.5
     labels = op.Where(listed, labels, 0)
     is_target = op.ScatterElements(labels * 0, labels, cast(listed, INT64), axis=1, reduction="max")
     margins = op.Unsqueeze(1 - op.GatherElements(x, labels, axis=1), ints(2)) + op.Unsqueeze(
