@@ -47,7 +47,16 @@ def pip_install(session, *arguments):
     session.run_install(python(session), "-m", "pip", "install", *arguments, silent=True)
 
 
+_installed = set()
+
+
 def install(session, *packages, runtime="cpu", pins=PINNED):
+    wanted = {*pins, runtime, *packages}
+    if session.venv_backend == "none":
+        # The sessions share one environment.
+        if pins and wanted <= _installed:
+            return
+        _installed.update(wanted)
     pip_install(session, *pins, "-e", f".[{runtime},test]", *packages)
 
 

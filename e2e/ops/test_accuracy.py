@@ -40,6 +40,7 @@ def test_the_logarithm_leaves_room_for_any_factor(export, call, low, true):
     assert np.all(np.abs(actual - wanted) <= 3.5 * 2.0**-24 * np.abs(wanted))
 
 
-@pytest.mark.parametrize(("name", "dtype"), [case(n, d) for n in OTHERS for d in dtypes_of(n)])
+@pytest.mark.thorough
+@pytest.mark.parametrize(("name", "dtype"), [(n, d) for n in OTHERS for d in dtypes_of(n)])
 def test_every_other_budget(provider, name, dtype):
     assert worst_error(name, dtype, provider) <= OTHERS[name].budget_ulp

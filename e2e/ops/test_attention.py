@@ -54,8 +54,14 @@ def export_calls(export, calls, dtype, opset):
     return export(function, *inputs(dtype), dynamic_shapes=shapes, opset_version=opset)
 
 
+def marks(dtype, opset):
+    return [pytest.mark.thorough] * (dtype != torch.float32 and opset != 18)
+
+
 @pytest.fixture(
-    scope="module", params=[(dtype, opset) for dtype in FLOATS for opset in (18, 23)], ids=str
+    scope="module",
+    params=[pytest.param((d, opset), marks=marks(d, opset)) for d in FLOATS for opset in (18, 23)],
+    ids=str,
 )
 def masked(request, export):
     return export_calls(export, CALLS, *request.param)
@@ -76,8 +82,11 @@ def test_a_real_nan_shows(masked, operand, row):
     assert np.isnan(masked.run(*args)[0]).any()
 
 
-@pytest.mark.parametrize("opset", [18, 20, 23])
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "opset"),
+    [pytest.param(d, opset, marks=marks(d, opset)) for d in FLOATS for opset in (18, 20, 23)],
+    ids=str,
+)
 def test_causal_unmasked_and_finite_masks(export, dtype, opset):
     exported = export_calls(export, UNMASKED, dtype, opset)
     exported.check(**CLOSE)

@@ -24,6 +24,7 @@ def test_matches_eager(export, source, inputs, options):
     export(function, *inputs, **options).check(ulp=4)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "dtype", [torch.float32, pytest.param(F64, marks=pytest.mark.slow)], ids=str
 )

@@ -47,11 +47,14 @@ def accepted_calls(family, form):
     return [call for call in CALLS[family] if eager_accepts(call, operands(dtype, shape))]
 
 
-def is_quick(family, form):
-    """Whether it runs by default. `nox -s slow` has the rest."""
-    if family in ("ordering", "zeta"):
-        return form == "empty"
-    return form in ("dynamic-18", "empty", "integers") or family == "portable"
+def marks(family, form):
+    """What has no mark runs by default. `nox -s slow` has the rest."""
+    is_long = family in ("ordering", "zeta")
+    if family == "portable" or (form == "dynamic-18" and not is_long):
+        return []
+    if form == "empty" or (form == "integers" and not is_long):
+        return [pytest.mark.thorough]
+    return [pytest.mark.slow]
 
 
 # Eager warns of a variance without degrees of freedom.
@@ -61,7 +64,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 @pytest.mark.parametrize(
     ("family", "form"),
     [
-        pytest.param(family, form, marks=[] if is_quick(family, form) else pytest.mark.slow)
+        pytest.param(family, form, marks=marks(family, form))
         for family in CALLS
         for form in FORMS
         if accepted_calls(family, form) and (family != "portable" or "portable" in form)

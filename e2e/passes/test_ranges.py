@@ -27,7 +27,9 @@ many = settings(
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
-both_widths = pytest.mark.parametrize("dtype", ["float32", "float16"])
+both_widths = pytest.mark.parametrize(
+    "dtype", ["float32", pytest.param("float16", marks=pytest.mark.thorough)]
+)
 
 
 def holds(known, y):
