@@ -77,6 +77,45 @@ def test_shapes_that_depend_on_sizes(export, family):
         exported.check(noise(1, 2, *size), ulp=16, scale=max(size) if family == "smooth" else 1)
 
 
+def with_sizes(calls):
+    """Each result beside its sizes, which would show one that was taken from the example."""
+    return [*calls, *(f"x.new_ones(({call}).shape)" for call in calls)]
+
+
+def test_gradient_keeps_its_axes_dynamic(export):
+    spacings = [
+        "",
+        "spacing=0.5",
+        "spacing=[2.0, 0.5]",
+        "spacing=[y], dim=0",
+        "spacing=(y,), dim=[0]",
+    ]
+    calls = [f"torch.gradient(x, edge_order={n}, {how})[0]" for how in spacings for n in (1, 2)]
+
+    def inputs(rows, columns):
+        return noise(rows, columns), torch.arange(rows) ** 2.0
+
+    shapes = (({0: FREE, 1: FREE}, {0: FREE}),)
+    function = expressions(with_sizes(calls), "x y")
+    exported = export(function, *inputs(6, 7), door="export", dynamic_shapes=shapes)
+    for size in ((3, 3), (4, 9), (11, 5)):
+        exported.check(*inputs(*size), ulp=16, scale=1)
+
+
+def test_embedding_bag_with_padding_keeps_its_axes_dynamic(export):
+    calls = [f"F.embedding_bag(i, x, mode='{mode}', padding_idx=1)" for mode in ("sum", "max")]
+    calls.append("F.embedding_bag(i.flatten(), x, torch.arange(i.shape[0]), padding_idx=1)")
+
+    def inputs(words, width, bags, length):
+        return noise(words, width), torch.arange(bags * length).reshape(bags, length) % words
+
+    shapes = (({0: FREE, 1: FREE},) * 2,)
+    function = expressions(with_sizes(calls), "x i")
+    exported = export(function, *inputs(5, 6, 3, 4), door="export", dynamic_shapes=shapes)
+    for size in ((3, 2, 2, 2), (9, 7, 5, 3)):
+        exported.check(*inputs(*size), ulp=16, scale=1)
+
+
 def test_reductions_over_an_axis_that_turns_out_empty(export):
     sources = ["x.mean(0)", "x.mean()", "x.sum(-1)", "x.mean(-1)", "x.prod(0)", "x.long().sum(0)"]
     sources += [

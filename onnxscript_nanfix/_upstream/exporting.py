@@ -106,12 +106,21 @@ def lenient_promotion() -> Iterator[None]:
         interpreter._maybe_promote_node = original
 
 
+def _without_guards(overload: Any, key: Any, *args: Any, **kwargs: Any) -> Any:
+    from torch._guards import detect_fake_mode
+
+    sizes = getattr(detect_fake_mode(args), "shape_env", None)
+    with sizes.suppress_guards() if sizes else contextlib.nullcontext():
+        return overload._op_dk(key, *args, **kwargs)
+
+
 @contextlib.contextmanager
 def dynamic_kernels(*, dynamic: bool) -> Iterator[None]:
-    """Keep the length of a GRU, an LSTM or a 1-d max pool dynamic through every step of an export.
+    """Keep the axes dynamic that torch's kernels would fix for no reason, through a whole export.
 
     torch swaps the recurrent kernels for the first step at most, and its cache keeps what it saw
     first. Its `max_pool1d` reads the length as a plain number, unless a gradient is wanted.
+    `gradient` and `embedding_bag` read a size in that way only to check an argument.
     """
     with required():
         import torch
@@ -119,13 +128,19 @@ def dynamic_kernels(*, dynamic: bool) -> Iterator[None]:
 
         aten, composite = torch.ops.aten, torch._C.DispatchKey.CompositeImplicitAutograd
         pool = {composite: lambda *args, **kwargs: aten.max_pool1d_with_indices(*args, **kwargs)[0]}
+        checking = [getattr(aten.gradient, name) for name in aten.gradient.overloads()]
+        checking.append(aten.embedding_bag.padding_idx)
+        kernels = {
+            o: {composite: functools.partial(_without_guards, o, composite)} for o in checking
+        }
+        kernels[aten.max_pool1d.default] = pool
         swaps = (
             _patches.register_gru_while_loop_decomposition,
             _patches.register_lstm_while_loop_decomposition,
-            functools.partial(mock.patch.dict, aten.max_pool1d.default.py_kernels, pool),
+            *(functools.partial(mock.patch.dict, o.py_kernels, own) for o, own in kernels.items()),
         )
     with contextlib.ExitStack() as stack:
-        for overload in (aten.gru.input, aten.lstm.input, aten.max_pool1d.default):
+        for overload in (aten.gru.input, aten.lstm.input, *kernels):
             overload._dispatch_cache.clear()
             stack.callback(overload._dispatch_cache.clear)
         for swap in swaps if dynamic else ():
