@@ -130,11 +130,11 @@ def dynamic_kernels(*, dynamic: bool) -> Iterator[None]:
         pool = {composite: lambda *args, **kwargs: aten.max_pool1d_with_indices(*args, **kwargs)[0]}
         checking = [getattr(aten.gradient, name) for name in aten.gradient.overloads()]
         checking.append(aten.embedding_bag.padding_idx)
-        kernels = {
+        kernels: dict[Any, dict[Any, Callable[..., Any]]] = {
             o: {composite: functools.partial(_without_guards, o, composite)} for o in checking
         }
         kernels[aten.max_pool1d.default] = pool
-        swaps = (
+        swaps: tuple[Callable[[], Any], ...] = (
             _patches.register_gru_while_loop_decomposition,
             _patches.register_lstm_while_loop_decomposition,
             *(functools.partial(mock.patch.dict, o.py_kernels, own) for o, own in kernels.items()),
