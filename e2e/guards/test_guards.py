@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import onnx
 import onnx.parser
 import pytest
@@ -121,6 +122,18 @@ def test_the_target_of_the_provider_is_right_on_the_nodes_that_models_have(provi
         for probe in (*probes_of(op_type), *probes_of(op_type, "float16")):
             model = nanfix.repair(probe.model(), target=target)
             assert not symptoms(probe, model, OnnxRuntime(provider)), (op_type, probe.dtype)
+
+
+def test_log_keeps_its_digits_near_one(provider):
+    gaps = np.geomspace(2.0**-23, 0.75, 2000)
+    x = np.r_[1 - gaps, 1 + 2 * gaps, 0.5, 1, 2, 0, -1, np.inf, np.nan].astype(np.float32)
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 18]> g (float[n] x) => (float[n] y) { y = Log(x) }'
+    )
+    (actual,) = OnnxRuntime(provider)(nanfix.repair(model, target="webgpu"), {"x": x})
+    with np.errstate(all="ignore"):
+        expected = np.log(x.astype(np.float64))
+    np.testing.assert_allclose(actual, expected, rtol=2.0**-22, atol=0)
 
 
 @pytest.mark.parametrize(

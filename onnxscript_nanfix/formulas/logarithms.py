@@ -53,8 +53,8 @@ def log1p_of_fraction(x: Tensor) -> Tensor:
     return op.Log(rounded) - (rounded - 1 - x)
 
 
-def _log1p_series(x: Tensor) -> Tensor:
-    """`log1p` of a float32 in [0, 1], without Log and its error.
+def log1p_series(x: Tensor) -> Tensor:
+    """`log1p` of a float32 in [-0.5, 1], without Log and its error.
 
     log(1 + x) = 2 atanh(s) for s = x / (2 + x), and 2s = x - sx, so all that is rounded is small
     beside x. The arrangement is that of fdlibm's e_log.c.
@@ -109,7 +109,7 @@ def left_expm1(x: Tensor) -> Tensor:
 def _softplus_tail(x: Tensor) -> Tensor:
     power = op.Exp(-op.Abs(x))
     # The errors of Exp and Log together would be over the budget in float32.
-    return _log1p_series(power) if x.dtype == FLOAT else log1p_of_fraction(power)
+    return log1p_series(power) if x.dtype == FLOAT else log1p_of_fraction(power)
 
 
 @rounds_once

@@ -1,4 +1,4 @@
-"""Exp, and the reductions that are built on it."""
+"""Exp and Log, and the reductions that are built on them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxscript_nanfix.formulas import logarithms
 from onnxscript_nanfix.formulas.basics import INF, NAN, ints, rounds_once
-from onnxscript_nanfix.formulas.tracing import Tensor, op
+from onnxscript_nanfix.formulas.tracing import FLOAT, Tensor, immune, op
 from onnxscript_nanfix.guards._declaration import Witness, X, guard
 
 _ANY = "nan inf finite missing"
@@ -20,6 +20,18 @@ def saturating_exp(x: Tensor) -> Tensor:
     """For a kernel that stops at a largest result, or goes astray far from 0."""
     top = math.log(float(x.dtype.max))
     return op.Where(x > top, INF, op.Where(x < -2 * top, 0, op.Exp(x)))
+
+
+_NEAR_ONE = Witness(np.log, x=[1 + 2.0**-20, 1 - 2.0**-20, 1 + 2.0**-10], dtypes=[FLOAT])
+
+
+@guard("Log", "digits", _NEAR_ONE, dtypes=[FLOAT])
+def log_near_one(x: Tensor) -> Tensor:
+    """In [0.5, 2], WGSL bounds only the absolute error of log (its section on accuracy)."""
+    # Where the clip acts, its result is not selected.
+    with immune("Clip", "nan inf"):
+        near = logarithms.log1p_series(op.Clip(x, 0.5, 2) - 1)
+    return op.Where(op.Abs(x - 1.25) < 0.75, near, op.Log(x))
 
 
 def _log_softmax(x: np.ndarray) -> np.ndarray:
