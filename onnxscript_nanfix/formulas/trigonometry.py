@@ -116,10 +116,12 @@ def atan2(y: Tensor, x: Tensor) -> Tensor:
 
 def hypot(x: Tensor, y: Tensor) -> Tensor:
     a, b = op.Abs(x), op.Abs(y)
-    larger = op.Max(a, b)
-    ratio = _ratio(op.Min(a, b), larger)
+    larger, smaller = op.Max(a, b), op.Min(a, b)
+    ratio = _ratio(smaller, larger)
+    # Only the excess over the larger side takes on the error of Sqrt, which some kernels estimate.
+    excess = smaller * (ratio / (op.Sqrt(ratio * ratio + 1) + 1))
     # An infinite side makes the length infinite, even if the other is NaN.
-    return op.Where(op.Or(is_infinite(x), is_infinite(y)), INF, larger * op.Sqrt(ratio * ratio + 1))
+    return op.Where(op.Or(is_infinite(x), is_infinite(y)), INF, larger + excess)
 
 
 def _half_exp_if_large(size: Tensor, otherwise: Tensor) -> Tensor:
