@@ -82,7 +82,8 @@ def with_sizes(calls):
     return [*calls, *(f"x.new_ones(({call}).shape)" for call in calls)]
 
 
-def test_gradient_keeps_its_axes_dynamic(export):
+@pytest.mark.parametrize("example", [(6, 7), pytest.param((3, 3), marks=pytest.mark.thorough)])
+def test_gradient_keeps_its_axes_dynamic(export, example):
     spacings = [
         "",
         "spacing=0.5",
@@ -97,7 +98,7 @@ def test_gradient_keeps_its_axes_dynamic(export):
 
     shapes = (({0: FREE, 1: FREE}, {0: FREE}),)
     function = expressions(with_sizes(calls), "x y")
-    exported = export(function, *inputs(6, 7), door="export", dynamic_shapes=shapes)
+    exported = export(function, *inputs(*example), door="export", dynamic_shapes=shapes)
     for size in ((3, 3), (4, 9), (11, 5)):
         exported.check(*inputs(*size), ulp=16, scale=1)
 

@@ -128,8 +128,10 @@ def dynamic_kernels(*, dynamic: bool) -> Iterator[None]:
 
         aten, composite = torch.ops.aten, torch._C.DispatchKey.CompositeImplicitAutograd
         pool = {composite: lambda *args, **kwargs: aten.max_pool1d_with_indices(*args, **kwargs)[0]}
-        checking = [getattr(aten.gradient, name) for name in aten.gradient.overloads()]
-        checking.append(aten.embedding_bag.padding_idx)
+        checking = [aten.embedding_bag.padding_idx]
+        # An older torch can't size the slices in `gradient` unless the axis is fixed.
+        if torch.__version__ >= "2.13":
+            checking += [getattr(aten.gradient, name) for name in aten.gradient.overloads()]
         kernels: dict[Any, dict[Any, Callable[..., Any]]] = {
             o: {composite: functools.partial(_without_guards, o, composite)} for o in checking
         }
