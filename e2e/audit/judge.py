@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import torch
 
-from e2e import contract, harness
+from e2e import captured, contract, harness
 from e2e.audit.samples import samples_of
 from e2e.audit.unguarded import unguarded
 from onnxscript_nanfix import _upstream
@@ -112,15 +112,12 @@ def _dynamic_shapes(args):
 
 
 def _is_beyond_the_capture(sample, tensors, expected):
-    """Whether torch.export's own program for the sample is wrong or void at these sizes."""
-    try:
-        example = tuple(sample.tensors)
-        program = _upstream.capture(harness.Function(sample), example, {}, _dynamic_shapes(example))
-        return bool(
-            _compare(sample, tensors, contract.arrays(program.module()(*tensors)), expected)
-        )
-    except Exception:
-        return True
+    """Whether torch.export's own program for the sample refuses these sizes, or is wrong there."""
+    example = tuple(sample.tensors)
+    program = captured.capture(harness.Function(sample), example, _dynamic_shapes(example))
+    return captured.is_beyond(
+        program, tensors, lambda found: _compare(sample, tensors, contract.arrays(found), expected)
+    )
 
 
 def varied_axes(example, tensors):
@@ -133,7 +130,7 @@ def varied_axes(example, tensors):
     }
 
 
-def _judge_together(samples, door, provider, dynamic):
+def _judge_together(samples, door, target, provider, dynamic):
     """One export for all the samples. Raises if it can't be exported, loaded or run."""
     examples = {number: sample.tensors for number, sample in samples.items()}
 
@@ -144,14 +141,12 @@ def _judge_together(samples, door, provider, dynamic):
     def flat(inputs):
         return tuple(itertools.chain.from_iterable(inputs.values()))
 
-    # Our own export goes by the name of its target.
-    how = ("stock",) if door == "stock" else ("export", {"target": door})
     whole, args = harness.Function(run_all), flat(examples)
     whole.layers = torch.nn.ModuleList(
         s.operator for s in samples.values() if isinstance(s.operator, torch.nn.Module)
     )
     shapes = _dynamic_shapes(args) if dynamic and args else None
-    program = harness.export_program(whole, args, *how, dynamic_shapes=shapes)
+    program = harness.export_program(whole, args, door, {"target": target}, dynamic_shapes=shapes)
     inputs = iter(program.model.graph.inputs)
     model = program.model_proto.SerializeToString()
     sessions = [harness.open_session(model, provider, level) for level in ("off", "on")]
@@ -159,7 +154,7 @@ def _judge_together(samples, door, provider, dynamic):
     starts = dict(zip(samples, itertools.accumulate([0, *counts]), strict=False))
 
     result = empty_result()
-    result["unguarded"] = [] if door == "stock" else unguarded(program.model_proto, door)
+    result["unguarded"] = unguarded(program.model_proto, target) if door == "export" else []
     for (number, sample), count in zip(samples.items(), counts, strict=True):
         shapes = [next(inputs).shape for _ in sample.tensors]
         axes = [[axis for axis in range(len(each)) if each.is_dynamic(axis)] for each in shapes]
@@ -179,7 +174,7 @@ def _judge_together(samples, door, provider, dynamic):
                         raise
                     found = "differs", _cause(error)
             if found and is_resized and _is_beyond_the_capture(sample, tensors, expected):
-                found = "unspecified", "At this size torch.export's own program is wrong or void"
+                found = "unspecified", "torch.export's own program refuses this size, or is wrong there"
             result["compared"] += 1
             if found:
                 result[found[0]][f"sample {number}, {label}"] = found[1]
@@ -187,7 +182,7 @@ def _judge_together(samples, door, provider, dynamic):
     return result
 
 
-def judge(name, dtype, door, provider):
+def judge(name, dtype, door, target, provider):
     """How many cases were compared, the cases that differ, and the samples that gave no answer."""
     torch.set_grad_enabled(False)
     torch.backends.mha.set_fastpath_enabled(False)
@@ -198,7 +193,7 @@ def judge(name, dtype, door, provider):
     while pending:
         group = pending.pop(0)
         try:
-            part = _judge_together(group, door, provider, dtype == "dynamic")
+            part = _judge_together(group, door, target, provider, dtype == "dynamic")
         except Exception as error:
             if len(group) > 1:
                 pending += [{number: sample} for number, sample in group.items()]

@@ -17,7 +17,7 @@ import torch
 from rich.progress import MofNCompleteColumn, Progress
 
 import onnxscript_nanfix
-from e2e import contract, harness
+from e2e import captured, contract, harness
 from e2e.audit import judge, samples, unguarded
 from onnxscript_nanfix.checking import kernels, ties
 
@@ -33,19 +33,20 @@ def versions():
 
 
 class Runner:
-    def __init__(self, folder, provider):
-        self.folder, self.provider = Path(folder), provider
-        method = [
-            Path(module.__file__) for module in (judge, samples, harness, contract, kernels, ties)
-        ]
-        sources = Path(onnxscript_nanfix.__file__).parent.rglob("*.py")
+    def __init__(self, folder, target, provider):
+        self.folder, self.target, self.provider = Path(folder), target, provider
+        modules = (judge, samples, harness, contract, captured, kernels, ties)
+        method = [Path(module.__file__) for module in modules]
+        root = Path(onnxscript_nanfix.__file__).parent
+        sources = [*root.rglob("*.py"), *root.rglob("*.json")]
         package = sorted(path for path in sources if path.parent.name not in ("checking", "cli"))
         package.append(Path(unguarded.__file__))
         # A result is reused only while everything that produced it is unchanged.
-        self._keys = {"stock": self._key(method), "ours": self._key(method + package)}
+        self._keys = {"stock": self._key(method), "ours": self._key(method + package, target)}
 
-    def _key(self, files):
-        parts = [versions().encode(), self.provider.encode(), *map(Path.read_bytes, files)]
+    def _key(self, files, target=""):
+        setup = (versions(), self.provider, target, torch.backends.cpu.get_cpu_capability())
+        parts = [*map(str.encode, setup), *map(Path.read_bytes, files)]
         return hashlib.sha256(b"\0".join(parts)).hexdigest()[:12]
 
     def _path(self, job):
@@ -66,7 +67,7 @@ class Runner:
         warnings.simplefilter("ignore")
         for job in jobs:
             signal.alarm(SECONDS_PER_JOB)
-            self._store(job, judge.judge(*job, self.provider))
+            self._store(job, judge.judge(*job, self.target, self.provider))
 
     def _missing(self, jobs):
         return [job for job in jobs if not self._path(job).exists()]

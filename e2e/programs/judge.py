@@ -1,24 +1,31 @@
 """Export one random program with dynamic axes, and compare it with eager at each shape."""
 
 import contextlib
+import functools
 import io
 import warnings
 
 import torch
 
-from e2e import contract, harness
+from e2e import captured, contract, harness
 from e2e.programs.generator import SHAPES
-from onnxscript_nanfix import _upstream
 from onnxscript_nanfix._errors import first_line, root_cause
 from onnxscript_nanfix.refusals import Refusal
 
 AXES = (({0: "rows", 1: "columns"},) * 2,)
 
 
-def _problem(run, expected):
+def _difference(expected, outputs):
+    actual = contract.arrays(outputs)
+    if len(actual) != len(expected):
+        return f"{len(actual)} outputs, not {len(expected)}"
+    pairs = enumerate(zip(actual, expected, strict=True))
+    return next((f"v{i}: {d}" for i, pair in pairs if (d := contract.difference(*pair))), None)
+
+
+def _problem(session, inputs, expected):
     try:
-        pairs = enumerate(zip(run(), expected, strict=True))
-        return next((f"v{i}: {d}" for i, pair in pairs if (d := contract.difference(*pair))), None)
+        return _difference(expected, harness.run_session(session, inputs))
     except Exception as error:
         return first_line(error)
 
@@ -41,10 +48,10 @@ def _judge(program, provider):
     for inputs in map(program.inputs, SHAPES):
         expected = contract.arrays(model(*inputs))
         for session in sessions:
-            if problem := _problem(lambda: harness.run_session(session, inputs), expected):  # noqa: B023
+            if problem := _problem(session, inputs, expected):
                 # torch.export may have assumed something of the sizes, and its program says so.
-                captured = _upstream.capture(model, example, {}, AXES).module()
-                if not _problem(lambda: contract.arrays(captured(*inputs)), expected):  # noqa: B023
+                own = captured.capture(model, example, AXES)
+                if not captured.is_beyond(own, inputs, functools.partial(_difference, expected)):
                     return "wrong", f"at {list(inputs[0].shape)}, {problem}"
     return "right", None
 
