@@ -104,9 +104,10 @@ def e2e(session):
 
 @nox.session
 def harm(session):
-    """Audit the operators that the table overrides."""
+    """Audit the overridden operators. `-- --kernels avx2` or `none` holds eager's kernels back."""
     install(session)
-    module(session, "e2e.audit", "--overridden", "--dtypes", "float32", *session.posargs)
+    chosen = ("--overridden", "--dtypes", "float32", "--doors", "export")
+    module(session, "e2e.audit", *chosen, *session.posargs)
 
 
 @nox.session

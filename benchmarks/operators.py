@@ -41,7 +41,7 @@ OTHERS = {
     "variance": "x.var(1)",
     "scatter": "x.scatter_reduce(1, (p * 999).long(), p, 'amax')",
     "interpolate": "F.interpolate(x[None], scale_factor=1.5, mode='linear')",
-    "sigmoid_tail": "x.sigmoid()",
+    "sigmoid": "x.sigmoid()",
     "negative_zero": "torch.where(x > 0, x, p)",
     "long_sums": "x.sum(1)",
 }

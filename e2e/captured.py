@@ -24,6 +24,6 @@ def is_beyond(program, inputs, is_wrong):
         return False
     try:
         outputs = program.module()(*inputs)
-    except (AssertionError, RuntimeError) as error:
+    except Exception as error:
         return bool(_BROKEN_CONDITION.search(str(error)))
     return bool(is_wrong(outputs))

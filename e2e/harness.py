@@ -8,6 +8,7 @@ import typing
 import onnxruntime
 import torch
 import torch._export.utils
+import torch.ao.quantization.fx._decomposed  # Defines the operators of quantized_decomposed.
 from torch.onnx._internal._lazy_import import onnxscript_apis
 from torch.onnx._internal.exporter import _schemas
 
@@ -16,6 +17,7 @@ from e2e import contract
 from onnxscript_nanfix.ops import _binding
 from onnxscript_nanfix.runtimes import onnxruntime as runner
 
+DOORS = ("table", "export")
 _LEVELS = {
     "off": onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL,
     "on": onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL,
@@ -73,10 +75,10 @@ def dynamic_shapes(args):
     return (tuple(dict.fromkeys(range(arg.dim()), torch.export.Dim.AUTO) for arg in args),)
 
 
-def open_session(model_bytes, provider, optimizer):
+def open_session(model_bytes, provider, optimizer, threads=1):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = _LEVELS[optimizer]
-    options.intra_op_num_threads = 1
+    options.intra_op_num_threads = threads
     options.log_severity_level = 4
     session = runner.open_session(model_bytes, options, provider)
     # ONNX Runtime falls back to the CPU without an error.
@@ -101,14 +103,18 @@ def fixes_for(provider):
 class Exported:
     """A function or a module, exported and loaded with the runtime's optimizer off and on."""
 
-    def __init__(self, function, *args, provider, door="table", dynamic=False, **options):
-        self.model, self.args = Function(function), args
+    def __init__(
+        self, function, *args, provider, door="table", dynamic=False, threads=1, **options
+    ):
+        self.model, self.args, self.door = Function(function), args, door
         if dynamic:
             options["dynamic_shapes"] = dynamic_shapes(args)
         options["fixes"] = fixes_for(provider) | (options.get("fixes") or {})
         self.program = export_program(self.model, args, door, **options)
         model_bytes = self.program.model_proto.SerializeToString()
-        self.sessions = {level: open_session(model_bytes, provider, level) for level in _LEVELS}
+        self.sessions = {
+            level: open_session(model_bytes, provider, level, threads) for level in _LEVELS
+        }
 
     @property
     def op_types(self):
@@ -130,7 +136,7 @@ class Exported:
             names = result if named else range(len(expected))
             for name, got, wanted in zip(names, actual, expected, strict=True):
                 if problem := contract.difference(got, wanted, **tolerance):
-                    found.append(f"output {name}, optimizer {level}: {problem}")
+                    found.append(f"{self.door}, output {name}, optimizer {level}: {problem}")
         return found
 
     def check(self, *args, **tolerance):

@@ -63,10 +63,8 @@ THROUGH_THE_TABLE = [
     ("x.fmax(y)", t(NAN, 1, NAN), t(2, NAN, NAN)),
     ("x.copysign(y)", t(1, 2), t(-0.0, 0.0)),
     ("F.softplus(x)", t(-30, 0, 25, 800, dtype=F64)),
+    ("x.sigmoid().log()", t(-16.5, -19, -30)),
 ]
 THROUGH_EXPORT = [("x.clamp(0, 1).clamp(2, 3)", t(0.5)), ("x.sum(0)", t([1, 2], [3, 4], dtype=F16))]
 
-WITH_EXACT = [
-    ("x.sigmoid().log()", t(-16.5, -19, -30)),
-    ("1 / torch.where(x < 1, x, 1.0)", t(-0.0, 2)),
-]
+WITH_EXACT = [("1 / torch.where(x < 1, x, 1.0)", t(-0.0, 2))]

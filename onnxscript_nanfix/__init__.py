@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from onnxscript_nanfix.checking.checker import assert_matches, check
     from onnxscript_nanfix.comparing.report import Finding, Report
-    from onnxscript_nanfix.exporter import export, translation_table
+    from onnxscript_nanfix.exporter import export
     from onnxscript_nanfix.measuring.measurement import measure
     from onnxscript_nanfix.ops import fixes
-    from onnxscript_nanfix.passes.repair import repair
     from onnxscript_nanfix.precision.converting import to_float16
     from onnxscript_nanfix.precision.diagnosing import diagnose
+    from onnxscript_nanfix.repairing import repair
+    from onnxscript_nanfix.table import translation_table
     from onnxscript_nanfix.targets import Target
 
 __all__ = [
@@ -37,14 +38,14 @@ _MODULES = {
     "Report": "comparing.report",
     "assert_matches": "checking.checker",
     "check": "checking.checker",
-    "repair": "passes.repair",
+    "repair": "repairing",
     "diagnose": "precision.diagnosing",
     "to_float16": "precision.converting",
     "export": "exporter",
     "fixes": "ops",
     "measure": "measuring.measurement",
     "Target": "targets",
-    "translation_table": "exporter",
+    "translation_table": "table",
 }
 
 

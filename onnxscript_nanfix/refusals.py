@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import onnx_ir as ir
@@ -10,6 +12,7 @@ import torch
 
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix._errors import first_line, root_cause
+from onnxscript_nanfix.capture import programs, steps
 from onnxscript_nanfix.passes import validation
 
 
@@ -22,16 +25,27 @@ def _place(operator: str, dtypes: list[str], source: str | None) -> str:
     return f"{operator} on {operands}, at {source or 'an unknown line'}"
 
 
-def of_translation(node: torch.fx.Node, error: BaseException) -> Refusal:
+def _of_translation(node: torch.fx.Node, error: BaseException) -> Refusal:
     values: Any = [each.meta.get("val") for each in node.all_input_nodes or [node]]
     dtypes = [str(each.dtype).removeprefix("torch.") for each in values if torch.is_tensor(each)]
     source = _upstream.source_line(node.meta.get("stack_trace"))
-    origin = _upstream.origin(node)[1]
+    origin = programs.origin(node)[1]
     operator = origin if origin == str(node.target) else f"{origin}, through {node.target},"
     cause = root_cause(error)
     is_missing = "No ONNX function found" in str(cause)
     reason = "neither this library nor torch has a translation" if is_missing else first_line(cause)
     return Refusal(f"Can't export {_place(operator, dtypes, source)}: {reason.rstrip('.')}.")
+
+
+@contextlib.contextmanager
+def naming_the_cause() -> Iterator[None]:
+    """In place of the exporter's page of advice, or of a list of passes."""
+    try:
+        yield
+    except steps.Untranslatable as stop:
+        raise _of_translation(stop.node, stop) from stop.__cause__
+    except ir.passes.PassError as error:
+        raise Refusal(f"Can't export the model: {first_line(root_cause(error))}") from error
 
 
 def _described(problem: validation.Invalid) -> str:
@@ -50,7 +64,7 @@ def validate(model: ir.Model) -> None:
         raise Refusal(f"Can't export {_described(problem)}") from None
     if conflict is not None:
         message = f"ONNX infers another shape than torch for {_described(conflict)}"
-        warnings.warn(f"{message} Compare the model with eager, with check().", stacklevel=3)
+        warnings.warn(f"{message} Compare the model with eager, with check().", stacklevel=4)
     if missing := validation.without_a_kernel(model):
         listed = "; ".join(
             f"{', '.join(names)} in {dtype.numpy()}" for dtype, names in missing.items()
@@ -59,5 +73,5 @@ def validate(model: ir.Model) -> None:
             f"ONNX Runtime's CPU provider can't load this model: it has no kernel for {listed}. "
             "The graph keeps its dtypes, which a GPU may take. For the CPU, export in float32, "
             "as with model.float().",
-            stacklevel=3,
+            stacklevel=4,
         )

@@ -1,4 +1,4 @@
-"""What released versions have made public. Entries may be added here, but never changed."""
+"""What released versions have made public. An entry goes only with its step in CHANGELOG.md."""
 
 import inspect
 import json
@@ -16,7 +16,7 @@ from onnxscript_nanfix import cli
 from onnxscript_nanfix.guards._declaration import GUARDS
 from onnxscript_nanfix.guards._tracer import IN_FLOAT32
 from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
-from onnxscript_nanfix.targets import get_target
+from onnxscript_nanfix.targets import SHIPPED, get_target
 
 DATA = Path(__file__).parent / "data"
 EMBEDDER = f"{DATA.parents[1] / 'examples' / 'embedder.py'}:make"
@@ -27,7 +27,7 @@ SIGNATURES = {
     "export": f"model, args=(), f=None, *, {CHOICE}, assume_finite=False, **options",
     "fixes": "",
     "check": "model, args=(), *, kwargs=None, onnx_model=None, inputs=(), rtol=None, atol=None, "
-    "provider='CPUExecutionProvider', seed=0, runtime='onnxruntime', ignore=(), "
+    "seed=0, runtime='onnxruntime', ignore=(), "
     "**export_options",
     "assert_matches": "model, args=(), **options",
     "repair": "onnx_model, *, target='onnxruntime', exact=False, assume_finite=False",
@@ -47,7 +47,7 @@ EXPORTING = "m --inputs i --stock --target t --exact --assume-finite --opset 18 
 COMMANDS = [
     "list",
     *(f"export {EXPORTING} {flag} f" for flag in ("-o", "--output", "--onnx")),
-    f"check {EXPORTING} --onnx f --provider p --rtol 1 --atol 1 --seed 1 --reproductions d",
+    f"check {EXPORTING} --onnx f --rtol 1 --atol 1 --seed 1 --reproductions d",
     *(f"repair m {flag} f --in-place --target t --dry-run --json" for flag in ("-o", "--output")),
     "check m --runtime r --ignore n",
     "repair m --exact --assume-finite",
@@ -119,12 +119,27 @@ def test_exit_codes_and_json_keys(tmp_path, capsys):
 @pytest.mark.parametrize("target", ["onnxruntime", "portable"])
 def test_a_file_that_an_earlier_release_repaired(target):
     model = onnx.load(DATA / f"repaired_0.1.0_{target}.onnx")
-    assert nanfix.repair(model, target=target) == model
-    assert nanfix.repair(model) == model
+    again = nanfix.repair(model, target=target)
+    assert nanfix.repair(again, target=target) == again
     x = np.float32([[[INF, NAN, -INF, -INF]]])
-    outputs = OnnxRuntime()(nanfix.repair(model, target="portable"), {"x": x})
-    expected = [[NAN], [NAN, -INF], [INF, NAN, 0, 0], [NAN] * 4]
-    np.testing.assert_equal([each.ravel() for each in outputs], expected)
+    for each in (model, again, nanfix.repair(model, target="portable")):
+        outputs = [output.ravel() for output in OnnxRuntime()(each, {"x": x})]
+        np.testing.assert_equal(outputs, [[NAN], [NAN, -INF], [INF, NAN, 0, 0], [NAN] * 4])
+
+
+def test_the_names_of_the_cures_in_the_shipped_targets_are_declared():
+    for name in SHIPPED:
+        for (op_type, _), fault in get_target(name).faults.items():
+            assert fault.cures | fault.failed <= {
+                IN_FLOAT32,
+                *(g.name for g in GUARDS.get(op_type, ())),
+            }
+
+
+def test_provider_is_gone_for_runtime():
+    assert "provider" not in inspect.signature(nanfix.check).parameters
+    with pytest.raises(SystemExit):
+        cli._parser().parse_args("check m --provider CPUExecutionProvider".split())
 
 
 def test_a_target_that_an_earlier_release_saved():

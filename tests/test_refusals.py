@@ -4,8 +4,10 @@ import inspect
 import json
 import warnings
 
+import onnx
 import pytest
 import torch
+from onnxscript import evaluator
 from onnxscript import opset18 as op
 
 import onnxscript_nanfix as nanfix
@@ -17,6 +19,18 @@ X = torch.ones(3)
 
 def export(function, **options):
     return nanfix.export(Function(function), (X,), verbose=False, **options)
+
+
+def _schema_named(op_type):
+    formal = onnx.defs.OpSchema.FormalParameter
+    return onnx.defs.OpSchema(
+        op_type,
+        "",
+        18,
+        inputs=[formal("X", "T")],
+        outputs=[formal("Y", "T")],
+        type_constraints=[("T", ["tensor(float)"], "")],
+    )
 
 
 class Model(torch.nn.Module):
@@ -45,6 +59,26 @@ def test_a_translation_that_gives_an_invalid_graph():
         torch.onnx.OnnxExporterError, match=f"aten.cos.default on float32, at {LINE}"
     ):
         nanfix.export(Model().eval(), (X,), custom_translation_table=table, verbose=False)
+
+
+@pytest.mark.parametrize("op_type", ["Mystery", "Gelu"])
+def test_an_operator_that_the_standard_domain_lacks_at_this_opset(op_type):
+    def translation(x):
+        return evaluator.default().eval(_schema_named(op_type), [x], {})
+
+    table = {torch.ops.aten.cos.default: translation}
+    with pytest.raises(torch.onnx.OnnxExporterError, match=f"Can't export.* registered.*{op_type}"):
+        export(lambda x: x.cos(), custom_translation_table=table, opset_version=18)
+
+
+def test_one_that_onnx_runtime_has_there_is_not_refused():
+    def translation(x):
+        return evaluator.default().eval(_schema_named("Affine"), [x], {})
+
+    program = export(
+        lambda x: x.cos(), custom_translation_table={torch.ops.aten.cos.default: translation}
+    )
+    assert [node.op_type for node in program.model.graph] == ["Affine"]
 
 
 def test_a_model_that_runs_despite_its_declared_shapes_is_not_refused():

@@ -159,7 +159,7 @@ FUNCTIONS = {
     "elu": Function("elu", "F.elu(x)", _elu(1)),
     "selu": Function("elu", "F.selu(x)", _elu(*_SELU)),
     "celu": Function("elu", "F.celu(x, 0.3)", _elu(mp.mpf(0.3), 1, 1 / mp.mpf(0.3))),
-    "sigmoid": Function("sigmoid_tail", "torch.sigmoid(x)", _sigmoid),
+    "sigmoid": Function("sigmoid", "torch.sigmoid(x)", _sigmoid),
     **{
         name: _float64(name, getattr(mp, name))
         for name in ("acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "sin", "tan")

@@ -44,6 +44,7 @@ _CALLS = {
     "scalars": ["x * 0.25", "x.masked_fill(x > y, 0.25)"],
     "scatter": [f"x.scatter_reduce(-1, {_INDEX}, y, '{how}')" for how in ("sum", "mean", "prod")],
     "search": ["torch.searchsorted(x.sort().values, y)"],
+    "sigmoid_tail": ["F.silu(x * 8)"],
     "sign": ["x.sign()"],
     "signbit": ["x.copysign(y)", "x.signbit()"],
     "softmax": ["x.softmax(-1)", "x.log_softmax(-1)"],
@@ -62,13 +63,13 @@ def dtypes_of(name):
     return ("float32",) if name == "long_sums" else ("float32", "float64")
 
 
-def worst_error(name, dtype, provider):
+def worst_error(name, dtype, provider, door="export"):
     """In ULP, against eager in float64. A sum's error counts in ULP of its largest result."""
     fix = OTHERS[name]
     function = harness.expressions(_CALLS.get(name) or fix._cases, "x y")
     args = [harness.noise(*SHAPE, dtype=getattr(torch, dtype), seed=seed) for seed in (1, 2)]
     fixes = {"exact": fix.exact, "target": fix.target or "onnxruntime"}
-    exported = harness.Exported(function, *args, provider=provider, door="export", fixes=fixes)
+    exported = harness.Exported(function, *args, provider=provider, door=door, fixes=fixes)
     true, worst = contract.arrays(function(*(x.double() for x in args))), 0.0
     for level in exported.sessions:
         for actual, wanted in zip(exported.run(optimizer=level), true, strict=True):

@@ -2,7 +2,9 @@
 
 import argparse
 import collections
+import os
 import re
+import subprocess
 import sys
 
 import onnxscript_nanfix as nanfix
@@ -11,6 +13,21 @@ from e2e.audit import judge, known_differences, samples
 from e2e.audit.runner import Job, Runner, versions
 
 VERDICTS = ("agrees", "differs", "fails")
+DOORS = ["export", "table"]
+# The switches of ATen, oneDNN and MKL. The last two have nothing below SSE4.
+KERNELS = {
+    name: dict(
+        zip(
+            ("ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS"),
+            values,
+            strict=True,
+        )
+    )
+    for name, values in {
+        "avx2": ("avx2", "AVX2", "AVX2"),
+        "none": ("default", "SSE41", "SSE4_2"),
+    }.items()
+}
 
 
 def overridden():
@@ -29,9 +46,9 @@ def overridden():
     ]
 
 
-def problems(pairs, results, target):
+def problems(pairs, results, door, target):
     for name, dtype in pairs:
-        fixed = results[Job(name, dtype, target)]
+        fixed = results[Job(name, dtype, door)]
         stock = results.get(Job(name, dtype, "stock"))
         if fixed["unguarded"]:
             yield f"unguarded: {name}, {dtype}: {fixed['unguarded']}"
@@ -43,6 +60,8 @@ def problems(pairs, results, target):
             yield f"harmed: {name}, {dtype}: {harms}"
         elif stock and (lost := judge.lost_axes(stock, fixed)):
             yield f"harmed: {name}, {dtype}: {lost} dynamic axes came out fixed"
+        elif door == "table":
+            continue  # The list is of export()'s differences. The table must only do no harm.
         elif cases := known_differences.unexplained(name, dtype, fixed["differs"]):
             yield f"not listed: {name}, {dtype}: {cases}"
         elif target == "onnxruntime" and (cases := known_differences.stale(name, dtype, fixed)):
@@ -61,7 +80,7 @@ def write_page(pairs, results):
     rows = [
         [dtype, label, *(counts[dtype, door, verdict] for verdict in VERDICTS)]
         for dtype in samples.DTYPES
-        for door, label in (("stock", "stock"), ("onnxruntime", "`export()`"))
+        for door, label in (("stock", "stock"), ("export", "`export()`"), ("table", "the table"))
     ]
     header = ["dtype", "Exporter", "Agree", "Give another answer", "Fail to export, load or run"]
     setup = f"With {versions()}, on {pages.hardware()}."
@@ -84,7 +103,7 @@ def write_page(pairs, results):
 
     unspecified = collections.defaultdict(list)
     for job, result in results.items():
-        for reason in result["unspecified"].values() if job.door == "onnxruntime" else ():
+        for reason in result["unspecified"].values() if job.door == "export" else ():
             unspecified[reason].append(job.name)
     rows = [[reason, len(names), _names(names)] for reason, names in sorted(unspecified.items())]
     pages.write_section(
@@ -93,7 +112,7 @@ def write_page(pairs, results):
 
     failing = collections.defaultdict(list)
     for name, dtype in pairs:
-        if verdicts[Job(name, dtype, "onnxruntime")] == "fails":
+        if verdicts[Job(name, dtype, "export")] == "fails":
             failing[name].append(dtype)
     by_dtypes = collections.defaultdict(list)
     for name, dtypes in sorted(failing.items()):
@@ -112,30 +131,40 @@ def main():
     parser.add_argument("--overridden", action="store_true", help="only those in the table")
     parser.add_argument("--dtypes", nargs="+", choices=samples.DTYPES, default=samples.DTYPES)
     parser.add_argument("--target", default="onnxruntime")
+    parser.add_argument("--doors", nargs="+", choices=DOORS, default=DOORS)
+    parser.add_argument("--kernels", choices=KERNELS, help="hold eager to these vector extensions")
     parser.add_argument("--provider", default="CPUExecutionProvider")
     parser.add_argument("--results", default=".audit", help="where results are kept, to resume")
     arguments = parser.parse_args()
+    if arguments.kernels and not KERNELS[arguments.kernels].items() <= os.environ.items():
+        # Each library reads its switch once, and torch is loaded by now.
+        command = [sys.executable, "-m", __package__, *sys.argv[1:]]
+        return subprocess.call(command, env=os.environ | KERNELS[arguments.kernels])
     chosen = arguments.operators or (overridden() if arguments.overridden else None)
     if unknown := set(chosen or ()) - set(samples.operators()):
         parser.error(f"unknown operators: {', '.join(sorted(unknown))}")
 
     pairs = [(name, d) for name in chosen or samples.operators() for d in samples.dtypes_of(name)]
     pairs, target = [pair for pair in pairs if pair[1] in arguments.dtypes], arguments.target
-    is_partial = chosen or target != "onnxruntime" or arguments.dtypes != samples.DTYPES
-    runner = Runner(arguments.results, arguments.provider)
-    results = runner.run([Job(*pair, target) for pair in pairs])
+    doors = arguments.doors
+    is_whole = (target, arguments.dtypes, doors) == ("onnxruntime", samples.DTYPES, DOORS)
+    is_partial = chosen or arguments.kernels or not is_whole
+    runner = Runner(arguments.results, target, arguments.provider)
+    results = runner.run([Job(*pair, door) for door in doors for pair in pairs])
     # To rule out harm, stock is needed only where ours doesn't agree or may have fixed an axis.
     doubtful = [
         (name, dtype)
         for name, dtype in pairs
-        if dtype == "dynamic" or judge.verdict(results[Job(name, dtype, target)]) != "agrees"
+        if dtype == "dynamic"
+        or any(judge.verdict(results[Job(name, dtype, door)]) != "agrees" for door in doors)
     ]
     results |= runner.run([Job(*pair, "stock") for pair in (doubtful if is_partial else pairs)])
     if not is_partial:
         write_page(pairs, results)
 
-    found = list(problems(pairs, results, target))
-    print(*found, f"{len(pairs) - len(found)} passed, {len(found)} failed", sep="\n")
+    found = [f"{door}, {each}" for door in doors for each in problems(pairs, results, door, target)]
+    passed = len(pairs) * len(doors) - len(found)
+    print(*found, f"{passed} passed, {len(found)} failed", sep="\n")
     return 1 if found else 0
 
 

@@ -8,7 +8,7 @@ import torch
 from e2e import captured, contract, harness
 from e2e.audit.samples import samples_of
 from e2e.audit.unguarded import unguarded
-from onnxscript_nanfix import _upstream
+from onnxscript_nanfix.capture.calls import intercepting, packet_name
 from onnxscript_nanfix.checking import kernels, ties
 
 # Relative to the element plus the output's scale. ULP budgets are checked in test_accuracy.py.
@@ -54,7 +54,7 @@ def _without_ties(sample, tensors, actual, expected):
 
     def record(operator, args, kwargs):
         result = operator(*args, **kwargs)
-        if _upstream.packet_name(operator) in ties.RANKINGS and isinstance(result, tuple):
+        if packet_name(operator) in ties.RANKINGS and isinstance(result, tuple):
             indices = result[1].numpy()
             for position, (ours, eagers) in enumerate(zip(actual, expected, strict=False)):
                 if np.array_equal(eagers, indices) and ties.differ_only_in_ties(
@@ -63,7 +63,7 @@ def _without_ties(sample, tensors, actual, expected):
                     actual[position] = indices
         return result
 
-    with _upstream.intercepting(record):
+    with intercepting(record):
         _eager(sample, tensors)
     return actual
 
@@ -174,7 +174,10 @@ def _judge_together(samples, door, target, provider, dynamic):
                         raise
                     found = "differs", _cause(error)
             if found and is_resized and _is_beyond_the_capture(sample, tensors, expected):
-                found = "unspecified", "torch.export's own program refuses this size, or is wrong there"
+                found = (
+                    "unspecified",
+                    "torch.export's own program refuses this size, or is wrong there",
+                )
             result["compared"] += 1
             if found:
                 result[found[0]][f"sample {number}, {label}"] = found[1]
@@ -185,7 +188,6 @@ def _judge_together(samples, door, target, provider, dynamic):
 def judge(name, dtype, door, target, provider):
     """How many cases were compared, the cases that differ, and the samples that gave no answer."""
     torch.set_grad_enabled(False)
-    torch.backends.mha.set_fastpath_enabled(False)
     samples = dict(enumerate(samples_of(name, dtype)))
     result = empty_result()
     # An export costs far more than a sample, so samples go alone only after a failure.

@@ -3,7 +3,7 @@
 import onnx
 import onnx_ir as ir
 
-from onnxscript_nanfix.guards._tracer import GUARDED_AGAINST
+from onnxscript_nanfix.formulas.marking import GUARDED_AGAINST
 from onnxscript_nanfix.passes import needs
 from onnxscript_nanfix.passes.ranges import Ranges
 from onnxscript_nanfix.targets import get_target

@@ -1,6 +1,7 @@
 """check(): what it finds, where it places it, and what it leaves alone."""
 
 import copy
+import functools
 import inspect
 import json
 import random
@@ -76,14 +77,18 @@ def test_the_reproduction_stands_alone(deleted_epsilon, tmp_path):
     assert "nan" in result.stdout.partition("onnx:")[2], result.stderr
 
 
-@pytest.mark.parametrize("exporter", [torch.onnx.export, nanfix.export], ids=["stock", "ours"])
+@pytest.mark.parametrize(
+    "exporter",
+    [torch.onnx.export, functools.partial(nanfix.export, exclude="sigmoid")],
+    ids=["stock", "ours"],
+)
 def test_places_a_fault_in_a_file_with_dynamic_shapes(tmp_path, exporter):
     model = Function(lambda x: F.logsigmoid(x * 30).exp().sigmoid().sub(1).mul(60).sigmoid().log())
     names = {"input_names": ["in"], "output_names": ["out"], "dynamic_shapes": (({0: "n"},),)}
     exporter(model, (X,), tmp_path / "m.onnx", verbose=False, **names)
     report = nanfix.check(model, X, onnx_model=tmp_path / "m.onnx", inputs=[noise(7, 4)])
     found = {(finding.op, finding.stage, finding.fix) for finding in report.findings}
-    assert ("aten.sigmoid.default", "kernel", "sigmoid_tail") in found, str(report)
+    assert ("aten.sigmoid.default", "kernel", "sigmoid") in found, str(report)
 
 
 def test_without_metadata_it_compares_and_says_why_it_cannot_place():
@@ -244,7 +249,7 @@ def test_leaves_everything_as_it_was():
         ({"inputs": [noise(5, 4)]}, r"inputs\[0\]: 'input' has shape \[5, 4\]"),
         ({"inputs": [X.double()]}, "has dtype torch.float64"),
         ({"inputs": [(X, X)]}, "has 2 values, not 1"),
-        ({"provider": "TPU"}, "'TPU' is not available"),
+        ({"runtime": "TPUExecutionProvider"}, "'TPUExecutionProvider' is not available"),
         ({"rtol": -1}, "0 or more"),
         ({"onnx_model": onnx.ModelProto()}, "can't load"),
     ],

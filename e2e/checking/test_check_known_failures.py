@@ -89,7 +89,7 @@ def test_names_the_operator_and_the_line(tmp_path, provider, source, inputs, op)
 
     model, args = module.Model().eval(), tuple(inputs)
     stock = torch.onnx.export(model, args, verbose=False)
-    report = nanfix.check(model, args, onnx_model=stock, provider=provider)
+    report = nanfix.check(model, args, onnx_model=stock, runtime=provider)
     assert not report.ok, str(report)
     first = report.findings[0]
     assert (str(first.op).split(".")[1:2], first.source) == ([op], f"{path}:{GUILTY_LINE}"), str(

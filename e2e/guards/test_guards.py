@@ -73,6 +73,8 @@ def assert_right_after_repair(op_type, target, other_opsets):
 
 NO_KERNEL = get_target("onnxruntime").untested
 CURES = [(op_type, guard) for op_type, guards in GUARDS.items() for guard in guards]
+# No witness shows these two. e2e/passes/test_visibility.py tries their cures.
+CURES = [(op, guard) for op, guard in CURES if op != "Einsum" and guard.symptoms != {"tail"}]
 
 
 @pytest.mark.parametrize(

@@ -108,6 +108,7 @@ CALLS = {
         "x.scatter(-1, y.argsort(-1), 2, reduce='multiply')",
         "x.index_reduce(1, torch.tensor([0, 0, 2]), y[:, :3], 'mean')",
         "x.index_put((torch.tensor([0, 0]),), y[:1], accumulate=True)",
+        "aten._unsafe_index_put(x, [torch.tensor([0, 0])], y[:1], True)",
     ],
     "ordering": [
         *("x.sort().values", "x.sort(dim=0, descending=True, stable=True)", "x.kthvalue(1).values"),

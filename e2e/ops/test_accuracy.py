@@ -7,7 +7,7 @@ import torch
 from e2e.accuracy.functions import FUNCTIONS
 from e2e.accuracy.measure import errors
 from e2e.accuracy.others import OTHERS, dtypes_of, worst_error
-from e2e.harness import expressions
+from e2e.harness import DOORS, expressions
 
 
 def case(name, dtype):
@@ -20,10 +20,13 @@ def case(name, dtype):
 )
 def test_within_budget(provider, name, dtype):
     fix = FUNCTIONS[name].declaration
-    points, error = errors(name, dtype, provider, quick=True, fixes={"exact": fix.exact})
-    worst = error.argmax()
-    budget = FUNCTIONS[name].budget(dtype)
-    assert error[worst] <= budget, f"{error[worst]:.1f} ULP at {[each[worst] for each in points]}"
+    for door in DOORS:
+        points, error = errors(
+            name, dtype, provider, quick=True, door=door, fixes={"exact": fix.exact}
+        )
+        worst = error.argmax()
+        found = f"{door}: {error[worst]:.1f} ULP at {[each[worst] for each in points]}"
+        assert error[worst] <= FUNCTIONS[name].budget(dtype), found
 
 
 @pytest.mark.parametrize(
@@ -43,4 +46,5 @@ def test_the_logarithm_leaves_room_for_any_factor(export, call, low, true):
 @pytest.mark.thorough
 @pytest.mark.parametrize(("name", "dtype"), [(n, d) for n in OTHERS for d in dtypes_of(n)])
 def test_every_other_budget(provider, name, dtype):
-    assert worst_error(name, dtype, provider) <= OTHERS[name].budget_ulp
+    for door in DOORS:
+        assert worst_error(name, dtype, provider, door) <= OTHERS[name].budget_ulp, door

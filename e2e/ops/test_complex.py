@@ -80,3 +80,9 @@ def test_a_real_tensor_like_a_complex_one(export):
     calls += ["torch.full_like(x, 0.1, dtype=torch.float64)", "x.new_ones(2, dtype=torch.int64)"]
     calls += ["x.new_full((2,), 2**40 + 1, dtype=torch.int64)"]
     export(expressions(calls), torch.ones(3, dtype=torch.cfloat), door="export").check()
+
+
+def test_zero_to_a_power(export):
+    powers = torch.tensor([0j, 1j, -1, -0.5, -1 + 3j, 1 + 1j])
+    function = expressions(["x ** y", "0 ** y", "x ** -1.5"], "x y")
+    export(function, torch.zeros_like(powers), powers, door="export").check()

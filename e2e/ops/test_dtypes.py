@@ -57,7 +57,9 @@ def in_bfloat16(source, door, **fixes):
     ],
 )
 def test_a_fix_needs_no_bfloat16_kernel_that_stock_does_not(source, target):
-    assert in_bfloat16(source, "export", target=target) <= in_bfloat16(source, "stock") | {"Cast"}
+    # The stock optimizer deletes the user's own Add of an epsilon.
+    allowed = in_bfloat16(source, "stock") | {"Cast"} | ({"Add"} if "+" in source else set())
+    assert in_bfloat16(source, "export", target=target) <= allowed
 
 
 def test_bfloat16_stays_and_gets_one_warning():

@@ -1,12 +1,14 @@
 """Recurrent layers, and norms over many pixels."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
 
 import onnxscript_nanfix as nanfix
 from e2e.contract import INF, NAN
-from e2e.harness import noise
+from e2e.harness import Function, noise
 
 
 @pytest.mark.parametrize(
@@ -36,6 +38,21 @@ def test_a_recurrent_layer_keeps_nan(export, kind, options):
             planted = [each.clone() for each in args]
             planted[position][where] = value
             exported.check(*planted, ulp=16, scale=1)
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_an_infinite_initial_state(export, kind):
+    torch.manual_seed(0)
+    model = Function(lambda x, h, c: model.layer(x, (h, c) if kind is nn.LSTM else h))
+    model.layer = kind(4, 2, bidirectional=True)
+    x, state = noise(3, 2, 4), noise(2, 2, 2)
+    exported = export(model, x, state, state.flip(0), door="export")
+    for value in (INF, -INF):
+        for where in (*itertools.product((0, 1), repeat=3), (0, 1), ...):
+            planted = state.clone()
+            planted[where] = value
+            exported.check(x, planted, state, ulp=16, scale=1)
+            exported.check(x, state, planted, ulp=16, scale=1)
 
 
 def test_a_gru_with_a_dynamic_length_exports_twice():

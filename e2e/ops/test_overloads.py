@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import onnxscript_nanfix as nanfix
-from e2e.harness import Function, export_program, expressions, noise
+from e2e.harness import DOORS, Function, export_program, expressions, noise
 from e2e.old_torch import exportable
 from e2e.ops.calls import CALLS
-from onnxscript_nanfix import _upstream
+from onnxscript_nanfix.capture import torchlib
 
 SHAPE = (2, 4, 6)
 FORMS = {
@@ -76,13 +76,16 @@ def test_matches_eager(export, family, form):
     args = operands(dtype, shape)
     function = expressions(exportable(accepted_calls(family, form), args, dynamic=dynamic), "x y")
     fixes = EVERY_FIX if form == "exact-portable" else {}
-    exported = export(function, *args, dynamic=dynamic, opset_version=opset, fixes=fixes)
     # Accuracy has its own tests. These bounds have room for eager's own error, which in erfcx
     # grows with x^2, and for sums, whose terms here reach about 32.
     close = {"ulp": 64 if family == "special" else 32, "scale": 32 if family == "products" else 1}
-    exported.check(**close)
-    if dynamic:
-        exported.check(*operands(dtype, (3, 5, 9)), **close)
+    for door in DOORS:
+        exported = export(
+            function, *args, door=door, dynamic=dynamic, opset_version=opset, fixes=fixes
+        )
+        exported.check(**close)
+        if dynamic:
+            exported.check(*operands(dtype, (3, 5, 9)), **close)
 
 
 @pytest.mark.parametrize("family", CALLS)
@@ -100,7 +103,7 @@ def test_the_calls_reach_every_overload():
     reached = {node.target for node in program.exported_program.graph.nodes}
     # Sizes need dynamic shapes and are in test_dynamic.py. Grouped products are in the zoo.
     sizes = next(fix.overloads for fix in nanfix.fixes() if fix.name == "sizes")
-    reached |= set(map(_upstream.resolve_overload, sizes))
+    reached |= set(map(torchlib.resolve_overload, sizes))
     # These are split up before any table is asked, unless the program keeps them whole.
     composite = ("chunk", "narrow", "upsample_bilinear2d", "upsample_bicubic2d")
     reached |= {getattr(torch.ops.aten, name).default for name in composite}

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from e2e.contract import INF, NAN
-from e2e.harness import Exported, expressions, noise
+from e2e.harness import DOORS, Exported, expressions, noise
 
 AXES = (0, 1, -1)
 # Each is (calls, tolerance). Small whole numbers and halves keep sums and products exact.
@@ -59,12 +59,15 @@ SHAPES = arrays.array_shapes(min_dims=3, max_dims=3, max_side=18)
 
 
 @functools.cache
-def exported(group, provider):
-    return Exported(expressions(GROUPS[group][0]), noise(4, 5, 6), provider=provider, dynamic=True)
+def exported(group, provider, door):
+    return Exported(
+        expressions(GROUPS[group][0]), noise(4, 5, 6), provider=provider, door=door, dynamic=True
+    )
 
 
 @pytest.mark.parametrize("group", GROUPS)
 @hypothesis.settings(derandomize=True, deadline=None, max_examples=60, database=None)
 @hypothesis.given(x=arrays.arrays(np.float32, SHAPES, elements=VALUES))
 def test_matches_eager(provider, group, x):
-    exported(group, provider).check(torch.from_numpy(x), **GROUPS[group][1])
+    for door in DOORS:
+        exported(group, provider, door).check(torch.from_numpy(x), **GROUPS[group][1])

@@ -1,6 +1,7 @@
 """Ranges hold on a real runtime, and the guards that they prove away are not missed."""
 
 import os
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -9,11 +10,13 @@ import onnx_ir as ir
 import pytest
 from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
+from onnx.reference import ReferenceEvaluator
 
 import onnxscript_nanfix as nanfix
 from e2e.contract import INF, NAN
 from e2e.passes.random_graphs import cases
 from onnxscript_nanfix.measuring.measurement import guarded
+from onnxscript_nanfix.passes import visibility
 from onnxscript_nanfix.passes.guard import GuardPass
 from onnxscript_nanfix.passes.ranges import ASSUME_FINITE, Ranges
 from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
@@ -59,7 +62,9 @@ def test_pruned_and_unpruned_graphs_agree(dtype, data):
     model, inputs = data.draw(cases(dtype))
     unpruned = ir.from_proto(model)
     GuardPass(get_target("onnxruntime"), lambda _: False)(unpruned)
-    runs = [Strict().load(each) for each in (nanfix.repair(model), unpruned)]
+    # Without ranges no costly cure is taken, and those move the last digits.
+    with mock.patch.object(visibility, "is_seen", return_value=False):
+        runs = [Strict().load(each) for each in (nanfix.repair(model), unpruned)]
     for feeds in inputs:
         np.testing.assert_equal(*(run(feeds) for run in runs), err_msg=onnx.printer.to_text(model))
 
@@ -133,6 +138,28 @@ def test_external_weights_are_read_to_their_end(tmp_path, last):
     assert (len(repaired.graph.node) == 2) == (last == 1)
     # Without its folder, the data can be anything.
     assert is_guarded(model)
+
+
+@pytest.mark.parametrize(
+    ("body", "weights", "x"),
+    [
+        ("a = Tanh(f)  b = Neg(a)  y = PRelu(b, w)", "float[1] w = {nan}", [0, 1, 2, 3]),
+        ("a = Abs(f)  y = PRelu(a, w)", "float[1] w = {inf}", [0, 1, 2, 3]),
+        ("a = Abs(f)  b = Add(a, w)  y = Pow(b, e)", "float w = {-inf}, float e = {0.5}", [0] * 4),
+        ("a = Abs(f)  b = Add(a, w)  y = Pow(b, e)", "float w = {-inf}, float e = {-0.5}", [0] * 4),
+        ("y = InstanceNormalization(f, w, b)", "float[1] w = {1e36}, float[1] b = {0}", [99] * 4),
+    ],
+    ids=["a NaN slope", "an infinite slope", "a root of -inf", "its inverse", "a huge scale"],
+)
+def test_the_range_holds_at_the_edges_of_a_rule(body, weights, x):
+    model = parse(f"f = Cast<to = 1>(i)  {body}", "uint8[1,1,4] i", weights)
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    graph = ir.from_proto(onnx.shape_inference.infer_shapes(model)).graph
+    # Both the kernels and the specification's own formulas.
+    for runtime in (OnnxRuntime(), lambda m, feeds: ReferenceEvaluator(m).run(None, feeds)):
+        with np.errstate(all="ignore"):
+            (y,) = runtime(model, {"i": np.uint8([[x]])})
+        assert holds(Ranges(graph)[graph.outputs[0]], y), y
 
 
 def test_a_deep_graph():

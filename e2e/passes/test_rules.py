@@ -99,7 +99,7 @@ def test_simplifications(rule, applies):
     )
     model = onnx.shape_inference.infer_shapes(model)
     optimized = ir.from_proto(model)
-    optimizer.optimize(optimized, lambda _: False)
+    optimizer.OptimizePass()(optimized)
     optimized = ir.to_proto(optimized)
     x = noise(*eval(f"[{shape}]", {"n": 5, "m": 6}))
     actual, expected = load(optimized)([x])[0], load(model)([x])[0]

@@ -1,9 +1,14 @@
-"""Constants with which ONNX Runtime's own optimizer would change an answer."""
+"""Graphs in which ONNX Runtime's own optimizer would change an answer."""
 
 import pytest
 import torch
 
 from e2e.harness import expressions, noise
+from onnxscript_nanfix.guards.rewrites import REWRITES
+from onnxscript_nanfix.measuring import measurement
+from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
+from onnxscript_nanfix.runtimes.registry import get_runtime
+from onnxscript_nanfix.targets import Target
 
 
 class Holding(torch.nn.Module):
@@ -53,3 +58,58 @@ def test_a_factor_that_would_overflow_the_weights_of_a_convolution(export):
     weight = torch.full((1, 1, 1), 1e30)
     model = Holding(lambda x, w: torch.conv1d(x, w) * 1e20, weight)
     export(model, torch.full((1, 1, 2), 1e-30), door="export").check(ulp=2)
+
+
+class HandWritten(torch.nn.Module):
+    def __init__(self, source, shape):
+        super().__init__()
+        self.function = expressions([source], "x w b")
+        self.w, self.b = (torch.nn.Parameter(noise(*shape, seed=seed) + 5) for seed in (1, 2))
+
+    def forward(self, x):
+        return self.function(x, self.w, self.b)
+
+
+def layer_norm(first="-1, True", second="-1, True", power=2):
+    centred = f"(x - x.mean({first}))"
+    return f"{centred} / ({centred}.pow({power}).mean({second}) + 1e-5).sqrt() * w + b"
+
+
+@pytest.mark.parametrize(
+    ("source", "shape"),
+    [
+        (layer_norm("-1", "-1"), (4,)),
+        (layer_norm("-1", "-1, True"), (4,)),
+        (layer_norm("0, True"), (4,)),
+        (layer_norm(power=4), (4,)),
+        *((layer_norm(), shape) for shape in ((4, 1), (1,), (4, 4))),
+        ("x / (x.pow(2).mean(-1) + 1e-5).sqrt() * w", (4,)),
+        ("x / (x.pow(2).mean(0, True) + 1e-5).sqrt() * w", (4,)),
+        ("x / (x.pow(2).mean(-1, True) + 1e-5).sqrt() * w", (4, 1)),
+    ],
+)
+def test_what_only_looks_like_a_norm_is_not_fused(export, source, shape):
+    model, fixes = HandWritten(source, shape), {"assume_finite": True}
+    export(model, noise(4, 4), door="export", fixes=fixes).check(ulp=16, scale=8)
+
+
+def test_a_true_norm_stays_free_to_fuse(export):
+    model, fixes = HandWritten(layer_norm(), (4,)), {"assume_finite": True}
+    assert "Sum" not in export(model, noise(4, 4), door="export", fixes=fixes).op_types
+
+
+def test_a_target_that_was_seen_to_be_sound_gets_no_shield(export):
+    with measurement.bench(get_runtime(OnnxRuntime(optimize=False).__call__)) as on:
+        sound = frozenset(each.name for each in REWRITES if on.is_sound(each))
+    assert sound == {each.name for each in REWRITES}
+    for names, count in ((sound, 0), (frozenset(), 1)):
+        fixes = {"target": Target("mine", sound_rewrites=names)}
+        exported = export(lambda x: (x * 1e-20) @ x, noise(2, 2), door="export", fixes=fixes)
+        assert exported.op_types.count("Sum") == count
+
+
+@pytest.mark.upstream
+@pytest.mark.parametrize("rewrite", REWRITES, ids=lambda each: each.name)
+def test_each_witness_shows_its_rewrite(rewrite):
+    with measurement.bench(get_runtime(OnnxRuntime().__call__)) as on:
+        assert not on.is_sound(rewrite)

@@ -1,7 +1,7 @@
 """Write the generated parts of docs/runtimes.md, and its picture, from the shipped targets."""
 
 from e2e import pages
-from onnxscript_nanfix.guards._declaration import WITNESSES
+from onnxscript_nanfix.guards._declaration import PRESUMED, WITNESSES
 from onnxscript_nanfix.targets import SHIPPED, get_target
 from onnxscript_nanfix.targets.target import DTYPES
 
@@ -12,7 +12,7 @@ OPERATORS = sorted(
         op_type
         for each in TARGETS.values()
         for op_type, _ in each.faults
-        if each.symptoms(op_type, FLOAT)
+        if each.symptoms(op_type, FLOAT) - {*PRESUMED}
     }
 )
 

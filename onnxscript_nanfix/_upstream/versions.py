@@ -5,16 +5,8 @@ from __future__ import annotations
 import contextlib
 import importlib.metadata
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    pass
 
 SUPPORTED = {"torch": ">=2.11,<3", "onnxscript": ">=0.7.2,<0.8"}
-
-
-class UnsupportedVersionError(ImportError):
-    """The installed torch or onnxscript lacks something that this package relies on."""
 
 
 def _installed(package: str) -> str:
@@ -22,6 +14,19 @@ def _installed(package: str) -> str:
         return f"{package} {importlib.metadata.version(package)}"
     except importlib.metadata.PackageNotFoundError:
         return f"no {package}"
+
+
+class UnsupportedVersionError(ImportError):
+    """The installed torch or onnxscript lacks something that this package relies on."""
+
+
+def unsupported(missing: str) -> UnsupportedVersionError:
+    supported = " and ".join(name + versions for name, versions in SUPPORTED.items())
+    installed = " and ".join(map(_installed, SUPPORTED))
+    return UnsupportedVersionError(
+        f"onnxscript_nanfix supports {supported}, but found {installed}, "
+        f"where something that it relies on is missing: {missing}"
+    )
 
 
 @contextlib.contextmanager
@@ -32,9 +37,4 @@ def required() -> Iterator[None]:
     except UnsupportedVersionError:
         raise
     except (ImportError, AttributeError) as error:
-        supported = " and ".join(name + versions for name, versions in SUPPORTED.items())
-        installed = " and ".join(map(_installed, SUPPORTED))
-        raise UnsupportedVersionError(
-            f"onnxscript_nanfix supports {supported}, but found {installed}, "
-            f"where something that it relies on is missing: {error}"
-        ) from error
+        raise unsupported(str(error)) from error

@@ -15,8 +15,8 @@ import onnx_ir as ir
 import torch
 from torch.fx import Node
 
-from onnxscript_nanfix import _upstream
 from onnxscript_nanfix._errors import first_line
+from onnxscript_nanfix.capture.programs import is_promotion, onnx_dtype
 from onnxscript_nanfix.checking.candidate import Candidate
 from onnxscript_nanfix.checking.capturing import Unplaceable
 from onnxscript_nanfix.checking.inputs import Call, to_array
@@ -27,7 +27,7 @@ from onnxscript_nanfix.runtimes.strict import Strict
 
 
 def _dtype(node: Node) -> ir.DataType:
-    return _upstream.onnx_dtype(node.meta["val"].dtype)
+    return onnx_dtype(node.meta["val"].dtype)
 
 
 def _anchors(model: ir.Model, program: torch.export.ExportedProgram) -> dict[str, Node]:
@@ -37,7 +37,7 @@ def _anchors(model: ir.Model, program: torch.export.ExportedProgram) -> dict[str
     for node in program.graph.nodes:
         if node.op != "call_function" or not is_tensor(node):
             continue
-        value = None if _upstream.is_promotion(node) else computed.get(node.name)
+        value = None if is_promotion(node) else computed.get(node.name)
         if node in outputs:
             anchors[str(outputs[node].name)] = node
         elif value and not value.is_graph_output() and value.dtype in (None, _dtype(node)):

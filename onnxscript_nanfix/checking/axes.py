@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from onnxscript_nanfix import _upstream
+from onnxscript_nanfix.capture.calls import axis_specs
+from onnxscript_nanfix.capture.programs import axis_ranges
 from onnxscript_nanfix.checking.candidate import Candidate
 from onnxscript_nanfix.checking.inputs import Call
 from onnxscript_nanfix.checking.resizing import Axis, Bounds
@@ -21,7 +22,7 @@ def asked(
     specs: dict[int, Any] = {}
     if (shapes := options.get("dynamic_shapes")) is not None:
         call = example.copy()
-        by_tensor = _upstream.axis_specs(model, call.args, call.kwargs, shapes)
+        by_tensor = axis_specs(model, call.args, call.kwargs, shapes)
         specs = {i: by_tensor.get(id(leaf)) for i, leaf in enumerate(call.leaves)}
     elif named := options.get("dynamic_axes"):
         specs = {i: dict.fromkeys(named.get(v.name, ()), "") for i, v in candidate.inputs.items()}
@@ -47,7 +48,7 @@ def bounds(
 ) -> dict[Axis, Bounds]:
     """Those that the user gave. Where that is unknown, those of the exported program."""
     if not specs and program is not None:
-        specs = _upstream.axis_ranges(program)
+        specs = axis_ranges(program)
 
     def bound(spec: Any, name: str, otherwise: float) -> float:
         value = getattr(spec, name, None)

@@ -9,9 +9,11 @@ from typing import Any
 import onnx_ir as ir
 from torch.export import ExportedProgram
 
-from onnxscript_nanfix import _upstream, exporter
+from onnxscript_nanfix import _upstream
 from onnxscript_nanfix._errors import first_line
+from onnxscript_nanfix.capture import steps
 from onnxscript_nanfix.checking.inputs import Call
+from onnxscript_nanfix.table import translation_table
 
 
 class Unplaceable(Exception):
@@ -58,7 +60,7 @@ class Programs:
             return self.model
         try:
             call = self.example.copy()
-            return _upstream.capture(self.model, call.args, call.kwargs, self.dynamic_shapes())
+            return steps.capture(self.model, call.args, call.kwargs, self.dynamic_shapes())
         except Exception as error:
             return f"torch.export can't capture the model ({first_line(error)})"
 
@@ -71,8 +73,9 @@ class Programs:
             )
         opset = max(self.onnx_model.opset_imports.get("", 18), 18)
         # What the table translates is not decomposed, so it must be the table that was used.
-        for table in ({}, exporter.translation_table()):
-            program = _upstream.decompose(self.captured, table, opset)
+        ours = translation_table()
+        for table, is_rewritten in (({}, False), (ours, True), (ours, False)):
+            program = steps.decompose(self.captured, table, opset, is_rewritten=is_rewritten)
             if recorded <= {_upstream.parse_fx_node(n.format_node()) for n in program.graph.nodes}:
                 return program
         return (

@@ -44,7 +44,6 @@ def check(
     onnx_model: OnnxModel | None = None,
     inputs: Iterable[Any] = (),
     runtime: str | Runner = "onnxruntime",
-    provider: str = "CPUExecutionProvider",
     rtol: float | None = None,
     atol: float | None = None,
     seed: int = 0,
@@ -66,7 +65,6 @@ def check(
         runtime: What runs the export: "onnxruntime", "strict", "onnxruntime-web", "webgpu",
             "openvino", "tvm", "tract", a provider of ONNX Runtime, or a function
             `(model, feeds) -> outputs`.
-        provider: The execution provider of ONNX Runtime.
         rtol: The relative tolerance of outputs. By default it goes by dtype, and rounding that the
             model magnifies is allowed for. With `rtol` or `atol` given, it is not.
         atol: The absolute tolerance. By default `rtol` times the output's median magnitude.
@@ -79,9 +77,7 @@ def check(
         raise TypeError(f"The model must be a Module or an ExportedProgram, not {type(model)}.")
     example = Call.of("the example", model, args, kwargs)
     further = [Call.of(f"inputs[{position}]", model, each) for position, each in enumerate(inputs)]
-    settings = Settings(
-        get_runtime(runtime, provider), Tolerance(rtol, atol), seed, ignoring.names(ignore)
-    )
+    settings = Settings(get_runtime(runtime), Tolerance(rtol, atol), seed, ignoring.names(ignore))
     return run_check(model, example, further, onnx_model, settings, export_options)
 
 

@@ -14,7 +14,8 @@ import onnx.reference
 import torch
 from torch.fx import Node
 
-from onnxscript_nanfix import _upstream, exporter, ops, targets
+from onnxscript_nanfix import exporter, ops, targets
+from onnxscript_nanfix.capture.programs import is_promotion, origin
 from onnxscript_nanfix.checking.candidate import Candidate
 from onnxscript_nanfix.checking.inputs import to_array
 from onnxscript_nanfix.checking.locating import Suspect, own_error
@@ -25,6 +26,7 @@ from onnxscript_nanfix.comparing.report import Finding
 from onnxscript_nanfix.comparing.tolerances import GUESS_RTOL, POINTWISE_ROUNDING
 from onnxscript_nanfix.measuring.measurement import run_measurement
 from onnxscript_nanfix.runtimes import registry
+from onnxscript_nanfix.table import translation_table
 
 _MOST_TRIED_ALONE = 6
 # What a decomposition is glued together with. The operator that was decomposed says more.
@@ -101,7 +103,7 @@ def _deleted(suspect: Suspect) -> Node | None:
 
 
 def _operators(nodes: Sequence[Node]) -> list[Node]:
-    real = [n for n in nodes if n.target is not operator.getitem and not _upstream.is_promotion(n)]
+    real = [n for n in nodes if n.target is not operator.getitem and not is_promotion(n)]
     return real or [producer(nodes[-1])]
 
 
@@ -132,12 +134,13 @@ def _fix(trial: _Trial, culprit: Node, nodes: Sequence[Node]) -> str | None:
 
     def owners(node: Node) -> list[str]:
         overload = getattr(node.target, "name", str)()
-        return [fix.name for fix in ops.fixes() if overload in fix.overloads]
+        fixes = sorted(ops.fixes(), key=lambda fix: fix.exact)
+        return [fix.name for fix in fixes if overload in fix.overloads]
 
     # The operands may be promotion nodes, which lie outside a segment that begins at an anchor.
-    near = [culprit, *filter(_upstream.is_promotion, culprit.all_input_nodes), *nodes]
+    near = [culprit, *filter(is_promotion, culprit.all_input_nodes), *nodes]
     for name in dict.fromkeys(name for node in near for name in owners(node)):
-        table = exporter.translation_table(only=[name])
+        table = translation_table(only=[name])
         if trial.works(functools.partial(trial.export, custom_translation_table=table)):
             return name
     for remedy, options in _exports(trial):
@@ -196,7 +199,7 @@ def diagnose(
 
     name = str(culprit.target)
     if name.startswith(_GLUE):
-        name = _upstream.origin(culprit)[1]
+        name = origin(culprit)[1]
     return Finding(
         op=name,
         source=source,

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from onnxscript_nanfix import _upstream
+from onnxscript_nanfix.capture import fused
+from onnxscript_nanfix.capture.calls import pytree, restoring_attributes
 from onnxscript_nanfix.checking import kernels
 from onnxscript_nanfix.checking.inputs import Call, to_array
 
@@ -31,7 +32,7 @@ def preserving(model: torch.nn.Module) -> Iterator[None]:
     """Restore every module's attributes, among them `training`, and the contents of its state."""
     with contextlib.ExitStack() as stack:
         for module in model.modules():
-            stack.enter_context(_upstream.restoring_attributes(module))
+            stack.enter_context(restoring_attributes(module))
             state = [
                 *filter(torch.is_tensor, vars(module).values()),
                 *module.buffers(recurse=False),
@@ -51,24 +52,18 @@ def _restore(tensor: torch.Tensor, contents: torch.Tensor) -> None:
         tensor.data.resize_as_(contents).copy_(contents)
 
 
-@contextlib.contextmanager
-def _without_fast_path() -> Iterator[None]:
-    # Under no_grad, the Transformer modules take a path that the exporter never sees.
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)
+def _grad_mode(model: torch.nn.Module) -> contextlib.AbstractContextManager[object]:
+    """The caller's, if the answer depends on it, as it does in torch's Transformer modules."""
+    depends = any(isinstance(each, tuple(fused.FORWARDS)) for each in model.modules())
+    return contextlib.nullcontext() if depends else torch.no_grad()
 
 
 def run(model: torch.nn.Module, call: Call, count: int) -> list[np.ndarray]:
     """The outputs, of which the export has `count`: it keeps a number only if that is a size."""
     call = call.copy()
     fast = kernels.fast_products([*call.leaves, *model.parameters()])
-    with preserving(model), _without_fast_path(), fast:
-        leaves = _upstream.pytree().tree_leaves(model(*call.args, **call.kwargs))
+    with preserving(model), _grad_mode(model), fast:
+        leaves = pytree.tree_leaves(model(*call.args, **call.kwargs))
         outputs = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor | int | float)]
         if len(outputs) != count:
             outputs = list(filter(torch.is_tensor, outputs))

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from onnxscript_nanfix import _upstream
+from onnxscript_nanfix.capture.calls import pytree
 
 
 def to_array(value: Any) -> np.ndarray:
@@ -39,7 +39,6 @@ def _signature(model: Any) -> inspect.Signature:
 
 def leaf_names(arguments: Mapping[str, Any]) -> list[str]:
     """Names such as x_a_0 for `x["a"][0]`, which is how the exporter names nested inputs."""
-    pytree = _upstream.pytree()
     paths = (pytree.keystr(path) for path, _ in pytree.tree_leaves_with_path(dict(arguments)))
     return ["_".join(re.findall(r"\w+", path)) for path in paths]
 
@@ -68,7 +67,7 @@ class Call:
 
     @property
     def leaves(self) -> list[Any]:
-        return _upstream.pytree().tree_leaves((self.args, self.kwargs))
+        return pytree.tree_leaves((self.args, self.kwargs))
 
     def names(self, model: Any) -> list[str]:
         """The leaves' names, as the exporter derives them from the signature of `forward`."""
@@ -94,9 +93,9 @@ class Call:
         return export(model, args, kwargs=call.kwargs, **{"verbose": False, **options})
 
     def with_leaves(self, label: str, changed: Mapping[int, Any]) -> Call:
-        leaves, structure = _upstream.pytree().tree_flatten((self.args, self.kwargs))
+        leaves, structure = pytree.tree_flatten((self.args, self.kwargs))
         leaves = [changed.get(position, leaf) for position, leaf in enumerate(leaves)]
-        return Call(label, *_upstream.pytree().tree_unflatten(leaves, structure))
+        return Call(label, *pytree.tree_unflatten(leaves, structure))
 
     def copy(self) -> Call:
         """With tensors of its own, for a model that writes to its inputs."""
@@ -105,7 +104,6 @@ class Call:
 
     def with_tensors(self, label: str, contents: Any, model: Any) -> Call:
         """This call with its tensors replaced by those of a file: by name, or else in order."""
-        pytree = _upstream.pytree()
         contents = pytree.tree_map_only(np.ndarray, to_tensor, contents)
         names = self.names(model)
         wanted = {names[i]: i for i, leaf in enumerate(self.leaves) if torch.is_tensor(leaf)}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from onnxscript_nanfix import _upstream
+from onnxscript_nanfix.capture.calls import intercepting, is_pointwise, mutates, packet_name, pytree
 
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "convolution")
 _HALVES = (torch.float16, torch.bfloat16)
@@ -24,8 +24,8 @@ def _spread(x: torch.Tensor) -> torch.Tensor:
 
 
 def _on_spread_operands(operator: Any, args: Any, kwargs: Any) -> Any:
-    if _upstream.is_pointwise(operator) and not _upstream.mutates(operator):
-        args = _upstream.pytree().tree_map_only(torch.Tensor, _spread, args)
+    if is_pointwise(operator) and not mutates(operator):
+        args = pytree.tree_map_only(torch.Tensor, _spread, args)
     return operator(*args, **kwargs)
 
 
@@ -35,13 +35,13 @@ def plain() -> Iterator[None]:
     with (
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
         sdpa_kernel(SDPBackend.MATH),
-        _upstream.intercepting(_on_spread_operands),
+        intercepting(_on_spread_operands),
     ):
         yield
 
 
 def _in_float32(operator: Any, args: Any, kwargs: Any) -> Any:
-    is_product = _upstream.packet_name(operator) in _PRODUCTS and not _upstream.mutates(operator)
+    is_product = packet_name(operator) in _PRODUCTS and not mutates(operator)
     dtypes = {each.dtype for each in args if torch.is_tensor(each)} if is_product else ()
     if len(dtypes) != 1 or args[0].dtype not in _HALVES or not args[0].is_cpu:
         return operator(*args, **kwargs)
@@ -55,5 +55,5 @@ def fast_products(tensors: Iterable[Any]) -> contextlib.AbstractContextManager[A
     Eager accumulates in float32 too, but on most processors takes a hundred times as long.
     """
     if any(torch.is_tensor(each) and each.dtype in _HALVES for each in tensors):
-        return _upstream.intercepting(_in_float32)
+        return intercepting(_in_float32)
     return contextlib.nullcontext()

@@ -17,7 +17,8 @@ import numpy as np
 import torch
 from torch.fx import Node
 
-from onnxscript_nanfix import _upstream
+from onnxscript_nanfix.capture.calls import packet_name
+from onnxscript_nanfix.capture.programs import origin
 from onnxscript_nanfix.checking import ties
 from onnxscript_nanfix.checking.anchors import CutGraph, segment
 from onnxscript_nanfix.checking.candidate import Candidate
@@ -52,7 +53,7 @@ class Suspect:
 
 
 def _name(node: Node) -> str:
-    return _upstream.packet_name(producer(node).target)
+    return packet_name(producer(node).target)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +101,7 @@ def _is_a_tie(node: Node, actual: np.ndarray, run: Run) -> bool:
 def _decomposed_wrongly(run: Run, decomposed: Run) -> list[Suspect]:
     """The operators of the captured program whose decomposition is the first to be off."""
     # Of the nodes that an operator became, the last one holds its result.
-    results = {_upstream.origin(node)[0]: value for node, value in decomposed.values.items()}
+    results = {origin(node)[0]: value for node, value in decomposed.values.items()}
     suspects: list[Suspect] = []
     tainted: set[Node] = set()
     for node in run.values:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch.fx import Node
 
-from onnxscript_nanfix import _upstream
+from onnxscript_nanfix.capture.calls import pytree
 from onnxscript_nanfix.checking.program import Run
 
 
@@ -20,7 +20,6 @@ def first_overflow(run: Run) -> Node | None:
         if not (is_half and node.op == "call_function" and value.isinf().any()):
             continue
         operands = torch.fx.map_arg((node.args, node.kwargs), run.values.__getitem__)
-        pytree = _upstream.pytree()
         operands = pytree.tree_map_only(torch.Tensor, _widened, operands)
         args, kwargs = pytree.tree_map(lambda a: torch.float64 if a is value.dtype else a, operands)  # noqa: B023
         if (value.isinf() & node.target(*args, **kwargs).isfinite()).any():  # type: ignore[operator]

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from onnxscript_nanfix import _upstream
 from onnxscript_nanfix._errors import first_line
+from onnxscript_nanfix.capture.calls import is_pointwise, mutates
 from onnxscript_nanfix.checking import kernels
 from onnxscript_nanfix.checking.capturing import Unplaceable
 from onnxscript_nanfix.checking.inputs import Call, to_array
@@ -28,11 +28,7 @@ def is_tensor(node: Node) -> bool:
 def is_elementwise(node: Node) -> bool:
     """Whether a node sums nothing: it is pointwise, or only makes or moves values."""
     moves = getattr(node.target, "is_view", False) or node.target is operator.getitem
-    return (
-        moves
-        or _upstream.is_pointwise(node.target)
-        or not any(map(is_tensor, node.all_input_nodes))
-    )
+    return moves or is_pointwise(node.target) or not any(map(is_tensor, node.all_input_nodes))
 
 
 def user_outputs(program: torch.export.ExportedProgram) -> list[Any]:
@@ -59,7 +55,7 @@ class Run(torch.fx.Interpreter):
         self._alter = alter
         self.values: dict[Node, Any] = {}
         # A program that is not yet functional may write to its inputs and to its own values.
-        self._mutates = any(_upstream.mutates(node.target) for node in program.graph.nodes)
+        self._mutates = any(mutates(node.target) for node in program.graph.nodes)
         state = {**program.state_dict, **program.constants}
         # The program takes its keywords in the order that it was exported with.
         order = list((program.example_inputs or ((), {}))[1])

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch.fx import Node
 
-from onnxscript_nanfix import _upstream
+from onnxscript_nanfix.capture.calls import is_pointwise
+from onnxscript_nanfix.capture.programs import is_promotion, is_weight
 from onnxscript_nanfix.checking.inputs import to_array
 
 # Inputs up to this size are written out as numbers.
@@ -102,10 +103,10 @@ class Snippet:
         self._values = values
         self._names: dict[Node, str] = {}
         self.args: list[torch.Tensor] = []
-        self._is_pointwise = all(_upstream.is_pointwise(node.target) for node in nodes)
+        self._is_pointwise = all(is_pointwise(node.target) for node in nodes)
         body: list[str] = []
         for node in nodes:
-            if not _upstream.is_promotion(node):
+            if not is_promotion(node):
                 expression = self._expression(node)
                 self._names[node] = f"v{len(body)}"
                 body.append(f"        {self._names[node]} = {expression}\n")
@@ -122,7 +123,7 @@ class Snippet:
             return f"{args[0]}[{args[1]}]"
         args += [f"{key}={self._argument(each)}" for key, each in node.kwargs.items()]
         function = _function(node.target)
-        if any(map(_upstream.is_promotion, node.all_input_nodes)):
+        if any(map(is_promotion, node.all_input_nodes)):
             # Promotion may have changed the overload, so torch picks it anew.
             function = function.rpartition(".")[0]
         return f"{function}({', '.join(args)})"
@@ -132,14 +133,14 @@ class Snippet:
             return f"[{', '.join(map(self._argument, argument))}]"
         if not isinstance(argument, Node):
             return _literal(argument)
-        if _upstream.is_promotion(argument):
+        if is_promotion(argument):
             # The exporter put it there, and will again.
             return self._argument(argument.args[0])
         if argument not in self._names:
             value = self._values[argument]
             if not torch.is_tensor(value):
                 return _literal(value)
-            if value.dim() == 0 and _upstream.is_weight(argument):
+            if value.dim() == 0 and is_weight(argument):
                 return _tensor(value)  # A constant, as the optimizer saw it.
             self._names[argument] = f"x{len(self.args)}"
             self.args.append(value.detach().cpu().clone(memory_format=torch.contiguous_format))

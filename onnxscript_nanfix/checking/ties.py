@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxscript_nanfix import _upstream
+from onnxscript_nanfix.capture.calls import named_arguments, packet_name
 from onnxscript_nanfix.checking.inputs import to_array
 
 RANKINGS = ("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode")
@@ -21,9 +21,9 @@ def differ_only_in_ties(
     expected: np.ndarray,
 ) -> bool:
     """Whether two results for an operator's indices point at equal values, each at its own."""
-    if _upstream.packet_name(operator) not in RANKINGS or actual.dtype != np.int64:
+    if packet_name(operator) not in RANKINGS or actual.dtype != np.int64:
         return False
-    given = _upstream.named_arguments(operator, args, kwargs)
+    given = named_arguments(operator, args, kwargs)
     x, axis = np.atleast_1d(to_array(args[0])), given.get("dim")
     if given.get("stable") or axis is None or actual.shape != expected.shape:
         return False

@@ -40,7 +40,9 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--stock", action="store_true", help="use torch's exporter, with no fixes")
     parser.add_argument("--target", help=_TARGET_HELP)
-    parser.add_argument("--exact", action="store_true", help="add the fixes that cost speed")
+    parser.add_argument(
+        "--exact", action="store_true", help="mend last digits too, at a cost in speed"
+    )
     parser.add_argument("--assume-finite", action="store_true", help=_FINITE_HELP)
     parser.add_argument("--opset", type=int, help="the ONNX opset (default: torch's)")
     parser.add_argument("--dynamic", action="store_true", help="make axes dynamic where possible")
@@ -89,7 +91,6 @@ def _parser() -> argparse.ArgumentParser:
         "--onnx", type=Path, metavar="FILE", help="check this file, not a new export"
     )
     check.add_argument("--runtime", default="onnxruntime", help=_RUNTIME_HELP)
-    check.add_argument("--provider", default="CPUExecutionProvider", help="default: %(default)s")
     check.add_argument("--rtol", type=float, help="the relative tolerance (default: by dtype)")
     check.add_argument("--atol", type=float, help="the absolute tolerance (default: by magnitude)")
     check.add_argument(
@@ -110,7 +111,9 @@ def _parser() -> argparse.ArgumentParser:
     repair.add_argument("model", type=Path, help="an .onnx file of opset 7 or later")
     _add_output_arguments(repair)
     repair.add_argument("--target", default="onnxruntime", help=_TARGET_HELP)
-    repair.add_argument("--exact", action="store_true", help="add the cures that cost speed")
+    repair.add_argument(
+        "--exact", action="store_true", help="mend last digits too, at a cost in speed"
+    )
     repair.add_argument("--assume-finite", action="store_true", help=_FINITE_HELP)
 
     diagnose = commands.add_parser(

@@ -18,7 +18,7 @@ from onnxscript_nanfix.files import loading, saving
 
 def _check(arguments: argparse.Namespace, progress: Callable[[str], None]) -> Report:
     runtime, tolerance = (
-        console.runtime(arguments.runtime, arguments.provider),
+        console.runtime(arguments.runtime),
         Tolerance(arguments.rtol, arguments.atol),
     )
     ignore = ignoring.names(name for each in arguments.ignore for name in each.split(","))

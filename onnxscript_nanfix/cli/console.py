@@ -42,8 +42,8 @@ def show(report: Report, *, as_json: bool) -> int:
     return 0 if report.ok else 1 if report.findings else 2
 
 
-def runtime(name: str, provider: str = "CPUExecutionProvider") -> Runtime:
-    return get_runtime(programs.function(name) if ":" in name else name, provider)
+def runtime(name: str) -> Runtime:
+    return get_runtime(programs.function(name) if ":" in name else name)
 
 
 def destination(

@@ -10,7 +10,7 @@ from onnxscript_nanfix._errors import printable
 from onnxscript_nanfix.cli import console
 from onnxscript_nanfix.files import loading, saving
 from onnxscript_nanfix.passes.guard import COSTLY, INEXACT, QUIET, UNTESTED, Entry
-from onnxscript_nanfix.passes.repair import Settings, repair_in_place
+from onnxscript_nanfix.repairing import Settings, repair_in_place
 from onnxscript_nanfix.targets import get_target
 
 _LIMIT = (

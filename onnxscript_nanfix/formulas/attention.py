@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxscript_nanfix.formulas.basics import INF, arange, cast, ints, select, size_of, sliced
 from onnxscript_nanfix.formulas.tracing import BOOL, FLOAT, Tensor, immune, op
-from onnxscript_nanfix.graphs.intervals import UNIT, Range
+from onnxscript_nanfix.graphs.intervals import Range
 
 # Marks the product that zeroes the dead rows, which `passes/sinking.py` moves on.
 ROW_FACTOR = "pkg.onnxscript_nanfix.row_factor"
@@ -50,6 +50,31 @@ def zero_dead_rows(output: Tensor, scores: Tensor, weights: Tensor, value: Tenso
         return op.Where(dead, op.ReduceSum(value * 0.0, ints(-2)), output)
 
 
+def zero_rows_without_scores(output: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """`zero_dead_rows` for a fused node, whose scores are never held, in linear time.
+
+    The extremes of each feature over the keys bound a query's scores from above. All are -inf if
+    that bound is. They are too if every key has an infinity, and none of those makes +inf or NaN.
+    """
+
+    def over_keys(reduce: Callable[..., Tensor], x: Tensor) -> Tensor:
+        return repeat_heads(reduce(x, ints(-2)), q)
+
+    with immune("ReduceSum Where", "digits"):
+        terms = op.Max(q * over_keys(op.ReduceMax, k), q * over_keys(op.ReduceMin, k))
+        bound = op.ReduceSum(terms, ints(-1))
+        are_infinite = op.Equal(over_keys(op.ReduceMin, op.ReduceMax(op.Abs(k), ints(-1))), INF)
+        dead = op.Or(op.Equal(bound, -INF), op.And(are_infinite, bound < INF))
+        return op.Where(dead, cast(over_keys(op.ReduceSum, v * 0.0), output.dtype), output)
+
+
+def bare_node(_output: Range, q: Range, k: Range) -> Callable[..., Tensor] | None:
+    # Only `assume_finite` puts a finite value at the very limit.
+    largest = float(FLOAT.max)
+    is_small = q.size * k.size < largest * float(FLOAT.eps) or largest in (q.size, k.size)
+    return (lambda output, *_: output) if is_small and not (q.inf or k.inf) else None
+
+
 def _with_finite_mask(
     scores: Tensor, value: Tensor, mask: Tensor | None = None, *, may_be_dead: bool
 ) -> Tensor:
@@ -81,12 +106,16 @@ def _with_finite_mask(
 def short_form(
     scores: Range,
     value: Range,
-    mask: Range = UNIT,
+    mask: Range | None = None,
     *,
     dtype: ir.DataType,
     may_be_dead: bool,
     is_boolean: bool,
 ) -> Callable[..., Tensor] | None:
+    if mask is None:
+        # Only scores of -inf make a dead row, and the plain graph passes a NaN on.
+        is_plain = not scores.minus_inf and not value.inf
+        return functools.partial(_with_finite_mask, may_be_dead=False) if is_plain else None
     largest = float(dtype.max)
     # No mask makes such a score overflow. Only `assume_finite` puts a finite one at the very limit.
     is_small = scores.size < largest * float(dtype.eps) / 8 or scores.size == largest

@@ -13,6 +13,8 @@ from onnxscript_nanfix.formulas.tracing import FLOAT, HALVES, INT64, Tensor, con
 
 INF = math.inf
 NAN = math.nan
+# With equal terms, which is the worst case, a float32 sum errs by 1e-8 times its length.
+LONGEST_SUM = 2**12
 
 
 def cast(x: Any, dtype: ir.DataType) -> Tensor:

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable
 
 from onnxscript_nanfix.formulas import signs, trigonometry
-from onnxscript_nanfix.formulas.basics import cast, ints
+from onnxscript_nanfix.formulas.basics import INF, cast, ints
 from onnxscript_nanfix.formulas.tracing import Tensor, op
 
 
@@ -68,8 +68,12 @@ class Complex:
 
     def exp(self) -> Complex:
         z = Complex.polar(op.Exp(self.real), self.imag)
+        # An infinite size stays infinite at an angle that is not finite, as in C's cexp.
+        is_unbounded = op.And(op.Equal(self.real, INF), op.IsNaN(z.real))
         # On the real axis, also where the size overflows.
-        return Complex(z.real, op.Where(op.Equal(self.imag, 0), self.imag, z.imag))
+        return Complex(
+            op.Where(is_unbounded, INF, z.real), op.Where(op.Equal(self.imag, 0), self.imag, z.imag)
+        )
 
     def log(self) -> Complex:
         return Complex(op.Log(self.abs()), self.angle())

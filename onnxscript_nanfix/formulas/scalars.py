@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from onnxscript_nanfix.formulas.tracing import Tensor, constant, number_of, op, tracer
+from onnxscript_nanfix.formulas.tracing import Tensor, constant, number_of, op
 
 
 def _is_mistaken_for(identity: float, operand: Tensor) -> bool:
@@ -27,9 +27,7 @@ def _negated(operand: Tensor) -> Tensor:
 def protected(op_type: str, a: Tensor, b: Tensor) -> Tensor | None:
     """The safe form of an Add, Sub, Mul or Div of floats, if it needs one."""
     if op_type == "Add":
-        # Adding a true zero is no identity either: it turns -0.0 into 0.0.
-        adds_zero = tracer().exact and 0 in (number_of(a), number_of(b))
-        if adds_zero or _is_mistaken_for(0, a) or _is_mistaken_for(0, b):
+        if _is_mistaken_for(0, a) or _is_mistaken_for(0, b):
             return op.Sum(a, b)
     elif op_type == "Sub":
         if _is_mistaken_for(0, b):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
@@ -13,6 +14,20 @@ from onnxscript_nanfix.files import loading
 
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 FLOATS = (*HALVES, ir.DataType.FLOAT, ir.DataType.DOUBLE)
+
+
+def joined(a: ir.DataType, b: ir.DataType) -> ir.DataType:
+    """The dtype of an operation on two tensors, by torch's rule."""
+    if a == b or kind(a) != kind(b):
+        return max(a, b, key=kind)
+    if a.is_floating_point():
+        wider = max(a, b, key=lambda dtype: dtype.bitwidth)
+        return ir.DataType.FLOAT if a.bitwidth == b.bitwidth else wider
+    return ir.DataType.from_numpy(np.promote_types(a.numpy(), b.numpy()))
+
+
+def kind(dtype: ir.DataType) -> int:
+    return 0 if dtype == ir.DataType.BOOL else 2 if dtype.is_floating_point() else 1
 
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:

@@ -32,6 +32,12 @@ def _pieces(tensor: ir.TensorProtocol) -> Iterator[np.ndarray]:
             yield np.frombuffer(data, tensor.dtype.numpy())
 
 
+def has_data(tensor: ir.TensorProtocol | None) -> bool:
+    """A model may be exported with fake weights, or on the meta device, and get real ones later."""
+    raw = getattr(tensor, "raw", None)
+    return not (tensor is None or "Fake" in type(raw).__name__ or getattr(raw, "is_meta", False))
+
+
 def range_of(tensor: ir.TensorProtocol) -> Range:
     """Anything in its dtype, if its data is not at hand."""
     dtype = tensor.dtype
@@ -39,9 +45,7 @@ def range_of(tensor: ir.TensorProtocol) -> Range:
     is_absent = isinstance(tensor, ir.ExternalTensor) and not (
         tensor.base_dir and os.path.isfile(tensor.path)
     )
-    # A model may be exported with fake weights, and given real ones afterwards.
-    is_fake = "Fake" in type(getattr(tensor, "raw", None)).__name__
-    if not is_plain or is_absent or is_fake:
+    if not is_plain or is_absent or not has_data(tensor):
         return anything_in(dtype)
     pieces = (each.astype(np.float32) if dtype in HALVES else each for each in _pieces(tensor))
     return Arithmetic(dtype).rounded(functools.reduce(operator.or_, map(Range.of, pieces)), EXACT)

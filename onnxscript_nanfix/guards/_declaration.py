@@ -14,6 +14,9 @@ X, Y = "x", "y"
 # a NaN that is made or missing. "digits": inaccurate. "missing": there is no kernel. "zero": a
 # product with a constant 0 is taken for 0.
 SYMPTOMS = ("nan", "inf", "finite", "digits", "missing", "zero")
+# Those of `targets/presumed.py`, which no file holds. "race": threads lose each other's updates.
+# "tail": 0 in place of a subnormal result, which is cured only where that can be seen.
+PRESUMED = ("race", "tail")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,6 +40,8 @@ class Witness:
 @dataclasses.dataclass(frozen=True, eq=False)
 class Guard:
     op_type: str
+    # Saved targets hold it, so it must not change.
+    name: str
     symptoms: frozenset[str]
     cure: Callable[..., Any]
     when: Callable[..., bool] | None
@@ -45,11 +50,6 @@ class Guard:
     costly: Collection[ir.DataType]
     last: bool
 
-    @property
-    def name(self) -> str:
-        """Saved targets hold it, so it must not change."""
-        return getattr(self.cure, "func", self.cure).__name__.lstrip("_")
-
 
 GUARDS: dict[str, list[Guard]] = {}
 WITNESSES: dict[str, list[Witness]] = {}
@@ -57,14 +57,16 @@ WITNESSES: dict[str, list[Witness]] = {}
 
 def examine(op_type: str, *witnesses: Witness) -> None:
     """Have `measure()` try an operator."""
-    known = WITNESSES.setdefault(op_type, [])
-    known += [each for each in witnesses if each not in known]
+    for witness in witnesses:
+        if witness not in WITNESSES.setdefault(op_type, []):
+            WITNESSES[op_type].append(witness)
 
 
 def guard(
     op_type: str,
     symptoms: str,
     *witnesses: Witness,
+    name: str,
     when: Callable[..., bool] | None = None,
     dtypes: Collection[ir.DataType] | None = None,
     handles: Callable[..., bool] = lambda *_, **__: True,
@@ -76,17 +78,19 @@ def guard(
     The cure takes the node's inputs and attributes, and may use the operator itself.
 
     Args:
-        symptoms: Some of `SYMPTOMS`.
+        symptoms: Some of `SYMPTOMS` and `PRESUMED`.
+        name: What saved targets call the cure.
         when: Given the inputs and attributes, whether a node can show the symptoms at all.
         dtypes: Those that the cure takes, if not every float.
         handles: Given the inputs and attributes, whether the cure takes such a node.
-        costly: The dtypes in which it is applied only with `exact=True`.
+        costly: The dtypes in which it is applied only where the error can be seen, or with
+            `exact=True`.
         last: Whether it is taken only if no other cure of the operator will do.
     """
 
     def register(cure: _Cure) -> _Cure:
         cured = frozenset(symptoms.split())
-        declared = Guard(op_type, cured, cure, when, dtypes, handles, costly, last)
+        declared = Guard(op_type, name, cured, cure, when, dtypes, handles, costly, last)
         GUARDS.setdefault(op_type, []).append(declared)
         examine(op_type, *witnesses)
         return cure
@@ -95,7 +99,7 @@ def guard(
 
 
 def costly(op_type: str, dtype: ir.DataType) -> set[str]:
-    """The symptoms that are cured only with `exact=True`."""
+    """The symptoms that are cured only where they can be seen, or with `exact=True`."""
     return {s for each in GUARDS.get(op_type, ()) if dtype in each.costly for s in each.symptoms}
 
 

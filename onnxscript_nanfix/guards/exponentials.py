@@ -15,7 +15,7 @@ from onnxscript_nanfix.guards._declaration import Witness, X, guard
 _ANY = "nan inf finite missing"
 
 
-@guard("Exp", "finite")
+@guard("Exp", "finite", name="saturating_exp")
 def saturating_exp(x: Tensor) -> Tensor:
     """For a kernel that stops at a largest result, or goes astray far from 0."""
     top = math.log(float(x.dtype.max))
@@ -25,7 +25,7 @@ def saturating_exp(x: Tensor) -> Tensor:
 _NEAR_ONE = Witness(np.log, x=[1 + 2.0**-20, 1 - 2.0**-20, 1 + 2.0**-10], dtypes=[FLOAT])
 
 
-@guard("Log", "digits", _NEAR_ONE, dtypes=[FLOAT])
+@guard("Log", "digits", _NEAR_ONE, dtypes=[FLOAT], name="log_near_one")
 def log_near_one(x: Tensor) -> Tensor:
     """In [0.5, 2], WGSL bounds only the absolute error of log (its section on accuracy)."""
     # Where the clip acts, its result is not selected.
@@ -39,27 +39,34 @@ def _log_softmax(x: np.ndarray) -> np.ndarray:
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
-guard("LogSoftmax", _ANY, Witness(_log_softmax, {"axis": 2}))(logarithms.log_softmax)
+guard("LogSoftmax", _ANY, Witness(_log_softmax, {"axis": 2}), name="log_softmax")(
+    logarithms.log_softmax
+)
 
 
-@guard("Softmax", "nan inf", Witness(lambda x: np.exp(_log_softmax(x)), {"axis": 2}))
+@guard(
+    "Softmax", "nan inf", Witness(lambda x: np.exp(_log_softmax(x)), {"axis": 2}), name="softmax"
+)
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     """All NaN unless the row's maximum is finite, as exp(x - max) / sum gives."""
     is_sound = op.Abs(op.ReduceMax(x, ints(axis))) < INF
     return op.Where(is_sound, op.Softmax(x, axis=axis), NAN)
 
 
-@guard("Softmax", _ANY, last=True)
+@guard("Softmax", "tail", dtypes=[FLOAT], name="normalized_exp")
+@guard("Softmax", _ANY, last=True, name="normalized_exp")
 @rounds_once
 def normalized_exp(x: Tensor, axis: int = -1) -> Tensor:
-    powers = op.Exp(x - op.ReduceMax(x, ints(axis)))
-    return powers / op.ReduceSum(powers, ints(axis))
+    # A NaN reaches the sum without the maximum, and the sum is as long in any kernel.
+    with immune("ReduceMax", "nan"), immune("ReduceSum", "digits"):
+        powers = op.Exp(x - op.ReduceMax(x, ints(axis)))
+        return powers / op.ReduceSum(powers, ints(axis))
 
 
 _LOG_SUM_EXP = Witness(lambda x: np.logaddexp.reduce(x, 2), {"keepdims": 0}, (X, [2]))
 
 
-@guard("ReduceLogSumExp", _ANY, _LOG_SUM_EXP)
+@guard("ReduceLogSumExp", _ANY, _LOG_SUM_EXP, name="log_sum_exp")
 @rounds_once
 def log_sum_exp(x: Tensor, axes: Any = None, keepdims: int = 1, **attributes: int) -> Tensor:
     top = op.ReduceMax(x, axes, **attributes)

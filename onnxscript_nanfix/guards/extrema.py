@@ -78,21 +78,28 @@ def _declare(end: str, value: Any, index: Any) -> None:
     last = Witness(lambda x: value(x, 2, keepdims=True), inputs=(X, [-1]))
     outer = Witness(lambda x: value(x, 1), {"keepdims": 0}, (X, [1]), lambda x: x.swapaxes(1, 2))
     examine(reduce, last, outer, Witness(value, {"keepdims": 0}))
-    guard(reduce, "nan", handles=_has_bytes)(functools.partial(_keeping_nan_by_bytes, reduce))
-    guard(reduce, "nan")(functools.partial(_keeping_nan, reduce))
-    guard(reduce, "inf")(functools.partial(_keeping_inf, reduce))
+    guard(reduce, "nan", handles=_has_bytes, name="keeping_nan_by_bytes")(
+        functools.partial(_keeping_nan_by_bytes, reduce)
+    )
+    guard(reduce, "nan", name="keeping_nan")(functools.partial(_keeping_nan, reduce))
+    guard(reduce, "inf", name="keeping_inf")(functools.partial(_keeping_inf, reduce))
     dropped = Witness(lambda x: index(x, 2), {"axis": 2, "keepdims": 0})
     examine(locate, dropped, Witness(lambda x: index(x, 2, keepdims=True), {"axis": -1}))
-    guard(locate, "nan", handles=_can_rank)(functools.partial(_ranking, locate))
-    guard(locate, "nan")(functools.partial(_finding_nan, locate))
-    guard(locate, "nan inf")(functools.partial(_finding_equal, locate))
+    guard(locate, "nan", handles=_can_rank, name="ranking")(functools.partial(_ranking, locate))
+    guard(locate, "nan", name="finding_nan")(functools.partial(_finding_nan, locate))
+    guard(locate, "nan inf", name="finding_equal")(functools.partial(_finding_equal, locate))
 
 
 _declare("Max", np.max, np.argmax)
 _declare("Min", np.min, np.argmin)
 
 
-@guard("Hardmax", "nan inf", Witness(lambda x: np.eye(x.shape[2])[x.argmax(2)], {"axis": 2}))
+@guard(
+    "Hardmax",
+    "nan inf",
+    Witness(lambda x: np.eye(x.shape[2])[x.argmax(2)], {"axis": 2}),
+    name="hardmax",
+)
 def hardmax(x: Tensor, axis: int = -1) -> Tensor:
     keys = widened(x)
     is_top = op.Or(op.Equal(keys, op.ReduceMax(keys, ints(axis))), op.IsNaN(keys))

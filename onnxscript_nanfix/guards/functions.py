@@ -34,11 +34,15 @@ def _elu(x: Any, alpha: float = 2.0) -> Any:
     return np.where(x < 0, alpha * np.expm1(x), x)
 
 
-def _by_formula(op_type: str, formula: Callable[..., Tensor], *witnesses: Witness) -> None:
+def _by_formula(
+    op_type: str, name: str, formula: Callable[..., Tensor], *witnesses: Witness
+) -> None:
     # A function body, such as log(exp(x) + 1), loses what float64 is chosen for.
     tails = Witness(witnesses[0].right, witnesses[0].attributes, x=[-40, -1e-9], dtypes=[DOUBLE])
     has_tails = op_type in ("Softplus", "Mish", "Elu", "Selu", "Celu")
-    guard(op_type, "nan inf finite missing digits", *witnesses, *[tails] * has_tails)(formula)
+    guard(op_type, "nan inf finite missing digits", *witnesses, *[tails] * has_tails, name=name)(
+        formula
+    )
 
 
 def _in_float32_at_least(op_type: str, x: Tensor) -> Tensor:
@@ -47,9 +51,13 @@ def _in_float32_at_least(op_type: str, x: Tensor) -> Tensor:
 
 for _name in "Acos Acosh Asin Asinh Atan Atanh Cosh Sinh Tan".split():
     examine_function(_name, getattr(np, _name.replace("A", "arc").lower()), periodic=_name == "Tan")
-    guard(_name, "missing", dtypes=[DOUBLE])(getattr(trigonometry, _name.lower()))
+    guard(_name, "missing", dtypes=[DOUBLE], name=_name.lower())(
+        getattr(trigonometry, _name.lower())
+    )
 for _name in "Acosh Asinh Atanh Cosh Sinh Tanh".split():
-    guard(_name, "finite")(functools.partial(_in_float32_at_least, _name))
+    guard(_name, "finite", name="in_float32_at_least")(
+        functools.partial(_in_float32_at_least, _name)
+    )
 
 for _name, _x in {
     "Cos": [3.5 * np.pi] * 8,
@@ -58,7 +66,9 @@ for _name, _x in {
 }.items():
     examine_function(_name, getattr(np, _name.lower()), periodic=_name != "Tanh")
     _hard = Witness(getattr(np, _name.lower()), x=_x, dtypes=[DOUBLE])
-    guard(_name, "digits", _hard, dtypes=[DOUBLE])(getattr(trigonometry, _name.lower()))
+    guard(_name, "digits", _hard, dtypes=[DOUBLE], name=_name.lower())(
+        getattr(trigonometry, _name.lower())
+    )
 
 for _name, _right in {
     **{name: getattr(np, name.lower()) for name in "Abs Ceil Exp Floor Log Round Sqrt".split()},
@@ -68,10 +78,10 @@ for _name, _right in {
     "Sigmoid": _sigmoid,
 }.items():
     examine_function(_name, _right)
-guard("Erf", "missing", dtypes=[DOUBLE])(error_functions.erf)
+guard("Erf", "missing", dtypes=[DOUBLE], name="erf")(error_functions.erf)
 _TAIL = Witness(_sigmoid, x=[-60.0, -12.0])
-guard("Sigmoid", "digits", _TAIL, costly=(FLOAT, *HALVES))(logarithms.sigmoid)
-guard("Sigmoid", "finite missing")(logarithms.sigmoid)
+guard("Sigmoid", "digits", _TAIL, costly=(FLOAT, *HALVES), name="sigmoid")(logarithms.sigmoid)
+guard("Sigmoid", "finite missing", name="sigmoid")(logarithms.sigmoid)
 
 _GELU = Witness(lambda x: x / 2 * (1 + _erf(x / 2**0.5)))
 _TANH_GELU = Witness(
@@ -80,26 +90,31 @@ _TANH_GELU = Witness(
 )
 
 
-@guard("Gelu", "inf")
+@guard("Gelu", "inf", name="gelu_at_infinity")
 def gelu_at_infinity(x: Tensor, **attributes: str) -> Tensor:
     """A runtime's optimizer may fuse the formula back into its own kernel."""
     return op.Where(op.Equal(x, -INF), NAN, op.Where(op.Equal(x, INF), x, op.Gelu(x, **attributes)))
 
 
-_by_formula("Gelu", rounds_once(activations.gelu), _GELU, _TANH_GELU)
-_by_formula("Softplus", logarithms.softplus, Witness(_softplus))
-_by_formula("Mish", activations.mish, Witness(lambda x: x * np.tanh(_softplus(x))))
-_by_formula("Swish", activations.swish, Witness(lambda x: x * _sigmoid(x)))
-_by_formula("Softsign", activations.softsign, Witness(lambda x: x / (1 + np.abs(x))))
-_by_formula("LeakyRelu", activations.leaky_relu, Witness(_leaky, {"alpha": 0.25}))
-_by_formula("PRelu", activations.prelu, Witness(_leaky, inputs=(X, [0.25])))
-_by_formula("HardSwish", activations.hard_swish, Witness(lambda x: x * (x / 6 + 0.5).clip(0, 1)))
-_by_formula("Elu", activations.elu, Witness(_elu, {"alpha": 2.0}))
-_by_formula("Celu", activations.celu, Witness(lambda x: _elu(x / 2, 1) * 2, {"alpha": 2.0}))
+_by_formula("Gelu", "gelu", rounds_once(activations.gelu), _GELU, _TANH_GELU)
+_by_formula("Softplus", "softplus", logarithms.softplus, Witness(_softplus))
+_by_formula("Mish", "mish", activations.mish, Witness(lambda x: x * np.tanh(_softplus(x))))
+_by_formula("Swish", "swish", activations.swish, Witness(lambda x: x * _sigmoid(x)))
+_by_formula("Softsign", "softsign", activations.softsign, Witness(lambda x: x / (1 + np.abs(x))))
+_by_formula("LeakyRelu", "leaky_relu", activations.leaky_relu, Witness(_leaky, {"alpha": 0.25}))
+_by_formula("PRelu", "prelu", activations.prelu, Witness(_leaky, inputs=(X, [0.25])))
+_by_formula(
+    "HardSwish",
+    "hard_swish",
+    activations.hard_swish,
+    Witness(lambda x: x * (x / 6 + 0.5).clip(0, 1)),
+)
+_by_formula("Elu", "elu", activations.elu, Witness(_elu, {"alpha": 2.0}))
+_by_formula("Celu", "celu", activations.celu, Witness(lambda x: _elu(x / 2, 1) * 2, {"alpha": 2.0}))
 _SELU = Witness(lambda x: _elu(x) * 3, {"alpha": 2.0, "gamma": 3.0})
-_by_formula("Selu", activations.selu, _SELU)
+_by_formula("Selu", "selu", activations.selu, _SELU)
 _HARD_SIGMOID = Witness(lambda x: (x / 4 + 0.5).clip(0, 1), {"alpha": 0.25})
-_by_formula("HardSigmoid", activations.hard_sigmoid, _HARD_SIGMOID)
+_by_formula("HardSigmoid", "hard_sigmoid", activations.hard_sigmoid, _HARD_SIGMOID)
 # By the specification's own comparisons, a NaN gives 0.
 _SHRINK = Witness(lambda x: np.where(np.abs(x) > 0.5, x, 0))
-_by_formula("Shrink", activations.shrink, _SHRINK)
+_by_formula("Shrink", "shrink", activations.shrink, _SHRINK)

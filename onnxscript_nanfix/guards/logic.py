@@ -62,29 +62,39 @@ for _op_type, (_right, _mirror) in _COMPARISONS.items():
     examine(_op_type, Witness(_right, inputs=(X, Y)), _constant)
     if _mirror:
         _handles = functools.partial(_can_mirror, _op_type, _mirror)
-        guard(_op_type, _ANY, handles=_handles)(functools.partial(_mirrored, _mirror))
+        guard(_op_type, _ANY, handles=_handles, name="mirrored")(
+            functools.partial(_mirrored, _mirror)
+        )
     if _op_type.endswith("OrEqual"):
-        guard(_op_type, _ANY)(functools.partial(_or_equal, _op_type.removesuffix("OrEqual")))
-    guard(_op_type, "nan", last=True)(functools.partial(_among_numbers, _op_type))
+        guard(_op_type, _ANY, name="or_equal")(
+            functools.partial(_or_equal, _op_type.removesuffix("OrEqual"))
+        )
+    guard(_op_type, "nan", last=True, name="among_numbers")(
+        functools.partial(_among_numbers, _op_type)
+    )
 examine("Equal", Witness(lambda x: x == x, inputs=(X, X)))
 
 
-@guard("Equal", _ANY, handles=functools.partial(_are_sound, "LessOrEqual"))
+@guard("Equal", _ANY, handles=functools.partial(_are_sound, "LessOrEqual"), name="between")
 def between(a: Tensor, b: Tensor) -> Tensor:
     return op.And(a <= b, b <= a)
 
 
-@guard("IsNaN", _ANY, Witness(np.isnan), handles=functools.partial(_are_sound, "Equal"))
+@guard(
+    "IsNaN", _ANY, Witness(np.isnan), handles=functools.partial(_are_sound, "Equal"), name="is_nan"
+)
 def is_nan(x: Tensor) -> Tensor:
     return op.Not(op.Equal(x, x))
 
 
-@guard("IsNaN", _ANY)
+@guard("IsNaN", _ANY, name="is_unordered")
 def is_unordered(x: Tensor) -> Tensor:
     return op.Not(op.Or(x < 1, op.Less(0, x)))
 
 
-@guard("IsInf", _ANY, Witness(np.isposinf, {"detect_negative": 0}), Witness(np.isinf))
+@guard(
+    "IsInf", _ANY, Witness(np.isposinf, {"detect_negative": 0}), Witness(np.isinf), name="is_inf"
+)
 def is_inf(x: Tensor, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     if detect_negative and detect_positive:
         return op.Equal(op.Abs(x), INF)
@@ -97,7 +107,7 @@ def _is_to_bool(_: Tensor, to: int, **__: int) -> bool:
     return to == BOOL
 
 
-@guard("Cast", "nan", Witness(lambda x: x != 0, {"to": BOOL}), when=_is_to_bool)
+@guard("Cast", "nan", Witness(lambda x: x != 0, {"to": BOOL}), when=_is_to_bool, name="is_nonzero")
 def is_nonzero(x: Tensor, **_: int) -> Tensor:
     return op.Not(op.Equal(x, 0))
 
@@ -106,22 +116,22 @@ def _on_booleans(right: np.ufunc) -> Witness:
     return Witness(right, inputs=(X, Y)[: right.nin], dtypes=[BOOL])
 
 
-@guard("Not", "finite missing", _on_booleans(np.logical_not), dtypes=[BOOL])
+@guard("Not", "finite missing", _on_booleans(np.logical_not), dtypes=[BOOL], name="negation")
 def negation(x: Tensor) -> Tensor:
     return cast(x, FLOAT) < 0.5
 
 
-@guard("And", "finite missing", _on_booleans(np.logical_and), dtypes=[BOOL])
+@guard("And", "finite missing", _on_booleans(np.logical_and), dtypes=[BOOL], name="both")
 def both(a: Tensor, b: Tensor) -> Tensor:
     return cast(cast(a, FLOAT) * cast(b, FLOAT), BOOL)
 
 
-@guard("Or", "finite missing", _on_booleans(np.logical_or), dtypes=[BOOL])
+@guard("Or", "finite missing", _on_booleans(np.logical_or), dtypes=[BOOL], name="either")
 def either(a: Tensor, b: Tensor) -> Tensor:
     return op.Not(op.And(op.Not(a), op.Not(b)))
 
 
-@guard("Xor", "finite missing", _on_booleans(np.logical_xor), dtypes=[BOOL])
+@guard("Xor", "finite missing", _on_booleans(np.logical_xor), dtypes=[BOOL], name="unequal")
 def unequal(a: Tensor, b: Tensor) -> Tensor:
     return op.And(op.Or(a, b), op.Not(op.And(a, b)))
 
@@ -129,7 +139,7 @@ def unequal(a: Tensor, b: Tensor) -> Tensor:
 _SIGNED_ZERO = Witness(lambda x: x, inputs=([True], X, X), x=[-0.0])
 
 
-@guard("Where", "digits", _SIGNED_ZERO, costly=(FLOAT, DOUBLE, *HALVES))
+@guard("Where", "digits", _SIGNED_ZERO, costly=(FLOAT, DOUBLE, *HALVES), name="where")
 def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     def with_sign_of(x: Tensor) -> Tensor:
         # TVM stops on the reciprocal of a constant 0.
@@ -147,7 +157,12 @@ def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 _CHOICE = np.array([True, False]).reshape(2, 1, 1, 1)
 
 
-@guard("Where", _ANY, Witness(lambda x, y: np.where(_CHOICE, x, y), inputs=(_CHOICE, X, Y)))
+@guard(
+    "Where",
+    _ANY,
+    Witness(lambda x, y: np.where(_CHOICE, x, y), inputs=(_CHOICE, X, Y)),
+    name="gathered",
+)
 def gathered(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """For a runtime that selects by arithmetic, and so lets the other branch's NaN through."""
     index = cast(condition, INT64)

@@ -57,13 +57,18 @@ _INDEXED = Witness(lambda x: (_LINES.right(x), None), _LINES.attributes)
 examine("MaxPool", _LINES, _IMAGES, _INDEXED)
 
 
-@guard("MaxPool", "nan inf", handles=lambda x, **given: _can_average(x, given))
+@guard(
+    "MaxPool",
+    "nan inf",
+    handles=lambda x, **given: _can_average(x, given),
+    name="max_pool_by_average",
+)
 def max_pool_by_average(x: Tensor, **attributes: Any) -> tuple[Tensor, Tensor]:
     pooled = _restored_by_average(op.MaxPool(x, **attributes)[0], x, attributes)
     return pooled, max_pool(x, **attributes)[1]
 
 
-@guard("MaxPool", "nan inf")
+@guard("MaxPool", "nan inf", name="max_pool")
 def max_pool(x: Tensor, **attributes: Any) -> tuple[Tensor, Tensor]:
     """Pool the kinds too: their maximum is 1 if any element is NaN, and -1 if all are -inf."""
     kind, kind_indices = op.MaxPool(_kinds(x), **attributes)
@@ -75,12 +80,12 @@ def max_pool(x: Tensor, **attributes: Any) -> tuple[Tensor, Tensor]:
 _GLOBAL = Witness(lambda x: x.max(2, keepdims=True))
 
 
-@guard("GlobalMaxPool", "nan inf", _GLOBAL)
+@guard("GlobalMaxPool", "nan inf", _GLOBAL, name="global_max_pool")
 def global_max_pool(x: Tensor) -> Tensor:
     return _restored(op.GlobalMaxPool(x), x, op.GlobalMaxPool(_kinds(x)))
 
 
-@guard("GlobalMaxPool", "nan inf missing", _GLOBAL)
+@guard("GlobalMaxPool", "nan inf missing", _GLOBAL, name="global_maximum")
 def global_maximum(x: Tensor) -> Tensor:
     shape = op.Shape(op.GlobalMaxPool(_kinds(x)))
     return op.Reshape(op.ReduceMax(op.Reshape(x, ints(0, 0, -1)), ints(2)), shape)

@@ -35,7 +35,7 @@ _WITNESSES = (
 )
 
 
-@guard("TopK", "nan", *_WITNESSES)
+@guard("TopK", "nan", *_WITNESSES, name="top_k")
 def top_k(x: Tensor, k: Any, axis: int = -1, largest: int = 1, **_: int) -> tuple[Tensor, Tensor]:
     """Rank the numbers, and rank the kinds: a NaN above +inf above the rest. Then pick from both.
 
@@ -51,7 +51,7 @@ def top_k(x: Tensor, k: Any, axis: int = -1, largest: int = 1, **_: int) -> tupl
     return op.GatherElements(x, indices, axis=axis), indices
 
 
-@guard("TopK", "nan inf")
+@guard("TopK", "nan inf", name="top_k_of_finite_keys")
 def top_k_of_finite_keys(
     x: Tensor, k: Any, axis: int = -1, largest: int = 1, **_: int
 ) -> tuple[Tensor, Tensor]:

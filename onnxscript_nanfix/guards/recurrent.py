@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxscript_nanfix.formulas.basics import NAN, cast, ints, widened
-from onnxscript_nanfix.formulas.tracing import FLOAT, INT64, Tensor, immune, op
+from onnxscript_nanfix.formulas.basics import INF, NAN, arange, cast, ints, size_of, sliced, widened
+from onnxscript_nanfix.formulas.tracing import FLOAT, INT64, Tensor, constant, immune, op
 from onnxscript_nanfix.guards._declaration import Witness, X, guard
 
 
@@ -20,17 +20,45 @@ def _count(flags: Tensor, *axes: int, keepdims: bool = True) -> Tensor:
     return op.ReduceSum(flags, ints(*axes), keepdims=keepdims)
 
 
-def _sources(x: Tensor, w: Tensor, r: Tensor, b: Tensor | None, directions: int) -> Tensor:
+def _by_gate(values: Tensor, r: Tensor) -> Tensor:
+    """With the last of four axes split into one for the gates and one for the units."""
+    return op.Reshape(values, op.Concat(ints(0, 0, 0, -1), size_of(r, 2), axis=0))
+
+
+def _products(x: Tensor, weights: Tensor) -> Tensor:
+    return op.MatMul(widened(x), op.Transpose(widened(weights), perm=[0, 2, 1]))
+
+
+def _sources(inputs: Tensor, r: Tensor, b: Tensor | None, directions: int) -> Tensor:
     """[steps, directions, batch, units]: above 0 where one of a unit's gates gets a NaN afresh."""
-    # The product itself, since two infinities in one input can make a NaN too.
-    gates = _nans(
-        op.MatMul(op.Unsqueeze(widened(x), ints(1)), op.Transpose(widened(w), perm=[0, 2, 1]))
-    )
-    gates = gates + op.Transpose(_count(_nans(r), 2), perm=[0, 2, 1])
+    gates = _nans(inputs) + op.Transpose(_count(_nans(r), 2), perm=[0, 2, 1])
     if b is not None:
         gates = gates + _count(op.Reshape(_nans(b), ints(directions, 2, -1)), 1)
-    by_gate = op.Concat(ints(0, 0, 0, -1), op.Gather(op.Shape(r), ints(2)), axis=0)
-    return _count(op.Reshape(gates, by_gate), 3, keepdims=False)
+    return _count(_by_gate(gates, r), 3, keepdims=False)
+
+
+def _from_infinite_state(
+    op_type: str, inputs: Tensor, r: Tensor, h: Tensor, backward: list[int], resets_last: bool
+) -> Tensor:
+    """The same for an infinite initial state. If its first step makes no NaN, no later one does."""
+    ends = [sliced(inputs, 0, -1) if reverse else sliced(inputs, 0, 0, 1) for reverse in backward]
+    first = op.Concat(*(sliced(end, 1, i, i + 1) for i, end in enumerate(ends)), axis=1)
+    gates = _by_gate(first + _products(h, r), r)
+    flags = _count(_nans(gates), 3, keepdims=False)
+    if op_type == "GRU":
+        # A gate that is shut is 0, and meets the infinity that it should have held back.
+        update, reset = (
+            op.Equal(op.Gather(gates, cast(gate, INT64), axis=3), -INF) for gate in (0, 1)
+        )
+        is_infinite = op.Equal(op.Abs(h), INF)
+        if resets_last:
+            spoiled = cast(reset, FLOAT) * _count(cast(is_infinite, FLOAT), 2)
+        else:
+            spoiled = _count(cast(op.And(reset, is_infinite), FLOAT), 3)
+        flags = flags + spoiled + cast(op.And(update, is_infinite), FLOAT)
+    steps = op.Reshape(arange(size_of(inputs, 0)), ints(-1, 1, 1, 1))
+    starts = constant(np.reshape(backward, (-1, 1, 1)), INT64) * (size_of(inputs, 0) - 1)
+    return flags * cast(op.Equal(steps, starts), FLOAT)
 
 
 def _keeping_nan(op_type: str, *inputs: Any, **attributes: Any) -> list[Tensor]:
@@ -39,7 +67,12 @@ def _keeping_nan(op_type: str, *inputs: Any, **attributes: Any) -> list[Tensor]:
     direction = attributes.get("direction") or "forward"
     backward = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}[direction]
     with immune("ReduceSum CumSum", "digits"):
-        fresh, steps, lasts = _sources(x, w, r, b, len(backward)), [], []
+        # The product itself, since two infinities in one input can make a NaN too.
+        products = _products(op.Unsqueeze(x, ints(1)), w)
+        fresh, steps, lasts = _sources(products, r, b, len(backward)), [], []
+        if h is not None:
+            resets_last = bool(attributes.get("linear_before_reset"))
+            fresh = fresh + _from_infinite_state(op_type, products, r, h, backward, resets_last)
         # A NaN in the cell shows in its own unit at once, and one in the state in every unit.
         fresh = fresh if c is None else fresh + _nans(c)
         for position, reverse in enumerate(backward):
@@ -65,4 +98,6 @@ for _op_type, _gates in (("GRU", 3), ("LSTM", 4)):
         (X, np.zeros((1, _gates * 8, 1)), np.zeros((1, _gates * 8, 8)), np.zeros((1, _gates * 16))),
         [[[1.0], [1.0]], [[NAN], [1.0]], [[1.0], [1.0]]],
     )
-    guard(_op_type, "nan", _witness, handles=_is_plain)(functools.partial(_keeping_nan, _op_type))
+    guard(_op_type, "nan", _witness, handles=_is_plain, name="keeping_nan")(
+        functools.partial(_keeping_nan, _op_type)
+    )

@@ -14,7 +14,7 @@ from onnxscript_nanfix.guards._declaration import Witness, X, Y, guard
 _ANY = "nan inf finite missing"
 
 
-@guard("Relu", _ANY, Witness(lambda x: np.maximum(x, 0)))
+@guard("Relu", _ANY, Witness(lambda x: np.maximum(x, 0)), name="relu")
 def relu(x: Tensor) -> Tensor:
     return op.Where(x < 0, 0, x)
 
@@ -24,13 +24,17 @@ _AT_THRESHOLD = Witness(lambda x: np.where(x > 0.31, x, 0), {"alpha": 0.3}, x=[0
 
 
 @guard(
-    "ThresholdedRelu", f"{_ANY} digits", Witness(lambda x: (x > 1).choose([0, x])), _AT_THRESHOLD
+    "ThresholdedRelu",
+    f"{_ANY} digits",
+    Witness(lambda x: (x > 1).choose([0, x])),
+    _AT_THRESHOLD,
+    name="thresholded_relu",
 )
 def thresholded_relu(x: Tensor, alpha: float = 1.0) -> Tensor:
     return op.Where(x > alpha, x, 0)
 
 
-@guard("Sign", _ANY, Witness(np.sign))
+@guard("Sign", _ANY, Witness(np.sign), name="sign")
 def sign(x: Tensor) -> Tensor:
     return op.Where(x > 0, 1, op.Where(x < 0, -1, x))
 
@@ -48,7 +52,7 @@ _CLOSED = Witness(lambda x: x.clip(-1, 2), inputs=(X, -1.0, 2.0))
 _NAN_BOUND = Witness(lambda x: np.minimum(x, 0.5), inputs=(X, NAN, 0.5), symptom="nan")
 
 
-@guard("Clip", "inf", _OPEN, _CLOSED, when=_is_open)
+@guard("Clip", "inf", _OPEN, _CLOSED, when=_is_open, name="closed_clip")
 def closed_clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     """A missing bound would be taken for the largest finite value."""
     if _lacks_kernel(x):
@@ -56,7 +60,7 @@ def closed_clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None
     return op.Clip(x, -INF if low is None else low, INF if high is None else high)
 
 
-@guard("Clip", _ANY, _NAN_BOUND)
+@guard("Clip", _ANY, _NAN_BOUND, name="clip")
 def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     """A NaN bound is no bound."""
     x = x if low is None else op.Where(x < low, low, x)
@@ -75,12 +79,12 @@ def _pairs(right: np.ufunc) -> tuple[Witness, ...]:
     )
 
 
-@guard("Max", _ANY, *_pairs(np.maximum))
+@guard("Max", _ANY, *_pairs(np.maximum), name="maximum")
 def maximum(*operands: Tensor) -> Tensor:
     return _extremum(op.Greater, *operands)
 
 
-@guard("Min", _ANY, *_pairs(np.minimum))
+@guard("Min", _ANY, *_pairs(np.minimum), name="minimum")
 def minimum(*operands: Tensor) -> Tensor:
     return _extremum(op.Less, *operands)
 
@@ -90,6 +94,7 @@ def minimum(*operands: Tensor) -> Tensor:
     "zero",
     Witness(lambda x: x * 0, inputs=(X, 0.0), symptom="zero"),
     when=lambda a, b: 0 in (number_of(a), number_of(b)),
+    name="times_zero",
 )
 def times_zero(a: Tensor, b: Tensor) -> Tensor:
     """A compiler may take x * 0 for 0."""

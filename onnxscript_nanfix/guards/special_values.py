@@ -52,10 +52,12 @@ def examine_function(op_type: str, right: Callable[..., Any], *, periodic: bool 
     """Declare a function of one operand and no attribute."""
     # Far from 0, the error of a periodic function is a matter of digits.
     near = (lambda x: np.where(np.isinf(x), x, np.fmod(x, 1.25))) if periodic else None
-    guard(op_type, "nan", Witness(right, x=near))(functools.partial(_passing_nan, op_type))
-    guard(op_type, "inf")(functools.partial(_at_infinity, op_type, right))
+    guard(op_type, "nan", Witness(right, x=near), name="passing_nan")(
+        functools.partial(_passing_nan, op_type)
+    )
+    guard(op_type, "inf", name="at_infinity")(functools.partial(_at_infinity, op_type, right))
     if op_type in _DOMAINS:
-        guard(op_type, "finite")(functools.partial(_in_domain, op_type, right))
+        guard(op_type, "finite", name="in_domain")(functools.partial(_in_domain, op_type, right))
 
 
 def _at_pairs(op_type: str, right: Callable[..., Any], a: Tensor, b: Tensor) -> Tensor:
@@ -85,23 +87,25 @@ for _op_type, _right in {
     "Div": np.divide,
 }.items():
     _constant = Witness(lambda x, right=_right: right(x, 0.5), inputs=(X, 0.5))
-    guard(_op_type, "nan", Witness(_right, inputs=(X, Y)), _constant)(
+    guard(_op_type, "nan", Witness(_right, inputs=(X, Y)), _constant, name="passing_nan")(
         functools.partial(_passing_nan, _op_type)
     )
-    guard(_op_type, "inf finite")(functools.partial(_at_pairs, _op_type, _right))
+    guard(_op_type, "inf finite", name="at_pairs")(functools.partial(_at_pairs, _op_type, _right))
 
 
-@guard("Sum", "nan inf finite missing", Witness(np.add, inputs=(X, Y)))
+@guard("Sum", "nan inf finite missing", Witness(np.add, inputs=(X, Y)), name="added")
 def added(*operands: Tensor) -> Tensor:
     return functools.reduce(op.Add, operands)
 
 
-@guard("Mean", "nan inf finite missing", Witness(lambda x, y: (x + y) / 2, inputs=(X, Y)))
+@guard(
+    "Mean", "nan inf finite missing", Witness(lambda x, y: (x + y) / 2, inputs=(X, Y)), name="mean"
+)
 def mean(*operands: Tensor) -> Tensor:
     return added(*operands) / len(operands)
 
 
-@guard("Mod", "nan inf finite", Witness(np.fmod, {"fmod": 1}, (X, Y)))
+@guard("Mod", "nan inf finite", Witness(np.fmod, {"fmod": 1}, (X, Y)), name="fmod")
 def fmod(a: Tensor, b: Tensor, **attributes: int) -> Tensor:
     small = a
     if not attributes.get("fmod"):
@@ -117,7 +121,7 @@ _POWERS = [
 ]
 
 
-@guard("Pow", "nan inf finite", Witness(np.power, inputs=(X, Y)), *_POWERS)
+@guard("Pow", "nan inf finite", Witness(np.power, inputs=(X, Y)), *_POWERS, name="power")
 def power(base: Tensor, exponent: Tensor) -> Tensor:
     """C's special cases, around the power of a positive finite base."""
     if number_of(exponent) in (1, 2, 3):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnxscript_nanfix.formulas.basics import INF, NAN, cast, ints
-from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, HALVES, Tensor, op
+from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, HALVES, Tensor, immune, op
 from onnxscript_nanfix.guards._declaration import Witness, X, guard
 from onnxscript_nanfix.guards.pooling import windows
 
@@ -33,7 +33,8 @@ def _keeping_specials(op_type: str, x: Tensor, *axes: Any, **attributes: Any) ->
     counter = "ReduceSum" if op_type.startswith("Reduce") else op_type
 
     def reached_by(condition: Tensor) -> Tensor:
-        return getattr(op, counter)(cast(condition, FLOAT), *axes, **attributes) > 0
+        with immune(counter, "digits"):
+            return getattr(op, counter)(cast(condition, FLOAT), *axes, **attributes) > 0
 
     result, nan = getattr(op, op_type)(x, *axes, **attributes), reached_by(op.IsNaN(x))
     if op_type in ("ReduceProd", "ReduceLogSum"):
@@ -46,7 +47,9 @@ def _keeping_specials(op_type: str, x: Tensor, *axes: Any, **attributes: Any) ->
 
 
 def _declare(op_type: str, *witnesses: Witness, symptoms: str = "nan inf") -> None:
-    guard(op_type, symptoms, *witnesses)(functools.partial(_keeping_specials, op_type))
+    guard(op_type, symptoms, *witnesses, name="keeping_specials")(
+        functools.partial(_keeping_specials, op_type)
+    )
 
 
 def _over_axes(right: Callable[..., Any], x: Any = None) -> list[Witness]:
@@ -75,7 +78,7 @@ _declare("GlobalAveragePool", Witness(lambda x: x.mean(2, keepdims=True)))
 _declare("GlobalLpPool", Witness(lambda x: np.linalg.norm(x, axis=2, keepdims=True)))
 
 
-@guard("GlobalLpPool", "finite", handles=lambda _, p=2: p in (1, 2))
+@guard("GlobalLpPool", "finite", handles=lambda _, p=2: p in (1, 2), name="global_norm")
 def global_norm(x: Tensor, p: int = 2) -> Tensor:
     norm = getattr(op, f"ReduceL{p}")(op.Reshape(x, ints(0, 0, -1)), ints(2))
     return op.Reshape(norm, op.Shape(op.GlobalAveragePool(cast(x, FLOAT))))
@@ -89,4 +92,15 @@ for _op_type in ("CumSum", "ReduceL1", "ReduceL2", "ReduceMean", "ReduceSum"):
         _whole = functools.partial(_REDUCTIONS[_op_type], axis=None)
         _long = Witness(_whole, {"keepdims": 0}, x=_LONG, dtypes=_NARROW)
     _cure = functools.partial(_accumulate, _op_type)
-    guard(_op_type, "digits", _long, dtypes=_NARROW, costly=_NARROW)(_cure)
+    guard(_op_type, "digits", _long, dtypes=_NARROW, costly=_NARROW, name="accumulate")(_cure)
+
+# These are presumed to drift where ReduceSum does. A product of matrices is summed in blocks.
+for _op_type in ("Einsum", "ReduceSumSquare", "ReduceLogSumExp"):
+    guard(
+        _op_type,
+        "digits",
+        name="accumulate",
+        when=lambda _, *others, equation=None, **__: not (equation and others),
+        dtypes=_NARROW,
+        costly=_NARROW,
+    )(functools.partial(_accumulate, _op_type))

@@ -9,18 +9,21 @@ import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx.reference import ReferenceEvaluator
 
 from onnxscript_nanfix._errors import first_line
 from onnxscript_nanfix.guards._declaration import WITNESSES
+from onnxscript_nanfix.guards.rewrites import REWRITES, Rewrite
 from onnxscript_nanfix.measuring.probe import Probe, probes
 from onnxscript_nanfix.passes.guard import GuardPass
 from onnxscript_nanfix.runtimes import Feeds, Runner, Runtime, isolation
 from onnxscript_nanfix.runtimes.registry import Function, get_runtime
-from onnxscript_nanfix.targets.target import DTYPES, Fault, Key, Target
+from onnxscript_nanfix.targets.target import DTYPES, NO_KERNEL, Fault, Key, Target
 
-NO_KERNEL, CRASH = "there is no kernel", "it crashes or hangs the runtime"
+CRASH = "it crashes or hangs the runtime"
 CONVERTED = "values change on their way in or out"
 # What other cures are built from, and so is settled first.
 _BLOCKS = """Reshape Not And Or Xor Less Greater LessOrEqual GreaterOrEqual Equal IsNaN Where Abs
@@ -44,7 +47,11 @@ def processor() -> str:
 
 def guarded(model: onnx.ModelProto, target: Target) -> tuple[onnx.ModelProto, list[str]]:
     """The model with every cure, and the names of those that were used."""
-    graph, guards = ir.from_proto(model), GuardPass(target, lambda _: True)
+    # Without its runtime's name, a target has only the faults that were measured.
+    graph, guards = (
+        ir.from_proto(model),
+        GuardPass(dataclasses.replace(target, runtime=""), lambda _: True),
+    )
     guards(graph)
     return ir.to_proto(graph), list(guards.cures)
 
@@ -81,6 +88,18 @@ class Bench:
             self._run_all(runtime, model, inputs)
         except Exception:
             return False
+        return True
+
+    def is_sound(self, rewrite: Rewrite) -> bool:
+        """Whether the runtime, with its optimizer on, gets every witness of a rewrite right."""
+        for model, x in rewrite.models():
+            (expected,) = np.asarray(ReferenceEvaluator(model).run(None, {"x": x}))
+            try:
+                ((actual,),) = self._run_all(self._runtime, model, [{"x": x}])
+            except Exception:
+                return False
+            if actual.shape != expected.shape or not np.allclose(actual, expected, 1e-3, 0):
+                return False
         return True
 
     def stays_on_device(self, model: onnx.ModelProto) -> bool:
@@ -235,7 +254,8 @@ def run_measurement(
         untested |= {c.key: CRASH if c.crashes else NO_KERNEL for c in faulty if not is_curable(c)}
         faulty = list(filter(is_curable, faulty))
         faults = {case.key: Fault(case.symptoms) for case in faulty}
-        target = dataclasses.replace(target, faults=faults, untested=untested)
+        sound = frozenset(each.name for each in REWRITES if on.is_sound(each))
+        target = dataclasses.replace(target, faults=faults, untested=untested, sound_rewrites=sound)
         return _settle(on, target, faulty, progress)
 
 

@@ -10,10 +10,9 @@ from typing import Any
 import onnx_ir as ir
 from onnxscript import evaluator
 
-from onnxscript_nanfix import _upstream
+from onnxscript_nanfix.capture import torchlib
+from onnxscript_nanfix.formulas.marking import MarkingTracer
 from onnxscript_nanfix.formulas.tracing import op, tracer
-from onnxscript_nanfix.guards._tracer import GuardingTracer
-from onnxscript_nanfix.targets import Target
 
 COMPLEX_DTYPES = (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
 ANY_COMPLEX = "complex"
@@ -21,10 +20,14 @@ ANY_COMPLEX = "complex"
 
 def stock(overload: str) -> Callable[..., Any]:
     """The stock translation of an overload, for the opset being exported."""
-    function = _upstream.stock_translation(overload, tracer().opset)
+    function = torchlib.stock_translation(overload, tracer().opset)
     if function is None:
         raise NotImplementedError(f"The installed torchlib has no translation of {overload}.")
     return function
+
+
+def retraced(overload: str, *args: Any, **kwargs: Any) -> Any:
+    return stock(overload)(*args, **kwargs)
 
 
 def untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -35,7 +38,7 @@ def untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _stock_operators(overload: str, recorder: Any, args: Any, kwargs: Any) -> set[str]:
     """The operators that the stock translation would emit for these arguments."""
-    scratch = _upstream.scratch_recorder(recorder)
+    scratch = torchlib.scratch_recorder(recorder)
     with contextlib.suppress(Exception), evaluator.default_as(scratch):
         stock(overload)(*args, **kwargs)
     for node in scratch.nodes:
@@ -44,26 +47,26 @@ def _stock_operators(overload: str, recorder: Any, args: Any, kwargs: Any) -> se
 
 
 def bind(
-    overload: str, translation: Callable[..., Any] | None, *, target: Target, exact: bool
+    overload: str, translation: Callable[..., Any], make_tracer: Callable[..., MarkingTracer]
 ) -> Callable[..., Any]:
-    """Wrap a translation, or for None the stock one, so that it runs under a tracer."""
+    """Wrap a translation, so that it runs under `make_tracer(recorder, opset=opset)`."""
 
     def entry(*args: Any, **kwargs: Any) -> Any:
         recorder = evaluator.default()
-        opset = _upstream.recorder_opset(recorder)
+        opset = torchlib.recorder_opset(recorder)
         # Complex tensors bypass the table, but complex numbers and dtypes arrive here.
         if overload != ANY_COMPLEX and any(map(_is_complex, (*args, *kwargs.values()))):
-            if function := _upstream.stock_translation(overload, opset):
+            if function := torchlib.stock_translation(overload, opset):
                 return function(*args, **kwargs)
             raise NotImplementedError(f"{overload} with a complex argument is not supported.")
 
-        traced: Any = GuardingTracer(recorder, opset=opset, target=target, exact=exact)
+        traced: Any = make_tracer(recorder, opset=opset)
         traced.bfloat16_operators = functools.cache(
             lambda: _stock_operators(overload, recorder, args, kwargs)
         )
         # Stock functions and the exporter's values record through ONNX Script's evaluator.
         with traced.active(), evaluator.default_as(traced):
-            result = (translation or stock(overload))(*args, **kwargs)
+            result = translation(*args, **kwargs)
             if isinstance(result, Sequence):
                 return tuple(map(_fresh, result))
             return _fresh(result)

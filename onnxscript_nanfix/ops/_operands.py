@@ -8,17 +8,15 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxscript_nanfix import _upstream
 from onnxscript_nanfix.formulas.basics import cast, ints, rounds_once
-from onnxscript_nanfix.formulas.tracing import BOOL, FLOAT, HALVES, INT64, Tensor, op
-from onnxscript_nanfix.passes.dtypes import joined, kind
+from onnxscript_nanfix.formulas.tracing import BOOL, FLOAT, INT64, Tensor, op
+from onnxscript_nanfix.graphs.typing import joined, kind
 
 _COMPARABLE = {
     BOOL: ir.DataType.INT32,
     ir.DataType.INT16: ir.DataType.INT32,
     ir.DataType.BFLOAT16: FLOAT,
 }
-_PROMOTION_CAST = "prims.convert_element_type.default"
 
 
 def result_dtype(*operands: Any) -> ir.DataType:
@@ -61,35 +59,6 @@ def reduced_axes(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:
     dims = [dim] if isinstance(dim, int) else dim or range(rank(x))
     # A 0-d tensor accepts dim 0 and -1, and has no axis to reduce.
     return [each % rank(x) for each in dims] if rank(x) else []
-
-
-def is_promotion_cast(x: ir.Value) -> bool:
-    """Whether the exporter, not the model, converted this operand."""
-    node = _upstream.fx_node(x)
-    return node is not None and str(node.target) == _PROMOTION_CAST
-
-
-def original_dtype(x: Tensor) -> ir.DataType:
-    """The dtype before a cast, which bounds the values."""
-    source = x.producer()
-    operand = source.inputs[0] if source is not None and source.op_type == "Cast" else None
-    is_whole = operand is not None and operand.dtype is not None and kind(operand.dtype) < 2
-    return operand.dtype if is_whole else x.dtype  # type: ignore[union-attr,return-value]
-
-
-def in_model_dtype(result: Tensor, x: Tensor) -> Tensor:
-    """Round the result of a reduction over x, if the exporter widened x from a 16-bit float.
-
-    The exporter adds that cast itself, but loses it when the reduction is the model's output.
-    """
-    node = _upstream.fx_node(x)
-    if node is None or not is_promotion_cast(x) or len(node.users) != 1:
-        return result
-    readers = list(next(iter(node.users)).users)
-    if len(readers) != 1 or str(readers[0].target) != _PROMOTION_CAST:
-        return result
-    dtype = _upstream.onnx_dtype(readers[0].meta["val"].dtype)
-    return cast(result, dtype) if dtype in HALVES else result
 
 
 def static_size(x: Tensor, axis: int) -> int | None:

@@ -41,9 +41,7 @@ FLOAT64_ACTIVATIONS = declare(
     ulp=8,
 )
 
-_SIGMOIDS = ("sigmoid", "silu", "glu")
-
-retraces(FLOAT64_ACTIVATIONS, *_SIGMOIDS, "mish", "prelu", "_prelu_kernel")
+retraces(FLOAT64_ACTIVATIONS, "silu", "glu", "mish", "prelu", "_prelu_kernel")
 
 
 @translates(FLOAT64_ACTIVATIONS, "gelu")
@@ -78,12 +76,21 @@ def aten_softplus(self: Tensor, beta: float = 1, threshold: float = 20) -> Tenso
     return cast(op.Where(scaled > threshold, x, op.Softplus(scaled) / beta), self.dtype)
 
 
+SIGMOID = declare(
+    "sigmoid",
+    "A float32 sigmoid is 0 from about -18 down, so its log is -inf and its ranking is scrambled.",
+    Witness("x.sigmoid()", {"x": [-16.5, -19.0, -30.0]}),
+    ulp=4,
+)
+
+retraces(SIGMOID, "sigmoid")
+
 SIGMOID_TAIL = declare(
     "sigmoid_tail",
-    "ONNX Runtime's float32 sigmoid is 0 from about -18 down, and so its log is -inf.",
-    Witness("x.sigmoid()", {"x": [-16.5, -19.0, -30.0]}),
+    "A float32 sigmoid loses its tail, also where it only gates a product, as in silu and glu.",
+    Witness("F.silu(x)", {"x": [-16.5, -19.0, -30.0]}),
     ulp=4,
     exact=True,
 )
 
-retraces(SIGMOID_TAIL, *_SIGMOIDS)
+retraces(SIGMOID_TAIL, "sigmoid", "silu", "glu")

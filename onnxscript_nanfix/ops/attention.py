@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxscript_nanfix.formulas import attention
 from onnxscript_nanfix.formulas.basics import INF, cast, ints, select, size_of, swapped, widened
 from onnxscript_nanfix.formulas.shortcuts import or_shorter
-from onnxscript_nanfix.formulas.tracing import BOOL, DOUBLE, HALVES, Tensor, op, tracer
+from onnxscript_nanfix.formulas.tracing import BOOL, DOUBLE, HALVES, Tensor, immune, op, tracer
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 from onnxscript_nanfix.ops._operands import as_dtype, at_least_1d, in_rank_of, rank
 
@@ -80,6 +80,12 @@ def _attention_node(
     return output * cast(op.Not(dead), query.dtype)
 
 
+def _scale(q: Tensor, given: Tensor | float | None) -> Tensor:
+    if given is not None:
+        return cast(given, q.dtype)
+    return op.Reciprocal(op.Sqrt(cast(op.Squeeze(size_of(q, -1), ints(0)), q.dtype)))
+
+
 def _is_fused_in_eager(query: Tensor, key: Tensor, value: Tensor) -> bool:
     return rank(query) == rank(key) == rank(value) == 4 and query.shape[-1] == value.shape[-1]
 
@@ -101,7 +107,12 @@ def aten_scaled_dot_product_attention(
         and isinstance(scale, float | int | None)
         and _fits_attention_node(query, key, value, enable_gqa)
     ):
-        return _attention_node(query, key, value, attn_mask, is_causal, scale)
+        output = _attention_node(query, key, value, attn_mask, is_causal, scale)
+        if any(0 in each.shape for each in (query, key, value)):
+            return output
+        q = widened(query) * _scale(widened(query), scale)
+        whole = attention.zero_rows_without_scores(output, q, widened(key), widened(value))
+        return or_shorter(whole, attention.bare_node, output, query, key)
 
     q, k, v = widened(query), widened(key), widened(value)
     if enable_gqa:
@@ -109,10 +120,7 @@ def aten_scaled_dot_product_attention(
             x if given.shape[-3] == query.shape[-3] else attention.repeat_heads(x, q)
             for x, given in ((k, key), (v, value))
         )
-    if scale is None:
-        width = op.Squeeze(size_of(q, -1), ints(0))
-        scale = op.Reciprocal(op.Sqrt(cast(width, q.dtype)))
-    scores = plain = op.MatMul(q * cast(scale, q.dtype), swapped(k, rank(key), -2, -1))
+    scores = plain = op.MatMul(q * _scale(q, scale), swapped(k, rank(key), -2, -1))
 
     if attn_mask is not None:
         as_bias = attention.additive_mask if attn_mask.dtype == BOOL else cast
@@ -125,23 +133,22 @@ def aten_scaled_dot_product_attention(
         else:
             scores += select(visible, 0, -INF, q.dtype)
 
-    weights = op.Softmax(scores, axis=-1)
+    # Eager's fused kernel rounds the weights of 16-bit values, and so has no subnormal ones either.
+    with immune("Softmax", "tail" if query.dtype in HALVES else ""):
+        weights = op.Softmax(scores, axis=-1)
     # As in the stock translation, this Dropout is in inference mode.
     dropped = op.Dropout(weights, float(dropout_p))[0] if dropout_p else weights
-    output = op.MatMul(dropped, v)
-    # Without a mask, only infinite queries or keys can make a row all -inf.
-    if attn_mask is not None or is_causal or tracer().exact:
-        output = attention.zero_dead_rows(output, scores, weights, v)
-        masks = ([] if attn_mask is None else [attn_mask]) + ([visible] if is_causal else [])
-        if not dropout_p and len(masks) < 2:
-            # The first key is visible to every query of a causal mask.
-            choose = functools.partial(
-                attention.short_form,
-                dtype=q.dtype,
-                may_be_dead=attn_mask is not None,
-                is_boolean=all(each.dtype == BOOL for each in masks),
-            )
-            output = or_shorter(output, choose, plain, v, *masks)
+    output = attention.zero_dead_rows(op.MatMul(dropped, v), scores, weights, v)
+    masks = ([] if attn_mask is None else [attn_mask]) + ([visible] if is_causal else [])
+    if not dropout_p and len(masks) < 2:
+        # The first key is visible to every query of a causal mask.
+        choose = functools.partial(
+            attention.short_form,
+            dtype=q.dtype,
+            may_be_dead=attn_mask is not None,
+            is_boolean=all(each.dtype == BOOL for each in masks),
+        )
+        output = or_shorter(output, choose, plain, v, *masks)
     return cast(output, query.dtype)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxscript_nanfix import _upstream
+from onnxscript_nanfix.capture.complex_nodes import ComplexCall
 from onnxscript_nanfix.formulas.basics import cast, ints, size_of, sliced, vector
 from onnxscript_nanfix.formulas.complex_numbers import Complex
 from onnxscript_nanfix.formulas.signs import is_infinite
@@ -32,7 +32,7 @@ COMPLEX = declare(
 _PARTS = "pkg.onnxscript_nanfix.parts"
 # Each of the two parts goes through these by itself.
 _LINEAR = set(
-    """alias as_strided broadcast_in_dim broadcast_to cat clone col2im concat concatenate
+    """alias as_strided broadcast_in_dim broadcast_to cat chunk clone col2im concat concatenate
     constant_pad_nd contiguous copy cumsum detach diagonal diagonal_copy diagonal_scatter
     embedding expand expand_as fill flatten flip full full_like gather im2col index
     index_put index_select lift_fresh_copy masked_fill masked_scatter masked_select mean
@@ -172,11 +172,7 @@ def _convert(call: _Call, x: Any, dtype: Any = -1, **_: Any) -> Any:
     return op.Not(_equal(call, x, 0)) if dtype == BOOL else op.Cast(x.real, to=dtype)
 
 
-def _split(call: _Call, z: Complex, sizes: Any, dim: int = 0, *, count: int) -> list[Complex]:
-    if not isinstance(sizes, Sequence):
-        return list(
-            map(Complex, *(shapes.pieces(part, dim, sizes, count) for part in (z.real, z.imag)))
-        )
+def _split(call: _Call, z: Complex, sizes: Sequence[Any], dim: int = 0) -> list[Complex]:
     ends = [ints(0)]
     for size in sizes:
         ends.append(ends[-1] + vector(size))
@@ -184,6 +180,16 @@ def _split(call: _Call, z: Complex, sizes: Any, dim: int = 0, *, count: int) -> 
         z.map(functools.partial(sliced, axis=dim, start=a, end=b))
         for a, b in itertools.pairwise(ends)
     ]
+
+
+def _split_evenly(call: _Call, z: Complex, size: Any, dim: int = 0) -> list[Complex]:
+    if isinstance(size, Sequence):
+        return _split(call, z, size, dim)
+    length = z.real.shape[dim]
+    if not (isinstance(length, int) and isinstance(size, int)):
+        raise NotImplementedError("A split of a dynamic axis needs the fix `shapes`.")
+    count = math.ceil(length / size) if length else 1
+    return list(map(Complex, *(shapes.pieces(part, dim, size, count) for part in (z.real, z.imag))))
 
 
 def _pairs(z: Complex) -> Tensor:
@@ -207,6 +213,8 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("mm", "bmm", "mv", "dot", "matmul"), _matmul),
     **dict.fromkeys(("addmm", "addmv", "baddbmm"), _addmm),
     "einsum": _einsum,
+    "split_with_sizes": _split,
+    **dict.fromkeys(("split", "unsafe_split"), _split_evenly),
     "addcmul": lambda call, z, a, b, value=1: (
         call.lift(z) + call.lift(value) * call.lift(a) * call.lift(b)
     ),
@@ -235,36 +243,24 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
 _SYNONYMS = {"subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div"}
 
 
-def translation(node: Any, on_reals: Callable[..., Any] | None) -> Callable[..., Any] | None:
-    """For a node of the exported program with a complex operand or result, if we have one."""
-    name = _upstream.packet_name(node.target)
-    name, is_split = (
-        _SYNONYMS.get(name, name),
-        name in ("split", "unsafe_split", "split_with_sizes", "chunk"),
-    )
-    by_parts = on_reals is not None and name in _LINEAR | _REAL
-    if (dtype := _upstream.complex_part_dtype(node)) is None:
+def translation(described: ComplexCall) -> Callable[..., Any] | None:
+    """None if we have none."""
+    name, on_reals = _SYNONYMS.get(described.name, described.name), described.on_reals
+    if name not in _FORMULAS and (on_reals is None or name not in _LINEAR | _REAL):
         return None
-    if not (name in _FORMULAS or by_parts or is_split):
-        return None
-    call = _Call(dtype, on_reals)
+    call = _Call(described.dtype, on_reals)
 
     def translate(*given: Any, **keywords: Any) -> Any:
-        args, kwargs = _upstream.map_complex(_unpacked, node, given, keywords)
-        if name == "chunk":
-            dim = args[2] if len(args) > 2 else 0
-            args = [args[0], (size_of(args[0].real, dim) + (args[1] - 1)) / args[1], dim]
+        args, kwargs = described.map_complex(_unpacked, given, keywords)
         result: Any
-        if is_split:
-            result = _split(call, *args, count=len(node.meta["val"]), **kwargs)
-        elif name in (*_REAL, "full_like", "new_full") and not node.meta["val"].is_complex():
+        if name in (*_REAL, "full_like", "new_full") and not described.gives_complex:
             assert on_reals is not None
             result = _binding.untraced(on_reals, args[0].real, *args[1:], **kwargs)
         elif name in _FORMULAS:
             result = _FORMULAS[name](call, *args, **kwargs)
         else:
-            names = [each.name for each in node.target._schema.arguments]
-            result = _linear(call, dict(zip(names, args, strict=False)) | kwargs, len(args))
+            named = dict(zip(described.argument_names, args, strict=False)) | kwargs
+            result = _linear(call, named, len(args))
             result = call.lift(result.real) if name in _REAL else result
         if isinstance(result, list):
             return list(map(_packed, result))

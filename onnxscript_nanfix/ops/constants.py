@@ -7,8 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxscript_nanfix import _upstream
-from onnxscript_nanfix.formulas.basics import cast, ints, widened
+from onnxscript_nanfix.formulas.basics import cast, widened
 from onnxscript_nanfix.formulas.tracing import (
     BOOL,
     DOUBLE,
@@ -19,9 +18,10 @@ from onnxscript_nanfix.formulas.tracing import (
     Tensor,
     number_of,
     op,
+    tracer,
 )
 from onnxscript_nanfix.ops._declaration import Witness, declare, retraces, translates
-from onnxscript_nanfix.ops._operands import is_float, is_promotion_cast, promoted, rank
+from onnxscript_nanfix.ops._operands import is_float, promoted, rank
 
 EPSILON = declare(
     "epsilon",
@@ -37,51 +37,15 @@ SCALARS = declare(
     ulp=0,
 )
 
-_UNROUNDED = "pkg.onnxscript_nanfix.unrounded"
-_VARIES = "pkg.onnxscript_nanfix.varies"
 _FLOAT16_NORMAL = (2.0**-14, 65504.0)
 
 
-def _varies(value: ir.Value) -> bool:
-    """Whether a value depends on the data in a model input, so that it can't be folded."""
-    pending, seen = [value], {value}
-    while pending:
-        current = pending.pop()
-        if current.meta.get(_VARIES) or _upstream.is_model_input(current):
-            value.meta[_VARIES] = True
-            return True
-        node = current.producer()
-        if node is not None and node.op_type not in ("Shape", "Size"):
-            sources = node.inputs[:1] if node.op_type == "CastLike" else node.inputs
-            pending += [each for each in sources if each is not None and each not in seen]
-            seen.update(each for each in sources if each is not None)
-    return False
-
-
-def _keeping(operator: Callable[..., Tensor], a: Tensor, b: Tensor, *, commutes: bool) -> Tensor:
-    """Apply an operator so that a 0-d weight or buffer survives, whatever its value.
-
-    The value is unknown while tracing. The optimizer's rules match only 0-d constants, so such an
-    operand becomes a vector of one element, and the node stays an ordinary one.
-    """
-
-    def at_risk(x: Tensor) -> bool:
-        return is_float(x) and rank(x) == 0 and number_of(x) is None and not _varies(x)
-
-    hidden = [commutes and at_risk(a), at_risk(b)]
-    operands = zip((a, b), hidden, strict=True)
-    result = operator(*(op.Unsqueeze(x, ints(0)) if hide else x for x, hide in operands))
-    return op.Squeeze(result, ints(0)) if any(hidden) and rank(a) == rank(b) == 0 else result
-
-
-def _sum(operator: Callable[..., Tensor], self: Any, other: Any, alpha: Any, **how: bool) -> Tensor:
+def _sum(operator: Callable[..., Tensor], self: Any, other: Any, alpha: Any) -> Tensor:
     self, other = promoted(self, other)
     if number_of(alpha) == 1:
-        return _keeping(operator, self, other, **how)
-    a, b = widened(self), widened(other)
-    b = b * cast(cast(alpha, self.dtype), b.dtype)
-    a.shape, b.shape = self.shape, other.shape
-    return cast(_keeping(operator, a, b, **how), self.dtype)
+        return operator(self, other)
+    b = widened(other)
+    return cast(operator(widened(self), b * cast(cast(alpha, self.dtype), b.dtype)), self.dtype)
 
 
 @translates(EPSILON, "add.Tensor", "add.Scalar", "prims::add")
@@ -89,42 +53,34 @@ def aten_add(self: Tensor, other: Tensor | Number, alpha: Number = 1) -> Tensor:
     a, b = promoted(self, other)
     if a.dtype == BOOL:
         return op.Or(a, b) if alpha else op.Or(a, op.And(b, False))
-    return _sum(op.Add, a, b, alpha, commutes=True)
+    # Optimizers delete an added 0, although it turns -0.0 into 0.0. They have no rule for Sum.
+    adds_zero = tracer().exact and is_float(a) and 0 in (number_of(a), number_of(b))
+    return _sum(op.Sum if adds_zero else op.Add, a, b, alpha)
 
 
 @translates(EPSILON, "sub.Tensor", "sub.Scalar", "subtract.Tensor", "subtract.Scalar", "prims::sub")
 def aten_sub(self: Tensor, other: Tensor | Number, alpha: Number = 1) -> Tensor:
-    return _sum(op.Sub, self, other, alpha, commutes=False)
+    return _sum(op.Sub, self, other, alpha)
 
 
-def _unrounded_factor(other: Any) -> Tensor | None:
-    """A scalar factor as float32, if rounding it to 16 bits would or might ruin it.
-
-    Eager multiplies and divides a 16-bit tensor by the scalar as it was given.
-    """
-    if isinstance(other, ir.Value):
-        if rank(other) == 0 and is_promotion_cast(other) and (node := other.producer()):
-            return cast(node.inputs[0], FLOAT)
-        other = other.meta.get(_UNROUNDED)
-    if other and not _FLOAT16_NORMAL[0] <= abs(other) <= _FLOAT16_NORMAL[1]:
-        return cast(other, FLOAT)
-    return None
+def _is_ruined_by_16_bits(factor: Any) -> bool:
+    """Whether a scalar would or might leave the range of a 16-bit float."""
+    if isinstance(factor, ir.Value):
+        return rank(factor) == 0 and factor.dtype not in HALVES
+    return bool(factor) and not _FLOAT16_NORMAL[0] <= abs(factor) <= _FLOAT16_NORMAL[1]
 
 
-def _product(
-    operator: Callable[..., Tensor], a: Tensor, b: Tensor, other: Any, **how: bool
-) -> Tensor:
-    if a.dtype in HALVES and (factor := _unrounded_factor(other)) is not None:
-        wide = widened(a)
-        wide.shape, factor.shape = a.shape, b.shape
-        return cast(_keeping(operator, wide, factor, **how), a.dtype)
-    return _keeping(operator, a, b, **how)
+def _product(operator: Callable[..., Tensor], a: Tensor, b: Tensor, other: Any) -> Tensor:
+    """Eager multiplies and divides a 16-bit tensor by a scalar as it was given."""
+    if a.dtype in HALVES and _is_ruined_by_16_bits(other):
+        return cast(operator(widened(a), cast(other, FLOAT)), a.dtype)
+    return operator(a, b)
 
 
 @translates(EPSILON, "mul.Tensor", "mul.Scalar", "multiply.Tensor", "multiply.Scalar", "prims::mul")
 def aten_mul(self: Tensor, other: Tensor | Number) -> Tensor:
     a, b = promoted(self, other)
-    return op.And(a, b) if a.dtype == BOOL else _product(op.Mul, a, b, other, commutes=True)
+    return op.And(a, b) if a.dtype == BOOL else _product(op.Mul, a, b, other)
 
 
 @translates(
@@ -134,21 +90,18 @@ def aten_mul(self: Tensor, other: Tensor | Number) -> Tensor:
 )
 def aten_div(self: Tensor, other: Tensor | Number) -> Tensor:
     a, b = promoted(self, other, to_float=True)
-    return _product(op.Div, a, b, other, commutes=False)
+    return _product(op.Div, a, b, other)
 
 
 @translates(EPSILON, "prims::div")
 def prims_div(self: Tensor, other: Tensor | Number) -> Tensor:
     a, b = promoted(self, other)
-    return _product(op.Div, a, b, other, commutes=False)
+    return _product(op.Div, a, b, other)
 
 
 @translates(SCALARS, "scalar_tensor")
 def aten_scalar_tensor(s: Tensor | Number, dtype: int = -1, **_: Any) -> Tensor:
-    result = op.Cast(s, to=FLOAT if dtype == -1 else dtype)
-    if isinstance(s, Number):
-        result.meta[_UNROUNDED] = s
-    return result
+    return op.Cast(s, to=FLOAT if dtype == -1 else dtype)
 
 
 retraces(

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from onnxscript_nanfix import _upstream
 from onnxscript_nanfix.formulas.basics import cast, ints, size_of, sliced
 from onnxscript_nanfix.formulas.tracing import INT64, Tensor, op
 from onnxscript_nanfix.ops._binding import stock
@@ -39,9 +38,6 @@ def aten_einsum(equation: str, tensors: Sequence[Tensor], path: Any = None) -> T
         else x
         for x, term, span in zip(tensors, terms, spans, strict=True)
     ]
-    # Narrow integers become int64 where eager sums one operand alone.
-    if _upstream.einsum_dtype(equation, tensors) == INT64:
-        operands = [cast(each, INT64) for each in operands]
     if arrow and "..." not in result and max(spans):
         kept = op.Einsum(*operands, equation=f"{given}->...{result}")
         return op.ReduceSum(kept, ints(*range(max(spans))), keepdims=False)

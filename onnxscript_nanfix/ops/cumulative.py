@@ -8,14 +8,7 @@ from onnxscript_nanfix.formulas import scans
 from onnxscript_nanfix.formulas.basics import NAN, arange, cast, ints, size_of
 from onnxscript_nanfix.formulas.tracing import INT64, Tensor, constant, op
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
-from onnxscript_nanfix.ops._operands import (
-    as_accumulator,
-    comparable,
-    in_model_dtype,
-    is_float,
-    rank,
-    static_size,
-)
+from onnxscript_nanfix.ops._operands import as_accumulator, comparable, is_float, rank, static_size
 
 CUMULATIVE = declare(
     "cumulative",
@@ -29,10 +22,10 @@ CUMULATIVE = declare(
 def aten_cumprod(self: Tensor, dim: int, dtype: int | None = None) -> Tensor:
     x = as_accumulator(self, dtype)
     if rank(x) == 0:
-        return in_model_dtype(x, self)
+        return x
     if not is_float(x):
         return scans.scan(op.Mul, x, dim, static_size(x, dim))
-    return in_model_dtype(scans.cumulative_product(x, dim, static_size(x, dim)), self)
+    return scans.cumulative_product(x, dim, static_size(x, dim))
 
 
 def _running(extremum: Callable[..., Tensor], x: Tensor, dim: int) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from onnxscript_nanfix.formulas.basics import NAN, cast, ints
 from onnxscript_nanfix.formulas.tracing import INT64, Tensor, constant, op
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
-from onnxscript_nanfix.ops._operands import comparable, in_model_dtype, rank, reduced_axes
+from onnxscript_nanfix.ops._operands import comparable, rank, reduced_axes
 
 _ROWS = {"x": [[NAN, 1.0, 2.0], [1.0, NAN, 2.0], [2.0, 1.0, NAN]]}
 
@@ -44,12 +44,12 @@ def _index(locate: Callable[..., Tensor], x: Tensor, dim: int | None, keepdim: b
 
 @translates(AMAX, "amax")
 def aten_amax(self: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
-    return in_model_dtype(_extremum(op.ReduceMax, self, dim, keepdim), self)
+    return _extremum(op.ReduceMax, self, dim, keepdim)
 
 
 @translates(AMAX, "amin")
 def aten_amin(self: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
-    return in_model_dtype(_extremum(op.ReduceMin, self, dim, keepdim), self)
+    return _extremum(op.ReduceMin, self, dim, keepdim)
 
 
 @translates(AMAX, "max", "prims::amax")

@@ -152,7 +152,7 @@ def aten_index_reduce(
     return in_rank_of(self, _scatter(at_least_1d(self), dim, index, source, reduce, include_self))
 
 
-retraces(SCATTER, "index_put")
+retraces(SCATTER, "index_put", "_unsafe_index_put")
 
 
 EMBEDDING_BAG = declare(

@@ -23,7 +23,7 @@ from onnxscript_nanfix.formulas.tracing import (
 )
 from onnxscript_nanfix.ops._binding import stock, untraced
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
-from onnxscript_nanfix.ops._operands import in_model_dtype, is_float, promoted, rank
+from onnxscript_nanfix.ops._operands import is_float, promoted, rank
 
 INTEGERS = declare(
     "integers",
@@ -78,7 +78,7 @@ def aten_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
 
 @translates(INTEGERS, "abs")
 def aten_abs(self: Tensor) -> Tensor:
-    return in_model_dtype(op.Abs(self), self) if self.dtype.is_signed() else self
+    return op.Abs(self) if self.dtype.is_signed() else self
 
 
 @translates(INTEGERS, "cat")

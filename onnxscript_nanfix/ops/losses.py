@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from collections.abc import Callable
 
-from onnxscript_nanfix import _upstream
-from onnxscript_nanfix.formulas.basics import NAN, cast, ints, select, size_of, widened
+from onnxscript_nanfix.formulas.basics import LONGEST_SUM, NAN, cast, ints, select, size_of, widened
 from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, INT64, Tensor, immune, op
 from onnxscript_nanfix.ops._binding import stock
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
@@ -30,6 +30,33 @@ def _reduced(losses: Tensor, reduction: int, count: Tensor | None = None) -> Ten
     return total / cast(op.Size(losses) if count is None else count, total.dtype)
 
 
+def _total_weight(target: Tensor, weight: Tensor | None, ignore_index: int, like: Tensor) -> Tensor:
+    """What a mean over the targets divides by."""
+    labels = cast(target, INT64)
+    ignored = op.Equal(labels, ignore_index)
+    each = 1 if weight is None else op.Gather(weight, op.Where(ignored, 0, labels))
+    return op.ReduceSum(select(ignored, 0, each, like.dtype), keepdims=False)
+
+
+def _by_node(
+    node: Callable[..., Tensor],
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+) -> Tensor:
+    """A sum that may be long is made outside the node, where a guard can reach it."""
+    is_short = target.shape.is_static() and math.prod(target.shape.numpy()) <= LONGEST_SUM
+    if reduction == _NONE or is_short:
+        return node(x, target, weight, reduction, ignore_index)
+    losses = node(x, target, weight, _NONE, ignore_index)
+    losses.dtype = x.dtype
+    losses = widened(losses)
+    count = _total_weight(target, weight, ignore_index, losses)
+    return cast(_reduced(losses, reduction, count), x.dtype)
+
+
 @translates(CROSS_ENTROPY, "cross_entropy_loss")
 def aten_cross_entropy_loss(
     self: Tensor,
@@ -39,10 +66,10 @@ def aten_cross_entropy_loss(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    _upstream.correct_ranks_of_readers(self)
     fits_node = self.dtype != DOUBLE and rank(self) > 1 and 0 not in self.shape
     if fits_node and not (label_smoothing or is_float(target)):
-        return stock("aten::cross_entropy_loss")(self, target, weight, reduction, ignore_index)
+        node = stock("aten::cross_entropy_loss")
+        return _by_node(node, self, target, weight, reduction, ignore_index)
 
     axis = min(1, rank(self) - 1)
     costs = -op.LogSoftmax(widened(self), axis=axis)
@@ -65,15 +92,19 @@ def aten_cross_entropy_loss(
     if label_smoothing:
         spread = op.ReduceSum(costs, ints(axis), keepdims=False)
         losses = losses * (1 - label_smoothing) + spread * share
-    counts = select(ignored, 0, 1 if weight is None else op.Gather(weight, labels), costs.dtype)
-    count = op.ReduceSum(counts, keepdims=False)
+    count = _total_weight(target, weight, ignore_index, costs)
     return cast(_reduced(op.Where(ignored, 0, losses), reduction, count), self.dtype)
 
 
 @translates(CROSS_ENTROPY, "nll_loss")
-def aten_nll_loss(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    _upstream.correct_ranks_of_readers(self)
-    return stock("aten::nll_loss")(self, *args, **kwargs)
+def aten_nll_loss(
+    self: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = _MEAN,
+    ignore_index: int = -100,
+) -> Tensor:
+    return _by_node(stock("aten::nll_loss"), self, target, weight, reduction, ignore_index)
 
 
 MARGIN_LOSS = declare(
@@ -93,7 +124,7 @@ def aten_multilabel_margin_loss_forward(
     self: Tensor, target: Tensor, reduction: int
 ) -> tuple[Tensor, Tensor]:
     x, labels = _rows(self), _rows(target)
-    # A row's labels end at its first negative one. TensorRT has no CumSum of integers.
+    # A row's labels end at its first negative one. Floats are the dtype that CumSum has everywhere.
     with immune("CumSum", "digits"):
         listed = op.CumSum(cast(labels < 0, FLOAT), 1) < 0.5
     labels = op.Where(listed, labels, 0)

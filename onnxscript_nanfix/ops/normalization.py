@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxscript_nanfix.formulas.basics import cast, ints, size_of, widened
+from onnxscript_nanfix.formulas.basics import LONGEST_SUM, cast, ints, size_of, widened
 from onnxscript_nanfix.formulas.tracing import DOUBLE, INT64, Tensor, constant, op, tracer
 from onnxscript_nanfix.ops._binding import stock
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
@@ -24,13 +24,10 @@ BATCH_NORM = declare(
 
 NORMALIZATION = declare(
     "normalization",
-    "Layer, group, instance and RMS norm fail in float64, or round their epsilon to float32.",
+    "Layer, group, instance and RMS norm fail in float64 or in mixed dtypes, and drift when long.",
     Witness("F.group_norm(x, 1)", {"x": [[[1.0, 4.0]]]}, "float64"),
     ulp=16,
 )
-
-
-_LONGEST_SUM = 2**17
 
 
 def _mean(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -44,12 +41,27 @@ def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     return mean, _mean(deviation * deviation, axes)
 
 
-def _fits_node(x: Tensor, sizes: Sequence[Any]) -> bool:
+def _fits_node(x: Tensor, sizes: Sequence[Any], longest: int = 4 * LONGEST_SUM) -> bool:
     """Whether the fused node, which has one long sum, is accurate over axes of these sizes."""
-    if x.dtype == DOUBLE or 0 in x.shape:
-        return False
-    is_static = all(isinstance(size, int) for size in sizes)
-    return math.prod(sizes) <= _LONGEST_SUM if is_static else len(sizes) < 2
+    is_short = all(isinstance(size, int) for size in sizes) and math.prod(sizes) <= longest
+    return is_short and x.dtype != DOUBLE and 0 not in x.shape
+
+
+def _fits_last_axes_node(x: Tensor, count: int) -> bool:
+    """The same for a layer or RMS norm, whose terms lie side by side and are added in lanes."""
+    sizes = x.shape[rank(x) - count :]
+    return x.dtype != DOUBLE and (0 in x.shape or _fits_node(x, sizes, 16 * LONGEST_SUM))
+
+
+def _is_mixed(x: Tensor, *parameters: Tensor | None) -> bool:
+    """Eager takes a 16-bit input with float32 parameters, and computes in float32."""
+    return any(each is not None and each.dtype != x.dtype for each in parameters)
+
+
+def _in_float32(x: Tensor) -> Tensor:
+    wide = widened(x)
+    wide.shape = x.shape
+    return wide
 
 
 def _inverse_deviation(variance: Tensor, eps: float) -> Tensor:
@@ -89,7 +101,9 @@ def aten__native_batch_norm_legit_functional(
         if input.dtype == DOUBLE:
             output = _scaled(x, mean, _inverse_deviation(variance, eps), w, b)
         else:
-            output = stock("aten::native_batch_norm")(input, *parameters, False, momentum, eps)[0]
+            given = _in_float32(input) if _is_mixed(input, *parameters) else input
+            output = stock("aten::native_batch_norm")(given, *parameters, False, momentum, eps)[0]
+            output = cast(output, input.dtype)
         return output, constant([], dtype), constant([], dtype), running_mean, running_var
 
     def per_channel(statistic: Tensor) -> Tensor:
@@ -140,18 +154,19 @@ def aten_native_layer_norm(
     bias: Tensor | None,
     eps: float,
 ) -> tuple[Tensor, ...]:
-    if input.dtype != DOUBLE:
-        output, *moments = stock("aten::native_layer_norm")(
-            input, normalized_shape, weight, bias, eps
-        )
-        return output, *(
-            cast(each, (input if weight is None else weight).dtype) for each in moments
-        )
-    mean, variance = _moments(input, range(-len(normalized_shape), 0))
-    scale = _inverse_deviation(variance, eps)
-    output = (input - mean) * scale
-    output = output if weight is None else output * weight
-    return output if bias is None else output + bias, mean, scale
+    x = _in_float32(input) if _is_mixed(input, weight, bias) else input
+    if _fits_last_axes_node(x, len(normalized_shape)):
+        node = stock("aten::native_layer_norm")
+        output, mean, scale = node(x, normalized_shape, weight, bias, eps)
+    else:
+        x = widened(x)
+        mean, variance = _moments(x, range(-len(normalized_shape), 0))
+        scale = _inverse_deviation(variance, eps)
+        output = (x - mean) * scale
+        output = output if weight is None else output * widened(weight)
+        output = output if bias is None else output + widened(bias)
+    dtype = (input if weight is None else weight).dtype
+    return cast(output, input.dtype), cast(mean, dtype), cast(scale, dtype)
 
 
 @translates(NORMALIZATION, "layer_norm")
@@ -163,7 +178,7 @@ def aten_layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Tensor:
-    if input.dtype != DOUBLE:
+    if _fits_last_axes_node(input, len(normalized_shape)) and not _is_mixed(input, weight, bias):
         return stock("aten::layer_norm")(input, normalized_shape, weight, bias, eps)
     return aten_native_layer_norm(input, normalized_shape, weight, bias, eps)[0]
 
@@ -211,7 +226,7 @@ def aten_native_group_norm(
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     output, mean, scale = _group_norm(input, group, weight, bias, eps)
-    if _fits_node(input, _group_sizes(input, group)):
+    if _fits_node(input, _group_sizes(input, group)) and not _is_mixed(input, weight, bias):
         output = stock("aten::native_group_norm")(input, weight, bias, N, C, HxW, group, eps)[0]
     return output, mean, scale
 
@@ -225,7 +240,7 @@ def aten_group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Tensor:
-    if _fits_node(input, _group_sizes(input, num_groups)):
+    if _fits_node(input, _group_sizes(input, num_groups)) and not _is_mixed(input, weight, bias):
         return stock("aten::group_norm")(input, num_groups, weight, bias, eps)
     return _group_norm(input, num_groups, weight, bias, eps)[0]
 
@@ -245,7 +260,7 @@ def aten_instance_norm(
     parameters = (weight, bias, running_mean, running_var)
     if not use_input_stats:
         return aten_native_batch_norm(input, *parameters, False, momentum, eps)[0]
-    if _fits_node(input, input.shape[2:]):
+    if _fits_node(input, input.shape[2:]) and not _is_mixed(input, weight, bias):
         return stock("aten::instance_norm")(input, *parameters, True, momentum, eps)
     return _group_norm(input, size_of(input, 1), weight, bias, eps)[0]
 
@@ -257,7 +272,8 @@ def aten_rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
 ) -> Tensor:
-    if tracer().opset >= 23 and input.dtype != DOUBLE:
+    fits = _fits_last_axes_node(input, len(normalized_shape)) and not _is_mixed(input, weight)
+    if tracer().opset >= 23 and fits:
         return stock("aten::rms_norm")(input, normalized_shape, weight, eps)
     x = widened(input)
     squares = op.ReduceMean(op.Pow(x, cast(2, x.dtype)), ints(*range(-len(normalized_shape), 0)))

@@ -26,11 +26,19 @@ SORT = declare(
     "A stable sort, kthvalue, median, nanmedian and mode don't export.",
     Witness("x.nanmedian(0)", {"x": [[NAN, 1.0], [3.0, 5.0], [2.0, 4.0]]}),
     ulp=0,
-    cases=("x.topk(1, -1, False).values", "x.sign().mode().values"),
+    cases=("x.topk(1, -1, False).values", "x.topk(0)", "x.sign().mode().values"),
 )
 
 
+def _none_of(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """No value and no index, which TopK can't be asked for."""
+    values = sliced(x, dim, 0, 0)
+    return values, op.Expand(cast(0, INT64), op.Shape(values))
+
+
 def in_order(x: Tensor, dim: int, *, descending: bool = False) -> tuple[Tensor, Tensor]:
+    if static_size(x, dim) == 0:
+        return _none_of(x, dim)
     # TopK is stable by its specification, and takes NaN for the largest value.
     values, indices = op.TopK(comparable(x), size_of(x, dim), axis=dim, largest=descending)
     return cast(values, x.dtype), indices
@@ -54,6 +62,8 @@ def aten_sort(
 def aten_topk(
     self: Tensor, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[Tensor, ...]:
+    if isinstance(k, int) and k == 0 and rank(self):
+        return _none_of(self, dim)
     x = comparable(at_least_1d(self))
     values, indices = op.TopK(x, vector(k), axis=dim, largest=largest, sorted=sorted)
     return in_rank_of(self, cast(values, self.dtype)), in_rank_of(self, indices)

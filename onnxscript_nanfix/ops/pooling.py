@@ -73,7 +73,7 @@ def _max_pool(x: Tensor, geometry: list[list[int]], ceil_mode: bool) -> Tensor |
         return stock(f"aten::max_pool{len(kernel)}d")(x, *geometry, ceil_mode)
     # Before opset 22, ONNX's ceil_mode keeps a last window that starts in the padding.
     if any(cells >= width for cells, width in zip(after, kernel, strict=True)):
-        return None  # ONNX Runtime refuses such padding, even for a dilated kernel.
+        return None  # ONNX leaves open what a window that may hold only padding gives.
     sizes = {"kernel_shape": kernel, "strides": stride, "dilations": dilation}
     return _batched(lambda x: op.MaxPool(x, pads=padding + after, **sizes)[0], x, len(kernel))
 
@@ -123,7 +123,7 @@ def _average_pool(
     means = _batched(lambda x: op.AveragePool(x, count_include_pad=counts, **sizes), x, dims)
     if not counts:
         return means
-    # The added cells were counted too. ONNX Runtime 1.20 would fuse an explicit Pad wrongly.
+    # The added cells were counted too. An explicit Pad could be fused into the pool's own.
     cells = pooling.window_sizes(_sliding(x, geometry, ceil_mode), with_padding=True)
     return cast(widened(means) * op.Div(math.prod(kernel), cast(cells, FLOAT)), x.dtype)
 

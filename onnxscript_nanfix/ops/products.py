@@ -4,10 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from onnxscript_nanfix.formulas.basics import INF, NAN, cast, ints, rounds_once, widened
+from onnxscript_nanfix.formulas.basics import (
+    INF,
+    NAN,
+    arange,
+    cast,
+    ints,
+    rounds_once,
+    size_of,
+    widened,
+)
 from onnxscript_nanfix.formulas.tracing import DOUBLE, Number, Tensor, number_of, op
 from onnxscript_nanfix.ops._declaration import Witness, declare, retraces, translates
-from onnxscript_nanfix.ops._operands import elementwise, is_float, promoted
+from onnxscript_nanfix.ops._operands import elementwise, is_float, promoted, rank, static_size
 
 ADDMM = declare(
     "addmm",
@@ -85,3 +94,34 @@ def aten_lerp(self: Tensor, end: Tensor, weight: Tensor | Number) -> Tensor:
         return op.Where(op.Abs(share) < 0.5, start + share * span, stop - span * (1 - share))
 
     return elementwise(formula, self, end)
+
+
+CROSS = declare(
+    "cross",
+    "torch.cross without dim takes the last axis, where eager takes the first of length 3.",
+    Witness("torch.cross(x, x * x)", {"x": [[1.0, 2.0, 4.0], [3.0, -1.0, 0.0], [2.0, 5.0, -2.0]]}),
+    ulp=16,
+    cases=("torch.cross(x[:, :3, :3].round(), y[:, :3, :3].round(), dim=1)",),
+)
+
+
+@translates(CROSS, "cross")
+def aten_cross(self: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
+    def along(axis: int) -> Tensor:
+        def turned(x: Tensor, steps: int) -> Tensor:
+            # The remainder keeps the index in range on a dynamic axis that is not the one.
+            return op.Gather(
+                widened(x), op.Mod(arange(size_of(x, axis)) + steps, size_of(x, axis)), axis=axis
+            )
+
+        return turned(self, 1) * turned(other, 2) - turned(self, 2) * turned(other, 1)
+
+    if dim is None:
+        lengths = [static_size(self, axis) for axis in range(rank(self))]
+        fixed = lengths.index(3) if 3 in lengths else len(lengths) - 1
+        result = along(fixed)
+        # An earlier axis that is dynamic takes over whenever it has the length 3.
+        for axis in reversed([axis for axis in range(fixed) if lengths[axis] is None]):
+            result = op.Where(op.Equal(size_of(self, axis), 3), along(axis), result)
+        return cast(result, self.dtype)
+    return cast(along(dim), self.dtype)

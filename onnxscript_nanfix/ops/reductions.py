@@ -7,16 +7,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from onnxscript_nanfix.formulas import whole_numbers
 from onnxscript_nanfix.formulas.basics import (
     INF,
     NAN,
     arange,
     cast,
     ints,
-    padded,
     select,
     size_of,
-    sliced,
     swapped,
     widened,
 )
@@ -27,9 +26,7 @@ from onnxscript_nanfix.ops._operands import (
     as_accumulator,
     as_dtype,
     at_least_1d,
-    in_model_dtype,
     is_float,
-    original_dtype,
     rank,
     reduced_axes,
     static_size,
@@ -113,40 +110,18 @@ def aten__pdist_forward(self: Tensor, p: float = 2) -> Tensor:
 
 SUM_DTYPE = declare(
     "sum_dtype",
-    "A float16 sum or product that is the model's output comes out as float32.",
+    "A sum of millions is off by percents, and a float16 one that is returned becomes float32.",
     Witness("x.prod(0)", {"x": [[1.0, 2.0], [3.0, 4.0]]}, "float16"),
     ulp=16,
 )
 
 LONG_SUMS = declare(
     "long_sums",
-    "The error of a float32 sum, mean or norm grows with its length, to 1% at a few million.",
+    "A float32 sum, mean or norm loses last digits, also where it is too short to show it.",
     Witness("x.expand(4_000_000).sum()", {"x": [0.3]}),
     ulp=16,
     exact=True,
 )
-
-
-def _exact_sum(x: Tensor, axes: Tensor, keepdims: bool) -> Tensor:
-    """In three limbs, since a runtime may add int64 in float64. Exact for 2^31 terms."""
-    low = op.Mod(x, 2**22)
-    rest = (x - low) / 2**22
-    middle = op.Mod(rest, 2**22)
-    sums = [
-        op.ReduceSum(each, axes, keepdims=keepdims)
-        for each in (low, middle, (rest - middle) / 2**22)
-    ]
-    return sums[0] + sums[1] * 2**22 + sums[2] * 2**44
-
-
-def _exact_product(x: Tensor, axes: list[int], keepdim: bool, lengths: list[int | None]) -> Tensor:
-    """By halving, for the same reason."""
-    for axis, length in zip(axes, lengths, strict=True):
-        x = padded(x, axis, 0, 1, 1)
-        for _ in range(32 if length is None else length.bit_length()):
-            even = padded(x, axis, 0, op.Mod(size_of(x, axis), 2), 1)
-            x = sliced(even, axis, step=2) * sliced(even, axis, 1, step=2)
-    return x if keepdim else op.Squeeze(x, ints(*axes))
 
 
 def _reduce(
@@ -158,20 +133,15 @@ def _reduce(
 ) -> Tensor:
     x = as_accumulator(self, dtype)
     if not (axes := reduced_axes(x, dim)):
-        return in_model_dtype(x, self)
+        return x
     if is_float(x):
-        # The fusions of RMS norm look for -1, but on an empty tensor ONNX Runtime ignores that.
-        source = self.producer()
-        is_square = source is not None and source.op_type == "Pow" and 0 not in x.shape
-        axes = [-1] if is_square and axes == [rank(x) - 1] else axes
-        return in_model_dtype(operator(x, ints(*axes), keepdims=keepdim), self)
+        return operator(x, ints(*axes), keepdims=keepdim)
     terms = cast(x, INT64)
     if operator is _PRODUCT:
-        result = _exact_product(terms, axes, keepdim, [static_size(x, axis) for axis in axes])
-    else:
-        add = operator if original_dtype(self).bitwidth <= 16 else _exact_sum
-        result = add(terms, ints(*axes), keepdims=keepdim)
-    return cast(result, x.dtype)
+        lengths = [static_size(x, axis) for axis in axes]
+        return cast(whole_numbers.exact_product(terms, axes, keepdim, lengths), x.dtype)
+    add = whole_numbers.plain_sum if self.dtype.bitwidth <= 16 else whole_numbers.exact_sum
+    return cast(add(terms, axes, keepdim), x.dtype)
 
 
 _PRODUCT = op.ReduceProd
@@ -195,7 +165,7 @@ def aten_mean(self: Tensor, dim: Any = None, *args: Any, **kwargs: Any) -> Tenso
 @translates(SUM_DTYPE, "cumsum")
 @translates(LONG_SUMS, "cumsum")
 def aten_cumsum(self: Tensor, dim: int, dtype: int | None = None) -> Tensor:
-    return in_model_dtype(stock("aten::cumsum")(self, dim, -1 if dtype is None else dtype), self)
+    return stock("aten::cumsum")(self, dim, -1 if dtype is None else dtype)
 
 
 translates(LONG_SUMS, "sum", "sum.dim_IntList")(aten_sum)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from onnxscript_nanfix import _upstream
 from onnxscript_nanfix.formulas.basics import INF, NAN, cast, widened
 from onnxscript_nanfix.formulas.tracing import BOOL, Number, Tensor, number_of, op
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
@@ -56,9 +55,6 @@ def aten_clamp(
     self: Tensor, min: Tensor | Number | None = None, max: Tensor | Number | None = None
 ) -> Tensor:
     self, min, max = promoted(self, min, max)
-    if _upstream.came_from(self, "multi_margin_loss"):
-        # torch decomposes that loss before any table is asked. Eager passes over a NaN margin.
-        return op.Where(self > min, self, min)
     numbers = [number_of(bound) for bound in (min, max) if bound is not None]
     if self.dtype != BOOL and None not in numbers:
         if any(number is not None and math.isnan(number) for number in numbers):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from onnxscript_nanfix import _upstream
 from onnxscript_nanfix.formulas.basics import arange, cast, ints, size_of, sliced, vector
 from onnxscript_nanfix.formulas.tracing import INT64, Tensor, constant, op
 from onnxscript_nanfix.ops._binding import stock
@@ -42,16 +42,13 @@ def aten_chunk(self: Tensor, chunks: int, dim: int = 0) -> Sequence[Tensor]:
     if length is not None and length % chunks == 0 and length and chunks > 1:
         return op.Split(self, axis=dim, num_outputs=chunks)
     # The exporter takes as many as the example had.
-    count = -(-length // -(-length // chunks)) if length else chunks
+    count = math.ceil(length / math.ceil(length / chunks)) if length else chunks
     return pieces(self, dim, (size_of(self, dim) + (chunks - 1)) / chunks, count)
 
 
 @translates(SHAPES, "split.Tensor", "unsafe_split.Tensor")
 def aten_split(self: Tensor, split_size: Any, dim: int = 0) -> Any:
-    length = static_size(self, dim)
-    if length and isinstance(split_size, int):
-        return stock("aten::split.Tensor")(self, split_size, dim)
-    return pieces(self, dim, split_size, _upstream.most_results_of_readers(self))
+    return stock("aten::split.Tensor")(self, split_size, dim)
 
 
 @translates(SHAPES, "flip")
@@ -70,12 +67,9 @@ def aten_roll(self: Tensor, shifts: Sequence[Any], dims: Sequence[int] = ()) -> 
 
 @translates(SHAPES, "squeeze.dim", "squeeze.dims")
 def aten_squeeze(self: Tensor, dim: int | Sequence[int]) -> Tensor:
-    # A graph has one rank, which is the example's. At another length the node fails.
-    def is_dropped(axis: int) -> bool:
-        return static_size(self, axis) == 1 or _upstream.is_one_in_example(self, axis)
-
-    _upstream.correct_ranks_of_readers(self)
-    axes = list(filter(is_dropped, [dim] if isinstance(dim, int) else dim)) if rank(self) else []
+    """A dynamic axis that is named is taken to be 1. At another length the node fails."""
+    named = [dim] if isinstance(dim, int) else dim
+    axes = [axis for axis in named if rank(self) and static_size(self, axis) in (1, None)]
     return op.Squeeze(self, ints(*axes)) if axes else self
 
 

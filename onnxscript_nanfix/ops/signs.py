@@ -120,7 +120,7 @@ def aten_fmod(self: Tensor, other: Tensor | Number) -> Tensor:
 
 NEGATIVE_ZERO = declare(
     "negative_zero",
-    "ONNX Runtime's Where turns -0.0 into 0.0, so that its reciprocal changes sign.",
+    "where turns -0.0 into 0.0, so that its reciprocal changes sign.",
     Witness("1 / torch.where(x < 1, x, 1.0)", {"x": [-0.0, 2.0]}),
     ulp=0,
     exact=True,

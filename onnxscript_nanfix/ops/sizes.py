@@ -7,10 +7,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from onnxscript_nanfix import _upstream
 from onnxscript_nanfix.formulas import logarithms, signs
 from onnxscript_nanfix.formulas.basics import cast, ints
+from onnxscript_nanfix.formulas.shortcuts import or_shorter
 from onnxscript_nanfix.formulas.tracing import BOOL, DOUBLE, FLOAT, INT64, WIDE, Tensor, op
+from onnxscript_nanfix.graphs.intervals import Range
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 
 SIZES = declare(
@@ -40,13 +41,15 @@ def _returned(result: Tensor) -> Tensor:
     return single
 
 
+def _lone_division(a: Range, b: Range) -> Callable[..., Tensor] | None:
+    """Shape inference follows that."""
+    return op.Div if a.at_least(0) and b.at_least(0) else None
+
+
 def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype == DOUBLE:
         return signs.floor_divide(a, b)
-    # A lone Div where it will do, since shape inference follows that.
-    if _upstream.is_never_negative(a) and _upstream.is_never_negative(b):
-        return a / b
-    return (a - op.Mod(a, b)) / b
+    return or_shorter((a - op.Mod(a, b)) / b, _lone_division, a, b)
 
 
 def _whole(rounding: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

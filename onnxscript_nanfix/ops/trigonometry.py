@@ -12,7 +12,7 @@ from onnxscript_nanfix.ops._operands import elementwise, promoted
 
 FLOAT64_FUNCTIONS = declare(
     "float64_functions",
-    "ONNX Runtime has no float64 erf, tan, sinh or inverse of them, and loses digits in others.",
+    "In float64, erf, tan, sinh and their inverses don't load, and others lose digits.",
     Witness("torch.atan(x)", {"x": [-INF, 0.3, 7.0]}, "float64"),
     ulp=4,
 )

@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxscript_nanfix.formulas.tracing import BOOL, DOUBLE, FLOAT, HALVES, INT64, variables
-from onnxscript_nanfix.graphs.typing import infer_types
-from onnxscript_nanfix.targets import kernels
+from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, HALVES, INT64, variables
+from onnxscript_nanfix.graphs.typing import infer_types, is_control_flow, joined
+from onnxscript_nanfix.targets import Target
 
 _INT32, _UINT64 = ir.DataType.INT32, ir.DataType.UINT64
 # On a wider integer these give the same result, once it has wrapped back. As a boolean, a sum is
@@ -27,27 +26,18 @@ _ORDERING = set(
 )
 
 
-def joined(a: ir.DataType, b: ir.DataType) -> ir.DataType:
-    """The dtype of an operation on two tensors, by torch's rule."""
-    if a == b or kind(a) != kind(b):
-        return max(a, b, key=kind)
-    if a.is_floating_point():
-        return FLOAT if a.bitwidth == b.bitwidth else max(a, b, key=lambda dtype: dtype.bitwidth)
-    return ir.DataType.from_numpy(np.promote_types(a.numpy(), b.numpy()))
-
-
-def kind(dtype: ir.DataType) -> int:
-    return 0 if dtype == BOOL else 2 if dtype.is_floating_point() else 1
-
-
 def _stand_ins(op_type: str, dtype: ir.DataType) -> Iterator[ir.DataType]:
     if dtype.is_floating_point():
         return
     if op_type in _WRAPPING | _ORDERING | {"Div", "Mod", "Pow", "Range"}:
-        yield from [_INT32] * (dtype.bitwidth < 32)
-        yield from [INT64] * (dtype != _UINT64 or op_type in _WRAPPING)
-    if op_type in _ORDERING:
-        yield from [FLOAT] * (dtype.bitwidth < 32) + [DOUBLE] * (dtype.bitwidth < 64)
+        if dtype.bitwidth < 32:
+            yield _INT32
+        if dtype != _UINT64 or op_type in _WRAPPING:
+            yield INT64
+    if op_type in _ORDERING and dtype.bitwidth < 32:
+        yield FLOAT
+    if op_type in _ORDERING and dtype.bitwidth < 64:
+        yield DOUBLE
 
 
 def _cast(value: ir.Value, dtype: ir.DataType) -> ir.Node:
@@ -78,7 +68,7 @@ def _compute_in(
                     graph.outputs[position] = result
 
 
-def _mend(node: ir.Node, schema: onnx.defs.OpSchema, opset: int) -> bool:
+def _mend(node: ir.Node, schema: onnx.defs.OpSchema, opset: int, target: Target) -> bool:
     formals = variables(schema, node.inputs)
     principal = formals[node.op_type == "Where"]
     positions = [i for i, v in enumerate(node.inputs) if v is not None and formals[i] == principal]
@@ -98,7 +88,7 @@ def _mend(node: ir.Node, schema: onnx.defs.OpSchema, opset: int) -> bool:
         return f"tensor({option.name.lower()})" in allowed.get(principal, [principal])
 
     def works(option: ir.DataType) -> bool:
-        return is_valid(option) and kernels.exists(node.op_type, option, opset)
+        return is_valid(option) and target.has_kernel(node.op_type, option, opset)
 
     if dtype in HALVES and not is_valid(dtype) and is_valid(FLOAT):
         dtype = FLOAT
@@ -126,13 +116,18 @@ def _mend_indices(node: ir.Node, schema: onnx.defs.OpSchema) -> bool:
     return bool(wrong)
 
 
-def mend(model: ir.Model) -> bool:
-    """Returns whether it changed anything."""
-    changed, opset = False, model.opset_imports.get("", 0)
-    for node in list(model.graph.all_nodes()):
-        if not node.domain and node.inputs and onnx.defs.has(node.op_type, opset):
-            schema = onnx.defs.get_schema(node.op_type, opset)
-            if node.op_type not in ("If", "Loop", "Scan"):
-                changed |= _mend_indices(node, schema) | _mend(node, schema, opset)
-        infer_types(node, model.opset_imports)
-    return changed
+class MendDtypesPass(ir.passes.InPlacePass):
+    """Casts around each node whose dtypes the specification or the target's kernels don't take."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        changed, opset = False, model.opset_imports.get("", 0)
+        for node in list(model.graph.all_nodes()):
+            is_known = not node.domain and onnx.defs.has(node.op_type, opset)
+            if is_known and node.inputs and not is_control_flow(node):
+                schema = onnx.defs.get_schema(node.op_type, opset)
+                changed |= _mend_indices(node, schema) | _mend(node, schema, opset, self._target)
+            infer_types(node, model.opset_imports)
+        return ir.passes.PassResult(model, changed)

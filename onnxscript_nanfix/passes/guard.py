@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -10,17 +11,17 @@ from collections.abc import Callable, Mapping, Sequence
 import onnx
 import onnx_ir as ir
 
+from onnxscript_nanfix.formulas.marking import GUARDED_AGAINST, GUARDED_FOR
 from onnxscript_nanfix.formulas.tracing import variables
 from onnxscript_nanfix.graphs.typing import infer_types, is_control_flow, share_dtypes, subgraphs
-from onnxscript_nanfix.guards._tracer import GUARDED_AGAINST, GUARDED_FOR
-from onnxscript_nanfix.passes import needs, templates
+from onnxscript_nanfix.passes import needs, templates, visibility
 from onnxscript_nanfix.passes.ranges import Ranges
 from onnxscript_nanfix.targets import Target
-from onnxscript_nanfix.targets.reported import symptoms_behind_old_mark
 
-COSTLY = "its cure costs speed, and is applied only with exact"
+COSTLY = "it loses only last digits here, and its cure is applied only with exact"
 INEXACT = "it can lose digits, and nothing cures that on this target"
 UNTESTED = "the target's runtime had no kernel for it in this dtype, so it wasn't examined"
+UNTYPED = "the dtype of its input can't be inferred"
 TOO_OLD = f"its cure needs opset {templates.OLDEST_OPSET}"
 # The reasons that are worth a note, and no warning.
 QUIET = (None, COSTLY, INEXACT, UNTESTED)
@@ -39,17 +40,16 @@ class Entry:
 
 
 def _harmless(node: ir.Node) -> set[str]:
-    marks = node.metadata_props
-    if GUARDED_AGAINST in marks:
-        return set(marks[GUARDED_AGAINST].split())
-    return symptoms_behind_old_mark(marks.get(GUARDED_FOR), node.op_type)
+    return set(node.metadata_props.get(GUARDED_AGAINST, "").split())
 
 
 class GuardPass(ir.passes.InPlacePass):
     """Guards each node that a symptom of the target can reach.
 
+    A costly cure is applied where `visibility.py` finds that the error can be seen.
+
     Args:
-        exact: Says of a node whether costly cures apply, or with None that it is to stay bare.
+        exact: Says of a node whether all costly cures apply, or with None that it is to stay bare.
         ranges: Makes those of a graph. Without it, every value can be anything.
     """
 
@@ -108,9 +108,17 @@ class GuardPass(ir.passes.InPlacePass):
             not node.domain and (node.op_type, operand and operand.dtype) in self._target.untested
         )
 
-    def would_replace(self, opsets: Mapping[str, int], node: ir.Node) -> bool:
-        exact = self._exact(node)
-        return exact is not None and self.template(node, opsets, exact=exact).graph is not None
+    def would_replace(self, model: ir.Model, node: ir.Node) -> bool:
+        if (exact := self._exact(node)) is None:
+            return False
+        self.ranges = self.ranges or (self._ranges_of and self._ranges_of(model.graph))
+        return self.template(node, model.opset_imports, exact=exact).graph is not None
+
+    def _is_seen(self, node: ir.Node, dtype: ir.DataType, harmless: set[str]) -> bool:
+        """Whether the node has a costly cure that holds, and an error that is worth it."""
+        symptoms = functools.partial(self._target.symptoms, node.op_type, dtype)
+        dearer = symptoms(seen=True) - symptoms() - self._target.uncured(node.op_type, dtype)
+        return bool(self.ranges and dearer - harmless and visibility.is_seen(node, self.ranges))
 
     def note(self, node: ir.Node, where: str, reason: str | None = None) -> None:
         name = node.name or next((each.name for each in node.outputs if each.name), "")
@@ -128,7 +136,7 @@ class GuardPass(ir.passes.InPlacePass):
     ) -> templates.Template:
         """What stands in for a node."""
         op_type, opset, harmless = node.op_type, opsets.get("", 0), _harmless(node)
-        if node.domain or not self._target.symptoms(op_type, None, exact=exact) - harmless:
+        if node.domain or not self._target.symptoms(op_type, None, seen=True) - harmless:
             return templates.Template(None)
         try:
             schema = onnx.defs.get_schema(op_type, opset)
@@ -138,8 +146,11 @@ class GuardPass(ir.passes.InPlacePass):
             alike = [value for variable, value in formals if value and variable == kernel]
             dtype = next((value.dtype for value in alike if value.dtype), None)
             if dtype is None:
-                return templates.Template(None, "the dtype of its input can't be inferred")
-            if not (symptoms := self._target.symptoms(op_type, dtype, exact=exact) - harmless):
+                usual = self._target.symptoms(op_type, None, exact=exact) - harmless - {"race"}
+                return templates.Template(None, UNTYPED if usual else None)
+            seen = self._is_seen(node, dtype, harmless)
+            symptoms = self._target.symptoms(op_type, dtype, exact=exact, seen=seen) - harmless
+            if not symptoms:
                 return templates.Template(None)
             for value in alike:
                 value.dtype = dtype
@@ -157,6 +168,7 @@ class GuardPass(ir.passes.InPlacePass):
                 op_type,
                 opset,
                 exact,
+                seen,
                 frozenset(harmless),
                 frozenset(absent),
                 *shape,
@@ -164,7 +176,14 @@ class GuardPass(ir.passes.InPlacePass):
             )
             if key not in self._templates:
                 self._templates[key] = templates.trace(
-                    node, operands, harmless, absent, opset=opset, target=self._target, exact=exact
+                    node,
+                    operands,
+                    harmless,
+                    absent,
+                    opset=opset,
+                    target=self._target,
+                    exact=exact,
+                    seen=seen,
                 )
         except (TypeError, ValueError, IndexError, onnx.defs.SchemaError) as error:
             raise ValueError(f"The {op_type} node {node.name!r} is malformed: {error}") from error
@@ -198,7 +217,7 @@ class GuardPass(ir.passes.InPlacePass):
         return nodes, [values[value] for value in graph.outputs]
 
 
-def warn_of_faults_left(entries: Sequence[Entry], function: str) -> None:
+def warn_of_faults_left(entries: Sequence[Entry], function: str, stacklevel: int = 3) -> None:
     if left := [entry for entry in entries if entry.reason not in QUIET]:
         listed = "; ".join(f"{each.op_type} {each.node!r}: {each.reason}" for each in left[:5])
-        warnings.warn(f"{function} skipped {len(left)} nodes. {listed}.", stacklevel=3)
+        warnings.warn(f"{function} skipped {len(left)} nodes. {listed}.", stacklevel=stacklevel)

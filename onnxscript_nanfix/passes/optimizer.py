@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -13,13 +15,16 @@ from onnxscript import rewriter
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix.passes import exact_rules, stock_rules
 
+# onnxscript's rules are shared by the whole process, and each keeps the state of its match.
+_RULES_LOCK = threading.Lock()
+
 
 def _rewriting(rules: list[Any]) -> ir.passes.PassBase:
     return rewriter.RewritePass([_upstream.with_quick_refusal(rule) for rule in rules])
 
 
-def _clean_up(model: ir.Model) -> None:
-    ir.passes.Sequential(
+def _cleaning_up() -> ir.passes.PassBase:
+    return ir.passes.Sequential(
         common.RemoveUnusedNodesPass(),
         common.RemoveUnusedFunctionsPass(),
         common.RemoveUnusedOpsetsPass(),
@@ -29,31 +34,51 @@ def _clean_up(model: ir.Model) -> None:
         common.CommonSubexpressionEliminationPass(),
         common.OutputFixPass(),
         common.NameFixPass(),
-    )(model)
+    )
 
 
-# Folding a constant may rightly give a NaN or an infinity.
-@np.errstate(all="ignore")
-def optimize(model: ir.Model, unfolded: Callable[[ir.Node], bool]) -> None:
-    """Optimize a model in place, but fold no node for which `unfolded` is true."""
-    rules = [*exact_rules.rules_for(model), *stock_rules.simplifications()]
-    simplify = [
-        _upstream.fold_constants_pass(unfolded),
-        _rewriting(rules),
-        common.RemoveUnusedNodesPass(),
-    ]
-    common.RemoveUnusedNodesPass()(model)
-    ir.passes.PassManager(simplify, steps=2, early_stop=True)(model)
-    _clean_up(model)
-    if (
-        model.opset_imports.get("") == 23
-        and _rewriting(stock_rules.opset_23_fusions())(model).modified
-    ):
-        _clean_up(model)
+class OptimizePass(ir.passes.InPlacePass):
+    """Folds, fuses and cleans up, by the rules in `exact_rules.py` and `stock_rules.py`.
+
+    Args:
+        unfolded: Given the model and a node, whether that must not be folded.
+    """
+
+    def __init__(self, unfolded: Callable[[ir.Model, ir.Node], bool] = lambda *_: False) -> None:
+        self._unfolded = unfolded
+
+    # Folding a constant may rightly give a NaN or an infinity.
+    @np.errstate(all="ignore")
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        passes = [
+            common.RemoveUnusedNodesPass(),
+            ir.passes.PassManager(
+                [
+                    _upstream.fold_constants_pass(functools.partial(self._unfolded, model)),
+                    _rewriting([*exact_rules.rules_for(model), *stock_rules.simplifications()]),
+                    common.RemoveUnusedNodesPass(),
+                ],
+                steps=2,
+                early_stop=True,
+            ),
+            _cleaning_up(),
+        ]
+        if model.opset_imports.get("") == 23:
+            passes += [_rewriting(stock_rules.opset_23_fusions()), _cleaning_up()]
+        with _RULES_LOCK:
+            return ir.passes.Sequential(*passes)(model)
 
 
-@np.errstate(all="ignore")
-def fold(model: ir.Model) -> None:
-    """Fold and clean up what a later pass has added."""
-    _upstream.fold_constants_pass(lambda _: False)(model)
-    _clean_up(model)
+class FoldAfterPass(ir.passes.InPlacePass):
+    """Runs some passes, and then folds and cleans up what they have added, if anything."""
+
+    def __init__(self, *passes: ir.passes.PassBase) -> None:
+        self._passes = ir.passes.Sequential(*passes)
+
+    @np.errstate(all="ignore")
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        result = self._passes(model)
+        if result.modified:
+            _upstream.fold_constants_pass(lambda _: False)(model)
+            _cleaning_up()(model)
+        return result

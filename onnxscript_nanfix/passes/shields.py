@@ -1,7 +1,4 @@
-"""Keep ONNX Runtime's own optimizer from the few constants with which it would change an answer.
-
-It has no rule for Sum, so a Sum of one operand parts two nodes that it would fuse.
-"""
+"""Keep a runtime's own optimizer from the few rewrites with which it would change an answer."""
 
 from __future__ import annotations
 
@@ -10,23 +7,35 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from onnxscript_nanfix.guards import rewrites
+from onnxscript_nanfix.passes import norms
 from onnxscript_nanfix.passes.stock_rules import constant, folds_faithfully
+from onnxscript_nanfix.targets import Target
 
 _IDENTITIES = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 # A scale within this factor of 1, such as attention's, stays free to move.
 _MODEST = 2.0**10
 # What the runtime folds into a MatMul before it looks for a scale.
 _TRANSPARENT = ("Transpose", "Cast", "Identity")
+# What it may remove between a dequantize and a quantize, or move them across.
+_BETWEEN_ROUNDINGS = (*_TRANSPARENT, *"Clip Dropout Relu Reshape Slice Squeeze Unsqueeze".split())
 
 
 def _number(node: ir.Node) -> tuple[int, float] | None:
     """The position and the value of an operand that is a constant of one float."""
+    if node.op_type not in _IDENTITIES:
+        return None
     for position in (1, 0) if node.op_type in ("Add", "Mul") else (1,):
         value = node.inputs[position]
         tensor = ir.convenience.get_const_tensor(value) if value else None
         if tensor is not None and tensor.size == 1 and tensor.dtype.is_floating_point():
             return position, float(tensor.numpy().item())
     return None
+
+
+def _made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    node = None if value is None else value.producer()
+    return node if node is not None and node.op_type in op_types else None
 
 
 def _insert(node: ir.Node, position: int, op_type: str) -> None:
@@ -47,25 +56,34 @@ def _products_after(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
             yield use
 
 
-def _shield_arithmetic(node: ir.Node, position: int, number: float) -> None:
-    single, other = float(np.float32(number)), node.inputs[1 - position]
+def _keep_near_identity(node: ir.Node) -> bool:
+    position, number = _number(node) or (None, None)
+    if position is None or not float(np.float32(number)) == _IDENTITIES[node.op_type] != number:
+        return False
+    # Negations keep the same bits.
+    if node.op_type != "Add":
+        _insert(node, position, "Neg")
+    if node.op_type in ("Add", "Sub"):
+        node.op_type = "Sum"
+    else:
+        _insert(node, 1 - position, "Neg")
+    return True
+
+
+def _keep_scale_in_place(node: ir.Node) -> bool:
+    if node.op_type not in ("Mul", "Div") or (found := _number(node)) is None:
+        return False
+    position, number = found
     is_double = node.outputs[0].dtype == ir.DataType.DOUBLE
-    if single == _IDENTITIES[node.op_type] != number:
-        # It compares in float32, and would delete the node. Negations keep the same bits.
-        if node.op_type != "Add":
-            _insert(node, position, "Neg")
-        if node.op_type in ("Add", "Sub"):
-            node.op_type = "Sum"
-        else:
-            _insert(node, 1 - position, "Neg")
-    if node.op_type in ("Mul", "Div"):
-        # It would apply the scale after the product, and in float32.
-        loses_digits = is_double and single != number
-        if loses_digits or not 1 / _MODEST <= abs(number) <= _MODEST:
-            for reader, index in list(_products_after(node.outputs[0])):
-                _insert(reader, index, "Sum")
-            if (source := other and other.producer()) and source.op_type == "MatMul":
-                _insert(node, 1 - position, "Sum")
+    loses_digits = is_double and float(np.float32(number)) != number
+    if not loses_digits and 1 / _MODEST <= abs(number) <= _MODEST:
+        return False
+    edges = list(_products_after(node.outputs[0]))
+    if _made_by(node.inputs[1 - position], "MatMul"):
+        edges.append((node, 1 - position))
+    for reader, index in edges:
+        _insert(reader, index, "Sum")
+    return bool(edges)
 
 
 def _overflows_when_folded(node: ir.Node, layer: ir.Node) -> bool:
@@ -78,18 +96,60 @@ def _overflows_when_folded(node: ir.Node, layer: ir.Node) -> bool:
     return not np.isfinite(np.abs(weights).max(initial=0) * np.abs(factor).max(initial=0))
 
 
-@np.errstate(all="ignore")
-def shield(model: ir.Model) -> None:
-    for node in list(model.graph.all_nodes()):
-        if node.domain:
-            continue
-        if node.op_type in _IDENTITIES and (found := _number(node)):
-            _shield_arithmetic(node, *found)
-        if node.op_type in ("BatchNormalization", "Mul") and node.inputs[0]:
-            layer = node.inputs[0].producer()
-            if (
-                layer
-                and layer.op_type in ("Conv", "ConvTranspose")
-                and _overflows_when_folded(node, layer)
-            ):
-                _insert(node, 0, "Sum")
+def _keep_factor_out_of_weights(node: ir.Node) -> bool:
+    if node.op_type not in ("BatchNormalization", "Mul"):
+        return False
+    layer = _made_by(node.inputs[0], "Conv", "ConvTranspose")
+    if layer is None or not _overflows_when_folded(node, layer):
+        return False
+    _insert(node, 0, "Sum")
+    return True
+
+
+def _keep_false_norm_apart(node: ir.Node) -> bool:
+    if node.op_type != "Sqrt" or not norms.is_false_norm(node):
+        return False
+    _insert(node, 0, "Sum")
+    return True
+
+
+def _keep_both_roundings(node: ir.Node) -> bool:
+    if node.op_type != "QuantizeLinear":
+        return False
+    value = node.inputs[0]
+    while source := _made_by(value, *_BETWEEN_ROUNDINGS):
+        value = source.inputs[0]
+    if (first := _made_by(value, "DequantizeLinear")) is None:
+        return False
+    # Rounding twice to the same steps is rounding once. Equal constants are one value by now.
+    if first.inputs[1:] == node.inputs[1:]:
+        return False
+    _insert(node, 0, "Sum")
+    return True
+
+
+# The scale comes first, since the other turns its constant into a negation.
+_SHIELDS = {
+    rewrites.SCALED_PRODUCT: _keep_scale_in_place,
+    rewrites.NEAR_IDENTITY: _keep_near_identity,
+    rewrites.SCALED_WEIGHTS: _keep_factor_out_of_weights,
+    rewrites.FALSE_NORM: _keep_false_norm_apart,
+    rewrites.TWO_ROUNDINGS: _keep_both_roundings,
+}
+
+
+class ShieldPass(ir.passes.InPlacePass):
+    """Holds off each rewrite in `guards/rewrites.py` that the target is not known to get right.
+
+    Optimizers have no rule for Sum, so a Sum of one operand parts two nodes that they would fuse.
+    """
+
+    def __init__(self, target: Target) -> None:
+        sound = target.sound_rewrites
+        self._shields = [shield for each, shield in _SHIELDS.items() if each.name not in sound]
+
+    @np.errstate(all="ignore")
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        nodes = [node for node in model.graph.all_nodes() if not node.domain]
+        applied = [shield(node) for node in nodes for shield in self._shields]
+        return ir.passes.PassResult(model, any(applied))

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import onnx_ir as ir
 
+from onnxscript_nanfix.formulas.marking import MarkingTracer
 from onnxscript_nanfix.formulas.shortcuts import SHORTCUT, Shortcut
 from onnxscript_nanfix.formulas.tracing import Tensor, constant, number_of, op
 from onnxscript_nanfix.graphs.intervals import Range
-from onnxscript_nanfix.guards._tracer import GuardingTracer
 from onnxscript_nanfix.passes.ranges import Ranges
 from onnxscript_nanfix.passes.templates import Recorder
-from onnxscript_nanfix.targets import Target
 
 
 def _take(shortcut: Shortcut, node: ir.Node, opset: int, ranges: Ranges) -> ir.Value:
@@ -25,7 +25,7 @@ def _take(shortcut: Shortcut, node: ir.Node, opset: int, ranges: Ranges) -> ir.V
     if formula is None:
         return node.outputs[0]
     stand_ins = {x: Tensor(type=x.type, shape=x.shape) for x, n in pairs if n is None}
-    tracer = GuardingTracer(Recorder(opset), opset=opset, target=Target(""), exact=shortcut.exact)
+    tracer = MarkingTracer(Recorder(opset), opset=opset, exact=shortcut.exact, name="")
     with tracer.active():
         operands = [stand_ins[x] if n is None else constant(n, x.dtype) for x, n in pairs]
         result = op.Identity(formula(*operands))
@@ -41,13 +41,23 @@ def _take(shortcut: Shortcut, node: ir.Node, opset: int, ranges: Ranges) -> ir.V
     return result
 
 
-def shorten(model: ir.Model, ranges: Ranges) -> None:
-    """In the graph's order, so that each short form tightens the ranges of what follows."""
-    successors: dict[ir.Value, Any] = {}
-    for node in list(model.graph.all_nodes()):
-        if len(node.outputs) == 1 and (shortcut := node.outputs[0].meta.get(SHORTCUT)):
-            operands = [successors.get(each, each) for each in shortcut.operands]
-            # An earlier step of the export may have replaced an operand.
-            if all(each.graph is not None or number_of(each) is not None for each in operands):
-                shortcut = dataclasses.replace(shortcut, operands=operands)
-                successors[node.outputs[0]] = _take(shortcut, node, model.opset_imports[""], ranges)
+class ShortenPass(ir.passes.InPlacePass):
+    """Takes the short forms that `or_shorter` has offered, where the ranges allow.
+
+    It goes in the graph's order, so that each short form tightens the ranges of what follows.
+    """
+
+    def __init__(self, ranges: Callable[[ir.Graph], Ranges]) -> None:
+        self._ranges_of = ranges
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        ranges, opset = self._ranges_of(model.graph), model.opset_imports.get("", 0)
+        successors: dict[ir.Value, Any] = {}
+        for node in list(model.graph.all_nodes()):
+            if len(node.outputs) == 1 and (shortcut := node.outputs[0].meta.get(SHORTCUT)):
+                operands = [successors.get(each, each) for each in shortcut.operands]
+                # An earlier step of the export may have replaced an operand.
+                if all(each.graph is not None or number_of(each) is not None for each in operands):
+                    shortcut = dataclasses.replace(shortcut, operands=operands)
+                    successors[node.outputs[0]] = _take(shortcut, node, opset, ranges)
+        return ir.passes.PassResult(model, any(old is not new for old, new in successors.items()))

@@ -55,9 +55,11 @@ def _sink(product: ir.Node) -> None:
     )
 
 
-def sink_row_factors(model: ir.Model) -> bool:
-    """Whether there were any."""
-    products = [node for node in model.graph.all_nodes() if node.meta.get(ROW_FACTOR)]
-    for node in products:
-        _sink(node)
-    return bool(products)
+class SinkRowFactorsPass(ir.passes.InPlacePass):
+    """Moves each marked product that only the merging of the heads reads."""
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        products = [node for node in model.graph.all_nodes() if node.meta.get(ROW_FACTOR)]
+        for node in products:
+            _sink(node)
+        return ir.passes.PassResult(model, any(node.graph is None for node in products))

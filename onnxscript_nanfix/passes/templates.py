@@ -116,12 +116,15 @@ def trace(
     opset: int,
     target: Target,
     exact: bool,
+    seen: bool,
 ) -> Template:
     """`harmless` symptoms are marked on the new nodes. Those that are `absent` here are not."""
     inputs = [each.tensor() if each else None for each in operands]
     attributes = {name: each.value for name, each in node.attributes.items()}
     tracer = GuardingTracer(Recorder(opset), opset=opset, target=target, exact=exact)
     tracer.bfloat16_operators = lambda: [node.op_type]
+    # The cure of a sum may be made of others that are as long.
+    tracer.seen = [node.op_type, "ReduceSum"] if seen else []
     tracer.absent = {node.op_type: absent}
     try:
         with tracer.active(), immune(node.op_type, " ".join(harmless)):

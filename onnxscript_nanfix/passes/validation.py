@@ -8,10 +8,13 @@ import re
 import onnx
 import onnx_ir as ir
 
+from onnxscript_nanfix.files import protos
+from onnxscript_nanfix.graphs.weights import has_data
 from onnxscript_nanfix.targets import kernels
 
 _ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
 _SMALL = 64
+_RUNTIMES_OWN = "pkg.onnxscript_nanfix.runtime"
 
 
 class Invalid(Exception):
@@ -24,7 +27,7 @@ def _probe(model: ir.Model) -> onnx.ModelProto:
     """The model with its weights as inputs."""
     graph, inputs = model.graph, list(model.graph.inputs)
     everything = list(graph.initializers.values())
-    large = [v for v in everything if v.const_value is None or v.const_value.size > _SMALL]
+    large = [v for v in everything if not has_data(v.const_value) or v.const_value.size > _SMALL]  # type: ignore[union-attr]
     try:
         for value in large:
             if value.const_value is not None:
@@ -44,14 +47,30 @@ def _probe(model: ir.Model) -> onnx.ModelProto:
             graph.initializers.add(value)
 
 
+def _checkable(probe: onnx.ModelProto) -> onnx.ModelProto:
+    """Without two things that runtimes take, and at which the checker would stop looking.
+
+    Those are an unknown rank, and the runtime's own operators in the standard domain.
+    """
+    copy = onnx.ModelProto()
+    copy.CopyFrom(probe)
+    for value in (*copy.graph.input, *copy.graph.output):
+        if value.type.HasField("tensor_type"):
+            value.type.tensor_type.shape.SetInParent()
+    copy.opset_import.add(domain=_RUNTIMES_OWN, version=1)
+    for body in protos.bodies([copy.graph, *copy.functions]):
+        for node in body.node:
+            if not node.domain and node.op_type in kernels.OWN_OPERATORS:
+                node.domain = _RUNTIMES_OWN
+    return copy
+
+
 def _problem(model: ir.Model) -> str | None:
     probe = _probe(model)
     try:
-        onnx.checker.check_model(probe)
+        onnx.checker.check_model(_checkable(probe))
     except onnx.checker.ValidationError as error:
-        # A runtime may have operators of its own in the standard domain, and takes an unknown rank.
-        if not re.search("No Op registered|Field 'shape' of 'type' is required", str(error)):
-            return str(error)
+        return str(error)
     try:
         onnx.shape_inference.infer_shapes(probe, check_type=True, strict_mode=True)
     except _ERRORS as error:

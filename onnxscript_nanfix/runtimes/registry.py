@@ -48,11 +48,7 @@ def name_of(runtime: Runtime) -> str | None:
     return next((name for name, make in RUNTIMES.items() if make is type(runtime)), None)
 
 
-def get_runtime(runtime: str | Runner, provider: str = OnnxRuntime.provider) -> Runtime:
-    if provider != OnnxRuntime.provider:
-        if runtime not in ("onnxruntime", provider):
-            raise ValueError(f"A provider can't be given with the runtime {runtime!r}.")
-        return OnnxRuntime(provider)
+def get_runtime(runtime: str | Runner) -> Runtime:
     if callable(runtime):
         return runtime if isinstance(runtime, Runtime) else Function(runtime)
     if isinstance(runtime, str) and runtime.endswith("ExecutionProvider"):

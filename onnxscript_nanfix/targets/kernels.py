@@ -29,3 +29,11 @@ def exists(op_type: str, dtype: ir.DataType, opset: int) -> bool:
 
 def is_listed(op_type: str) -> bool:
     return op_type in _table()
+
+
+# Operators that ONNX Runtime knows in the standard domain, and ONNX doesn't.
+OWN_OPERATORS = frozenset(
+    """Affine Crop DisentangledAttention_TRT DynamicSlice EfficientNMS_TRT ImageScaler
+    MultilevelCropAndResize_TRT ParametricSoftplus PyramidROIAlign_TRT Scale ScaledTanh
+    SimplifiedLayerNormalization""".split()
+)

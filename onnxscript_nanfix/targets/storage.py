@@ -52,6 +52,8 @@ def as_text(target: Target) -> str:
         "version": str(_VERSION),
         "faults": by_operator(entries),
     }
+    if target.sound_rewrites:
+        parts["sound_rewrites"] = json.dumps(sorted(target.sound_rewrites))
     parts["untested"] = lines(
         [
             {"dtype": d, "reason": why, "operators": sorted(ops)}
@@ -99,7 +101,8 @@ def _target(data: dict[str, Any]) -> Target:
         for op_type in _names(_typed(entry, dict)["operators"])
     }
     texts = {field: _typed(data[key], str) for key, field in _TEXTS.items()}
-    return Target(**texts, faults=faults, untested=untested)
+    sound = _names(data.get("sound_rewrites", []))
+    return Target(**texts, faults=faults, untested=untested, sound_rewrites=sound)
 
 
 def load(path: Path) -> Target:

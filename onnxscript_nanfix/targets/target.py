@@ -15,6 +15,7 @@ from rich.text import Text
 
 from onnxscript_nanfix._errors import printable
 from onnxscript_nanfix.guards._declaration import costly
+from onnxscript_nanfix.targets import kernels, presumed
 
 DTYPES = {
     "float32": ir.DataType.FLOAT,
@@ -23,6 +24,7 @@ DTYPES = {
     "float64": ir.DataType.DOUBLE,
     "bool": ir.DataType.BOOL,
 }
+NO_KERNEL = "there is no kernel"
 # An operator and a dtype.
 Key = tuple[str, ir.DataType]
 
@@ -51,6 +53,8 @@ class Target:
     faults: Mapping[Key, Fault] = dataclasses.field(default_factory=dict, hash=False)
     # With the reason for each.
     untested: Mapping[Key, str] = dataclasses.field(default_factory=dict, hash=False)
+    # The names of those in `guards/rewrites.py` that its optimizer was seen to get right.
+    sound_rewrites: frozenset[str] = frozenset()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as JSON. `target=` and `--target` take the path."""
@@ -81,18 +85,37 @@ class Target:
         return found
 
     @functools.cached_property
-    def _by_op_type(self) -> dict[tuple[str, ir.DataType | None, bool], set[str]]:
-        found: dict[tuple[str, ir.DataType | None, bool], set[str]] = {}
-        for (op_type, dtype), fault in self.assumed.items():
-            for exact in (False, True):
-                symptoms = fault.symptoms - (set() if exact else costly(op_type, dtype))
-                for each in (dtype, None):
-                    found.setdefault((op_type, each, exact), set()).update(symptoms)
+    def _symptoms(self) -> dict[tuple[str, ir.DataType | None, str], set[str]]:
+        """By operator, dtype and what it takes to cure them: "always", "costly" or "seen"."""
+        drifting = [
+            dtype
+            for (op_type, dtype), fault in self.assumed.items()
+            if op_type == "ReduceSum" and "digits" in fault.symptoms - fault.uncured
+        ]
+        measured = [(*key, each) for key, fault in self.assumed.items() for each in fault.symptoms]
+        found: dict[tuple[str, ir.DataType | None, str], set[str]] = {}
+        for op_type, dtype, symptom in (*measured, *presumed.faults(self.runtime, drifting)):
+            when = "costly" if symptom in costly(op_type, dtype) else "always"
+            for each in (dtype, None):
+                key = op_type, each, "seen" if symptom == "tail" else when
+                found.setdefault(key, set()).add(symptom)
         return found
 
-    def symptoms(self, op_type: str, dtype: ir.DataType | None, *, exact: bool = False) -> set[str]:
-        """Those in one dtype, or for None those in any."""
-        return set(self._by_op_type.get((op_type, dtype, exact), ()))
+    def symptoms(
+        self, op_type: str, dtype: ir.DataType | None, *, exact: bool = False, seen: bool = False
+    ) -> set[str]:
+        """Those to cure in one dtype, or for None in any. `seen`: a small error would show."""
+        found = set(self._symptoms.get((op_type, dtype, "always"), ()))
+        if exact or seen:
+            found.update(self._symptoms.get((op_type, dtype, "costly"), ()))
+        if seen:
+            found.update(self._symptoms.get((op_type, dtype, "seen"), ()))
+        return found
+
+    def has_kernel(self, op_type: str, dtype: ir.DataType, opset: int) -> bool:
+        """Integers are not measured, so any target is taken to lack what the default one lacks."""
+        is_missing = dtype.is_floating_point() and self.untested.get((op_type, dtype)) == NO_KERNEL
+        return not is_missing and kernels.exists(op_type, dtype, opset)
 
     def _fault(self, op_type: str, dtype: ir.DataType | None) -> Fault:
         return Fault() if dtype is None else self.assumed.get((op_type, dtype), Fault())
@@ -160,4 +183,5 @@ def union(name: str, targets: Sequence[Target]) -> Target:
     untested = {k: why for k, why in first.untested.items() if all(k in t.untested for t in others)}
     keys = {key for each in targets for key in (each.faults if each.runtime else each.assumed)}
     faults = {k: _merged([t.assumed[k] for t in targets if k in t.assumed]) for k in keys}
-    return Target(name, runtime, version, processor, faults, untested)
+    sound = first.sound_rewrites.intersection(*(each.sound_rewrites for each in others))
+    return Target(name, runtime, version, processor, faults, untested, sound)

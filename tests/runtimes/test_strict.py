@@ -58,10 +58,6 @@ def test_check_runs_on_it():
     assert report.ok and "strict" in report.runtime, str(report)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [(["tpu"], "Valid runtimes"), (["strict", "CUDAExecutionProvider"], "can't be given")],
-)
-def test_bad_names(arguments, message):
-    with pytest.raises(ValueError, match=message):
-        get_runtime(*arguments)
+def test_a_bad_name():
+    with pytest.raises(ValueError, match="Valid runtimes"):
+        get_runtime("tpu")

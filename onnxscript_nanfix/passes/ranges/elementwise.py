@@ -52,7 +52,8 @@ for _op_type, _function in _EXACT.items():
 
 _monotonic("Sub", np.subtract, integers=True, error=NEAREST)
 _monotonic("Reciprocal", np.reciprocal, poles=[0.0])
-_monotonic("PRelu", lambda x, slope: np.where(x < 0, x * slope, x + 0 * slope))
+# At 0 a kernel may take either side, and an infinite slope then gives NaN.
+_monotonic("PRelu", lambda x, slope: np.where(x > 0, x, x * slope))
 _monotonic("LeakyRelu", lambda x, alpha=0.01: np.where(x < 0, x * alpha, x))
 for _op_type, _function in {"Exp": np.exp, "Sqrt": np.sqrt, "Cosh": np.cosh}.items():
     _monotonic(_op_type, _function, error=APPROXIMATED)
@@ -162,7 +163,11 @@ def _power(call: Call) -> Range | None:
         # It may be computed through a logarithm, whose error the exponent magnifies.
         if not 0 < abs(exponent.number) <= 4:
             return None
-        return call.math.apply(lambda x: x**exponent.low, base, error=APPROXIMATED, poles=[0.0])
+        found = call.math.apply(lambda x: x**exponent.low, base, error=APPROXIMATED, poles=[0.0])
+        if base.minus_inf and exponent.low % 1:
+            # C's pow takes -inf for +inf here, and a kernel that goes through Sqrt gives NaN.
+            found |= Range.of([math.inf if exponent.low > 0 else 0.0, math.nan])
+        return found
     if base.is_finite and base.low > 0:
         return call.math.apply(np.power, base, exponent, error=APPROXIMATED, turns=[1])
     return None

@@ -155,6 +155,10 @@ def _batch_norm(call: Call) -> Range | None:
     return do.total(do.multiply(call.x | mean, scale) | call.input(2), 3)
 
 
+def _epsilon(call: Call) -> float:
+    return float(call.attribute("epsilon", 1e-5))
+
+
 def _standardized(call: Call, x: Range, count: float | None, epsilon: float) -> Range | None:
     """x over its root mean square, with or without the mean taken off, is within sqrt(count)."""
     # The statistics may be held in float32 whatever the dtype.
@@ -168,13 +172,36 @@ def _standardized(call: Call, x: Range, count: float | None, epsilon: float) -> 
     return call.math.rounded(Range(-bound, bound))
 
 
-@rule("LayerNormalization RMSNormalization InstanceNormalization GroupNormalization")
-def _normalization(call: Call) -> Range | None:
-    is_by_axis = call.node.op_type in ("LayerNormalization", "RMSNormalization")
-    count = call.count(0, slice(call.attribute("axis", -1) if is_by_axis else 1, None))
-    if (plain := _standardized(call, call.x, count, call.attribute("epsilon", 1e-5))) is None:
-        return None
+def _scaled_and_shifted(call: Call, plain: Range) -> Range:
     return call.math.add(call.math.multiply(plain, call.input(1, _ONE)), call.input(2, ZERO))
+
+
+@rule("LayerNormalization RMSNormalization")
+def _layer_norm(call: Call) -> Range | None:
+    count, epsilon = call.count(0, slice(call.attribute("axis", -1), None)), _epsilon(call)
+    if (plain := _standardized(call, call.x, count, epsilon)) is None:
+        # An infinity or an overflow reaches the deviation too, which leaves NaN or 0.
+        bounds = _standardized(call, _ONE, count, epsilon)
+        plain = bounds and bounds | Range(nan=True)
+    return plain and _scaled_and_shifted(call, plain)
+
+
+@rule("InstanceNormalization GroupNormalization")
+def _channel_norm(call: Call) -> Range | None:
+    """A kernel may fold the scale into the deviation, and the mean into the bias."""
+    plain, do = (
+        _standardized(call, call.x, call.count(0, slice(1, None)), _epsilon(call)),
+        call.math,
+    )
+    if plain is None:
+        return None
+    factor = do.multiply(call.input(1, _ONE), Range(0.0, 2 / math.sqrt(_epsilon(call))))
+    size = do.total(do.multiply(call.x | _ONE, factor) | call.input(2, ZERO), 3)
+    if not size.is_finite:
+        return None
+    # The two large terms cancel, and leave their rounding errors.
+    error = size.size * float(do.dtype.eps) * 4
+    return do.add(_scaled_and_shifted(call, plain), Range(-error, error))
 
 
 def normalized(x: ir.Value | None, root: Call | None) -> Range | None:

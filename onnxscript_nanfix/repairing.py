@@ -234,7 +234,7 @@ def repair(
         target: The runtime whose faults are guarded against: "onnxruntime", "onnxruntime-web",
             "webgpu", "openvino", "tvm", "tract", "portable" for all of them, a `Target` from
             `measure()`, or the path of a saved one.
-        exact: Also apply the cures that slow a real model down.
+        exact: Also mend the last digits and the sign of zero, which slows a real model down.
         assume_finite: Your word that float inputs are finite and that nothing overflows. Only
             what the graph makes itself is then guarded. The file records it.
 

@@ -1,0 +1,1 @@
+"""What `export()` does before any translation runs."""

@@ -1,0 +1,1 @@
+"""What program did the user write? Only this package patches torch or uses its private names."""

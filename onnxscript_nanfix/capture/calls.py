@@ -1,0 +1,82 @@
+"""Calls of torch's operators and modules: their arguments, and watching them in eager."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import dynamic_shapes as shapes_module
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from onnxscript_nanfix._upstream import required
+
+__all__ = ["pytree"]
+
+
+def packet_name(target: Any) -> str:
+    """Such as "add" for aten.add.Tensor."""
+    return str(getattr(target, "overloadpacket", "")).rpartition(".")[2]
+
+
+def argument_names(target: Any) -> list[str]:
+    return [each.name for each in target._schema.arguments] if hasattr(target, "_schema") else []
+
+
+def named_arguments(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {each.name: each.default_value for each in target._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
+
+
+def is_pointwise(target: Any) -> bool:
+    untagged = ("log_sigmoid", "floor_divide", "heaviside", "scalar_tensor", "convert_element_type")
+    return torch.Tag.pointwise in getattr(target, "tags", ()) or packet_name(target) in untagged
+
+
+def mutates(target: Any) -> bool:
+    return hasattr(target, "_schema") and (
+        # These two write their running statistics without saying so.
+        target._schema.is_mutable
+        or target._schema.name in ("aten::batch_norm", "aten::instance_norm")
+    )
+
+
+@required()
+def axis_specs(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> dict[int, Any]:
+    """By the id of each tensor among the arguments, its part of `dynamic_shapes`."""
+    if hasattr(dynamic_shapes, "dynamic_shapes"):
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
+    found: dict[int, Any] = {}
+    combined = shapes_module._combine_args(model, args, kwargs)
+    if not isinstance(dynamic_shapes, dict):
+        combined = type(dynamic_shapes)(combined.values())
+    shapes_module._tree_map_with_path(
+        lambda _, x, spec: found.update({id(x): spec}), combined, dynamic_shapes, tree_name="inputs"
+    )
+    return found
+
+
+@contextlib.contextmanager
+def restoring_attributes(module: torch.nn.Module) -> Iterator[None]:
+    """Undo assignments to a module's own attributes and buffers."""
+    saved = [(current, dict(current)) for current in (vars(module), module._buffers)]
+    try:
+        yield
+    finally:
+        for current, before in saved:
+            current.clear()
+            current.update(before)
+
+
+def intercepting(call: Callable[[Any, Any, Any], Any]) -> Any:
+    """A context in which each aten operator goes to `call(operator, args, kwargs)`."""
+
+    class Mode(TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return call(func, args, kwargs or {})
+
+    return Mode()

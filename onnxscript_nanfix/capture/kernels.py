@@ -1,0 +1,39 @@
+"""Kernels that keep the axes dynamic which torch's own would fix for no reason.
+
+Its `max_pool1d` reads the length as a plain number, unless a gradient is wanted. `gradient` and
+`embedding_bag` read a size in that way only to check an argument, and `cross_entropy_loss` for a
+factor that its translation works out anew.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._guards import detect_fake_mode
+
+aten = torch.ops.aten
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def _without_guards(overload: Any, *args: Any, **kwargs: Any) -> Any:
+    sizes = getattr(detect_fake_mode(args), "shape_env", None)
+    with sizes.suppress_guards() if sizes else contextlib.nullcontext():
+        return overload._op_dk(COMPOSITE, *args, **kwargs)
+
+
+def _max_pool1d(*args: Any, **kwargs: Any) -> Any:
+    return aten.max_pool1d_with_indices(*args, **kwargs)[0]
+
+
+def for_dynamic_axes() -> dict[Any, Callable[..., Any]]:
+    """By overload, its kernel for the dispatch key `COMPOSITE`."""
+    checking = [aten.embedding_bag.padding_idx, aten.cross_entropy_loss.default]
+    # An older torch can't size the slices in `gradient` unless the axis is fixed.
+    if torch.__version__ >= "2.13":
+        checking += [getattr(aten.gradient, name) for name in aten.gradient.overloads()]
+    kernels = {overload: functools.partial(_without_guards, overload) for overload in checking}
+    return {**kernels, aten.max_pool1d.default: _max_pool1d}

@@ -1,0 +1,83 @@
+"""Corrections to the ranks that torch works out for dynamic tensors while it exports.
+
+Every later operator is decomposed and translated for the rank that torch has recorded. Its rule for
+`nll_loss` takes the reduction for another argument, and so always gives a scalar. Its rule for
+`squeeze` keeps a dynamic axis that the example drops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._refs import squeeze as squeeze_keeping_dynamic_axes
+from torch.fx import Node
+from torch.fx.experimental import _config
+
+from onnxscript_nanfix.capture.calls import packet_name
+from onnxscript_nanfix.capture.programs import size_in_example, value_of
+
+aten = torch.ops.aten
+
+
+def dropped_axes(x: Any, dim: int | Sequence[int]) -> list[int]:
+    """Those that `squeeze` drops in the example, which decides, since a graph has one rank."""
+    named = {each % max(x.ndim, 1) for each in ([dim] if isinstance(dim, int) else dim)}
+    return [a for a in range(x.ndim) if a in named and size_in_example(x.shape[a]) == 1]
+
+
+def _squeezed(x: Any, dim: int | Sequence[int]) -> Any:
+    kept = [axis for axis in range(x.ndim) if axis not in dropped_axes(x, dim)]
+    return x.as_strided([x.shape[a] for a in kept], [x.stride(a) for a in kept])
+
+
+def _nll_loss(x: Any, y: Any, weight: Any = None, reduction: int = 1, index: Any = -100) -> Any:
+    return aten.nll_loss_forward(x, y, weight, reduction, index)[0]
+
+
+def rules(*, squeeze: bool) -> dict[Any, Callable[..., Any]]:
+    """For torch's table of decompositions.
+
+    The rule for `squeeze` serves for shapes only, so that operator must have a translation.
+    """
+    corrected: dict[Any, Callable[..., Any]] = {aten.nll_loss.default: _nll_loss}
+    if squeeze:
+        corrected |= dict.fromkeys((aten.squeeze.dim, aten.squeeze.dims), _squeezed)
+        # With no axis named, the node drops what is 1 at run time, and a batch is mostly longer.
+        corrected[aten.squeeze.default] = lambda x: squeeze_keeping_dynamic_axes(
+            x, list(range(x.ndim))
+        )
+    return corrected
+
+
+def _true_result(node: Node) -> Any:
+    """What a node gives that one of the faulty rules is for, or else None."""
+    name, args = packet_name(node.target), tuple(map(value_of, node.args))
+    if name == "squeeze" and len(args) > 1:
+        return _squeezed(*args)
+    is_loss = name in ("nll_loss", "nll_loss_nd", "cross_entropy_loss")
+    if is_loss and args[3:4] == (0,) and not args[1].is_floating_point():
+        return args[0].new_empty(args[1].shape)
+    return None
+
+
+def correct_from(start: Node) -> None:
+    """If a node's recorded rank is wrong, work out again its shape and those that follow from it.
+
+    For the table, which can't reach torch's rules, and meets the program once it is captured.
+    """
+    oblivious = _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    with oblivious, enable_python_dispatcher():
+        true = _true_result(start)
+        if true is None or true.ndim == start.meta["val"].ndim:
+            return
+        start.meta["val"], changed, fake_mode = true, {start}, true.fake_mode
+        for node in start.graph.nodes:
+            if node.op == "call_function" and changed.intersection(node.all_input_nodes):
+                args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), value_of)
+                with fake_mode, torch.no_grad():
+                    true = _true_result(node)
+                    node.meta["val"] = node.target(*args, **kwargs) if true is None else true
+                changed.add(node)

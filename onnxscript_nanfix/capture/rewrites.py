@@ -1,0 +1,168 @@
+"""Rewrites of the decomposed FX graph, for whatever depends on a node's neighbours or origin.
+
+After them each translation needs only its arguments. The graph stays one that eager can run.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from onnxscript_nanfix.capture import ranks
+from onnxscript_nanfix.capture.calls import argument_names, packet_name
+from onnxscript_nanfix.capture.programs import is_promotion, origin, value_of
+
+aten = torch.ops.aten
+
+
+def _insert(reader: Node, target: Any, *args: Any, value: Any) -> Node:
+    """A new node before its reader, from the same line of the user's code."""
+    with reader.graph.inserting_before(reader):
+        node = reader.graph.call_function(target, args)
+    node.meta.update(reader.meta, val=value)
+    return node
+
+
+def operand_behind_margin(node: Node) -> int | None:
+    """In torch's decomposition of `multi_margin_loss`, which operand counts only above the margin.
+
+    Eager's kernel passes over a margin that is not positive. So a NaN margin adds nothing, and nor
+    does the infinite weight of a margin of 0. The margin is the node's first operand.
+    """
+    if "multi_margin_loss" not in f"{node.meta.get('torch_fn')} {origin(node)[1]}":
+        return None
+    if packet_name(node.target) in ("clamp", "clamp_min"):
+        return 0
+    return 1 if packet_name(node.target) == "mul" and node.args[0] is not node.args[1] else None
+
+
+def _pass_over_margins(node: Node) -> None:
+    if (position := operand_behind_margin(node)) is not None:
+        margin, like = node.args[0], node.meta["val"]
+        flags = like.new_empty(like.shape, dtype=torch.bool)
+        counts = _insert(node, aten.gt.Scalar, margin, 0, value=flags)
+        kept = _insert(node, aten.where.ScalarOther, counts, node.args[position], 0.0, value=like)
+        node.update_arg(position, kept)
+
+
+def rounded_factor(node: Node) -> Node | None:
+    """The exporter's cast of a scalar factor or divisor to 16 bits. Eager takes it as it is."""
+    factor, result = node.args[1], value_of(node)
+    is_half = result.dtype in (torch.float16, torch.bfloat16)
+    is_plain = node.kwargs.get("rounding_mode") is None
+    if (
+        is_half
+        and is_plain
+        and isinstance(factor, Node)
+        and is_promotion(factor)
+        and not value_of(factor).ndim
+    ):
+        return factor
+    return None
+
+
+def _keep_factor_unrounded(node: Node) -> None:
+    if (cast := rounded_factor(node)) is None:
+        return
+    given = value_of(cast.args[0])
+    # Between two 0-d tensors, the wider one would decide the dtype.
+    if value_of(node.args[0]).ndim or not (torch.is_tensor(given) and given.is_floating_point()):
+        node.update_arg(1, cast.args[0])
+        if not cast.users:
+            node.graph.erase_node(cast)
+
+
+def _widen_einsum(node: Node) -> None:
+    """Narrow integers become int64 where eager sums one operand alone."""
+
+    def widened(operand: Node) -> Node:
+        x, dtype = value_of(operand), value_of(node).dtype
+        if x.dtype == dtype or dtype != torch.int64:
+            return operand
+        wide = x.new_empty(x.shape, dtype=dtype)
+        return _insert(
+            node, torch.ops.prims.convert_element_type.default, operand, dtype, value=wide
+        )
+
+    node.update_arg(1, torch.fx.node.map_arg(node.args[1], widened))
+
+
+def split_axis(node: Node) -> int:
+    dim: Any = node.args[2] if len(node.args) > 2 else node.kwargs.get("dim", 0)
+    return int(dim)
+
+
+def is_plain_split(node: Node) -> bool:
+    """Whether a split's own arguments tell how many pieces there are, and none is empty."""
+    x, size = map(value_of, node.args[:2])
+    length = x.shape[split_axis(node)]
+    return isinstance(length, int) and length > 0 and isinstance(size, int)
+
+
+def _slice_pieces(node: Node) -> None:
+    """A slice for each piece that is read, since the example has decided their number."""
+    if is_plain_split(node):
+        return
+    x, size = node.args[:2]
+
+    def bound(piece: Node, count: int) -> Any:
+        value = value_of(size) * count
+        if isinstance(size, Node) and count:
+            return _insert(piece, operator.mul, size, count, value=value)
+        return int(value)
+
+    for piece in list(node.users):
+        index: Any = piece.args[1]
+        piece.args = x, split_axis(node), bound(piece, index), bound(piece, index + 1)
+        piece.target = aten.slice.Tensor
+    node.graph.erase_node(node)
+
+
+def _name_dropped_axes(node: Node) -> None:
+    x, dim = map(value_of, node.args)
+    node.target, node.args = aten.squeeze.dims, (node.args[0], ranks.dropped_axes(x, dim))
+
+
+def _name_default_dtype(node: Node) -> None:
+    """The translation of a factory takes a missing dtype for float32, whatever the default is."""
+    dtype = getattr(value_of(node), "dtype", None)
+    is_factory = not any(torch.is_tensor(value_of(each)) for each in node.all_input_nodes)
+    takes_dtype = "dtype" in argument_names(node.target)[len(node.args) :]
+    is_other = dtype in (torch.float16, torch.bfloat16, torch.float64)
+    if is_factory and takes_dtype and is_other and node.kwargs.get("dtype") is None:
+        node.update_kwarg("dtype", dtype)
+
+
+# By the names of the operators that they apply to.
+_REWRITES: dict[Callable[[Node], None], Collection[str]] = {
+    _pass_over_margins: ("clamp", "clamp_min", "mul"),
+    _keep_factor_unrounded: ("mul", "multiply", "div", "divide", "true_divide"),
+    _widen_einsum: ("einsum",),
+    _slice_pieces: ("split", "unsafe_split"),
+    _name_dropped_axes: ("squeeze",),
+}
+
+
+def _name_returned_nodes(program: torch.export.ExportedProgram) -> None:
+    """Type promotion casts a widened result back, but leaves the signature at the wide one."""
+    returned: Any = program.graph.output_node().args[0]
+    for spec, node in zip(program.graph_signature.output_specs, returned, strict=True):
+        if isinstance(node, Node):
+            spec.arg.name = node.name
+
+
+def rewrite(program: torch.export.ExportedProgram, overloads: Collection[Any]) -> None:
+    """In place. `overloads` are those that we translate: any other gets its node as it is."""
+    for module in program.graph_module.modules():
+        assert isinstance(module, torch.fx.GraphModule)
+        for node in [each for each in module.graph.nodes if each.op == "call_function"]:
+            _name_default_dtype(node)
+            for function, names in _REWRITES.items():
+                if packet_name(node.target) in names and node.target in overloads:
+                    function(node)
+        module.recompile()
+    _name_returned_nodes(program)

@@ -1,0 +1,66 @@
+"""Give a model's inputs and outputs their names."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+# Where torch's exporter keeps the name that a value had in the exported program.
+_ORIGINAL_NAME = "pkg.torch.onnx.original_node_name"
+
+
+def rename(model: ir.Model, names: Mapping[ir.Value, str]) -> None:
+    """Any other value that has one of these names gets a new one."""
+    values = [
+        value
+        for graph in model.graphs()
+        for value in (
+            *graph.inputs,
+            *graph.initializers.values(),
+            *(output for node in graph for output in node.outputs),
+        )
+    ]
+    wanted = set(names.values())
+    taken = wanted | {value.name for value in values}
+    for value in values:
+        if value.name in wanted and names.get(value) != value.name:
+            candidates = (f"{value.name}_{number}" for number in itertools.count(1))
+            value.name = next(each for each in candidates if each not in taken)
+            taken.add(value.name)
+    for value, name in names.items():
+        value.name = name
+
+
+class NamePass(ir.passes.InPlacePass):
+    """Names the first inputs and outputs, and keeps every name in the model unique."""
+
+    def __init__(self, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        self._inputs, self._outputs = inputs, outputs
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        graph = model.graph
+        for position, output in enumerate(graph.outputs):
+            # Without the optimizer, an output may be an input, a weight or an earlier output.
+            is_shared = output.producer() is None or output in graph.outputs[:position]
+            if is_shared and position < len(self._outputs):
+                graph.append(copy := ir.node("Identity", [output]))
+                copy.outputs[0].type, copy.outputs[0].shape = output.type, output.shape
+                graph.outputs[position] = copy.outputs[0]
+        names = dict(zip(graph.inputs, self._inputs, strict=False))
+        names |= dict(zip(graph.outputs, self._outputs, strict=False))
+        for value in names:
+            value.metadata_props.setdefault(_ORIGINAL_NAME, str(value.name))
+        rename(model, names)
+        return ir.passes.PassResult(model, bool(names))
+
+
+def check_names(inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    counts = collections.Counter([*inputs, *outputs])
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        raise ValueError(
+            f"input_names and output_names have {', '.join(map(repr, repeated))} more than once. "
+            "Each value of an ONNX graph needs a name of its own."
+        )

@@ -1,0 +1,126 @@
+"""The `ONNXProgram` that `export()` returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from onnxscript_nanfix.graphs.weights import has_data
+from onnxscript_nanfix.passes.naming import NamePass
+from onnxscript_nanfix.passes.optimizer import OptimizePass
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    is_optimized: bool
+    # Whether the user supplies or may override the weights, so that nothing can rest on them.
+    has_open_weights: bool
+
+    @staticmethod
+    def opens_weights(include_initializers: bool, keep_initializers_as_inputs: bool) -> bool:
+        return keep_initializers_as_inputs or not include_initializers
+
+
+def open_weight_names(program: torch.onnx.ONNXProgram, form: Form) -> list[str]:
+    """Those without data, as on the meta device, and in an open form all of the `state_dict`."""
+    assert program.exported_program is not None
+    given = program.exported_program.state_dict if form.has_open_weights else ()
+    return [
+        name
+        for name, value in program.model.graph.initializers.items()
+        if name in given or not has_data(value.const_value)
+    ]
+
+
+class Program(torch.onnx.ONNXProgram):
+    """Guards are left out and constants folded for the weights at hand, so others need a new graph.
+
+    Args:
+        build: Makes the model anew, in a form and with some weights replaced.
+    """
+
+    def __init__(
+        self,
+        finished: torch.onnx.ONNXProgram,
+        form: Form,
+        build: Callable[[Form, dict[str, torch.Tensor]], ir.Model],
+    ) -> None:
+        super().__init__(finished.model, finished.exported_program)
+        self._form, self._build = form, build
+        self._weights: dict[str, torch.Tensor] = {}
+        self._built = self._parts()
+
+    def _parts(self) -> list[Any]:
+        graph = self.model.graph
+        return [*graph.inputs, *graph.all_nodes(), *graph.outputs]
+
+    def _rebuild(self, form: Form, weights: dict[str, torch.Tensor]) -> None:
+        if self._parts() != self._built:
+            raise ValueError(
+                "The graph has been edited since the export. Other weights need it built anew, "
+                "which would undo the edits. Apply the weights first, or export with "
+                "keep_initializers_as_inputs=True, whose graph holds for any weights."
+            )
+        old, new = self.model, self._build(form, weights)
+        sides = old.graph.inputs, old.graph.outputs
+        NamePass(*([str(value.name) for value in side] for side in sides))(new)
+        for before, after in zip(
+            (*old.graph.inputs, *old.graph.outputs),
+            (*new.graph.inputs, *new.graph.outputs),
+            strict=True,
+        ):
+            after.shape, after.doc_string = before.shape, before.doc_string
+        for field in ("doc_string", "domain", "model_version", "producer_name", "producer_version"):
+            setattr(new, field, getattr(old, field))
+        new.metadata_props.update(old.metadata_props)
+        new.ir_version = old.ir_version
+        self.release()
+        self.model, self._form, self._weights = new, form, weights
+        self._built = self._parts()
+
+    def apply_weights(self, state_dict: dict[str, torch.Tensor]) -> None:
+        """Replace weights by their names in torch, those that were folded into others too."""
+        if self._form.has_open_weights and self._parts() != self._built:
+            self.release()
+            super().apply_weights(state_dict)
+        else:
+            self._rebuild(self._form, self._weights | state_dict)
+
+    def optimize(self) -> None:
+        """Run the optimizer that keeps values, in place of onnxscript's."""
+        if self._parts() != self._built:
+            self.release()
+            OptimizePass()(self.model)
+        elif not self._form.is_optimized:
+            self._rebuild(dataclasses.replace(self._form, is_optimized=True), self._weights)
+
+    def save(
+        self,
+        destination: str | os.PathLike[str],
+        *,
+        include_initializers: bool = True,
+        keep_initializers_as_inputs: bool = False,
+        external_data: bool | None = None,
+    ) -> None:
+        """As in torch. If the user gets to set the weights, the graph is first built for any."""
+        initializers = self.model.graph.initializers.items()
+        absent = [name for name, value in initializers if not has_data(value.const_value)]
+        if absent and include_initializers:
+            raise ValueError(
+                f"The weight {absent[0]!r} has no data to save. Give the weights with "
+                "apply_weights(), or leave them out with export_params=False."
+            )
+        opens = Form.opens_weights(include_initializers, keep_initializers_as_inputs)
+        if opens and not self._form.has_open_weights:
+            self._rebuild(dataclasses.replace(self._form, has_open_weights=True), self._weights)
+        super().save(
+            destination,
+            include_initializers=include_initializers,
+            keep_initializers_as_inputs=keep_initializers_as_inputs,
+            external_data=external_data,
+        )

@@ -1,0 +1,31 @@
+"""Faults that a target is taken to have, since one measurement can't be trusted to show them.
+
+They are worked out from what was measured, and never stored, so targets saved earlier get them too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+import onnx_ir as ir
+
+# Any other, such as a user's function, may have ONNX Runtime's CPU kernels behind it.
+_WITH_OWN_KERNELS = {"OpenVINO", "TVM", "tract", "ONNX Runtime, WebGpuExecutionProvider"}
+_MADE_OF_SUMS = ("Einsum", "ReduceLogSumExp", "ReduceSumSquare")
+
+
+def faults(
+    runtime: str, drifting: Collection[ir.DataType]
+) -> Iterator[tuple[str, ir.DataType, str]]:
+    """Each as an operator, a dtype and a symptom.
+
+    Args:
+        runtime: The target's runtimes, joined by "; ".
+        drifting: The dtypes in which a long ReduceSum loses digits, and can be cured of it.
+    """
+    yield from ((op_type, dtype, "digits") for op_type in _MADE_OF_SUMS for dtype in drifting)
+    if runtime and not _WITH_OWN_KERNELS.issuperset(runtime.split("; ")):
+        # It shows only in some runs, and only on several threads.
+        yield from (("ScatterND", dtype, "race") for dtype in ir.DataType)
+        # It shows only on a processor without AVX-512.
+        yield "Softmax", ir.DataType.FLOAT, "tail"
