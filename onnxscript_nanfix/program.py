@@ -11,7 +11,7 @@ import onnx_ir as ir
 import torch
 
 from onnxscript_nanfix.graphs.weights import has_data
-from onnxscript_nanfix.passes.naming import NamePass
+from onnxscript_nanfix.passes import naming
 from onnxscript_nanfix.passes.optimizer import OptimizePass
 
 
@@ -37,6 +37,10 @@ def open_weight_names(program: torch.onnx.ONNXProgram, form: Form) -> list[str]:
     ]
 
 
+def _interface(model: ir.Model) -> list[ir.Value]:
+    return [*model.graph.inputs, *model.graph.outputs]
+
+
 class Program(torch.onnx.ONNXProgram):
     """Guards are left out and constants folded for the weights at hand, so others need a new graph.
 
@@ -56,8 +60,7 @@ class Program(torch.onnx.ONNXProgram):
         self._built = self._parts()
 
     def _parts(self) -> list[Any]:
-        graph = self.model.graph
-        return [*graph.inputs, *graph.all_nodes(), *graph.outputs]
+        return [*_interface(self.model), *self.model.graph.all_nodes()]
 
     def _rebuild(self, form: Form, weights: dict[str, torch.Tensor]) -> None:
         if self._parts() != self._built:
@@ -67,14 +70,13 @@ class Program(torch.onnx.ONNXProgram):
                 "keep_initializers_as_inputs=True, whose graph holds for any weights."
             )
         old, new = self.model, self._build(form, weights)
-        sides = old.graph.inputs, old.graph.outputs
-        NamePass(*([str(value.name) for value in side] for side in sides))(new)
-        for before, after in zip(
-            (*old.graph.inputs, *old.graph.outputs),
-            (*new.graph.inputs, *new.graph.outputs),
-            strict=True,
-        ):
+        pairs = zip(_interface(old), _interface(new), strict=True)
+        # By name, since without the optimizer one value may stand in several places.
+        names: dict[str, ir.Value] = {}
+        for before, after in pairs:
+            names.setdefault(str(before.name), after)
             after.shape, after.doc_string = before.shape, before.doc_string
+        naming.rename(new, {value: name for name, value in names.items()})
         for field in ("doc_string", "domain", "model_version", "producer_name", "producer_version"):
             setattr(new, field, getattr(old, field))
         new.metadata_props.update(old.metadata_props)

@@ -155,6 +155,8 @@ def test_a_name_that_another_value_has(names, optimize):
         "output_names", [each.name for each in graph.output]
     )
     torch.testing.assert_close(program(x), model(x))
+    program.optimize()
+    onnx.checker.check_model(program.model_proto, full_check=True)
 
 
 def test_a_name_that_is_given_twice():

@@ -83,14 +83,12 @@ def _require_traces(
     """A patch that torch no longer calls, or a key that it no longer writes, would go unnoticed."""
     assert program.exported_program is not None
     nodes = list(program.model.graph)
-    is_computed = any(node.op_type != "Identity" for node in nodes)
-    is_dispatched = any(
-        node.op == "call_function" and str(node.target).startswith("aten.")
-        for node in program.exported_program.graph.nodes
-    )
+    is_computed = session.node is not None and any(node.op_type != "Identity" for node in nodes)
+    calls = [n for n in program.exported_program.graph.nodes if str(n.target).startswith("aten.")]
     found = {
         "the step that decomposes": session.captured is not None,
-        "the step that picks a translation": session.node is not None or not is_dispatched,
+        "the step that picks a translation": session.node is not None or not calls,
+        "the origin of an FX node": any("from_node" in node.meta for node in calls) or not calls,
         "the step that names inputs": session.input_names or not options.get("input_names"),
         "the step that names outputs": session.output_names or not options.get("output_names"),
         f"the metadata {_upstream.FX_NODE}": (

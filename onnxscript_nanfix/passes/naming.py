@@ -47,8 +47,8 @@ class NamePass(ir.passes.InPlacePass):
             is_shared = output.producer() is None or output in graph.outputs[:position]
             if is_shared and position < len(self._outputs):
                 graph.append(copy := ir.node("Identity", [output]))
-                copy.outputs[0].type, copy.outputs[0].shape = output.type, output.shape
-                graph.outputs[position] = copy.outputs[0]
+                graph.outputs[position] = own = copy.outputs[0]
+                own.name, own.type, own.shape = output.name, output.type, output.shape
         names = dict(zip(graph.inputs, self._inputs, strict=False))
         names |= dict(zip(graph.outputs, self._outputs, strict=False))
         for value in names:

@@ -88,6 +88,20 @@ def test_a_metadata_key_that_is_renamed(monkeypatch, key):
         nanfix.export(Function(torch.neg), (X,), only=["amax"], verbose=False)
 
 
+def test_the_origin_of_fx_nodes_that_is_renamed(monkeypatch):
+    original = _core._prepare_exported_program_for_export
+
+    def renaming(*args, **kwargs):
+        program = original(*args, **kwargs)
+        for node in program.graph.nodes:
+            node.meta["new"] = node.meta.pop("from_node", None)
+        return program
+
+    monkeypatch.setattr(_core, "_prepare_exported_program_for_export", renaming)
+    with pytest.raises(ImportError, match="the origin of an FX node"):
+        nanfix.export(Function(torch.neg), (X,), verbose=False)
+
+
 def test_a_step_that_is_no_longer_called(monkeypatch):
     class Elsewhere:
         add_opset_imports = staticmethod(_ir_passes.add_opset_imports)

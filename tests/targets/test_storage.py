@@ -8,6 +8,7 @@ import pytest
 import onnxscript_nanfix as nanfix
 from onnxscript_nanfix.cli import main
 from onnxscript_nanfix.targets import FOLDER, NAMES, get_target
+from onnxscript_nanfix.targets.target import union
 
 TEXT = (FOLDER / "tvm.json").read_text("utf-8")
 RELU = onnx.parser.parse_model(
@@ -16,6 +17,13 @@ RELU = onnx.parser.parse_model(
 
 
 @pytest.mark.parametrize("name", NAMES)
+def test_sound_rewrites_are_kept_and_merged(tmp_path):
+    sound = nanfix.Target("mine", "engine", sound_rewrites=frozenset(["false_norm", "other"]))
+    sound.save(tmp_path / "t.json")
+    assert get_target(tmp_path / "t.json") == sound
+    assert not union("both", [sound, get_target("onnxruntime")]).sound_rewrites
+
+
 def test_it_comes_back_whole(tmp_path, name):
     get_target(name).save(tmp_path / "t.json")
     assert get_target(tmp_path / "t.json") == get_target(name)
