@@ -85,6 +85,7 @@ class Builder:
                 ("MaxPool", [], window),
                 ("AveragePool", [], window),
                 ("LayerNormalization", [(SIDE,)] * 2, {}),
+                ("InstanceNormalization", [(SIDE,)] * 2, {}),
                 ("BatchNormalization", [(SIDE,)] * 4, {}),
             ]
         )

@@ -80,6 +80,17 @@ def test_a_file_gets_the_same_cures():
     np.testing.assert_allclose(np.ravel(sums), [x.mean(), x @ x, np.log(np.exp(x).sum())], 1e-6)
 
 
+def test_a_bias_tells_that_a_sum_is_short_where_the_rank_is_lost():
+    def repaired(bias):
+        model = onnx.parser.parse_model(f"""<ir_version: 6, opset_import: ["": 11]>
+            g(float[n] x, int64[k] shape) => (float[n] y) <{bias}>
+            {{ a = Reshape(x, shape)  c = Add(a, b)  y = ReduceMean<axes = [-1]>(c) }}""")
+        return [node.op_type for node in nanfix.repair(model).graph.node]
+
+    assert "Cast" not in repaired("float[2] b = {1, 2}")
+    assert "Cast" in repaired("float[1] b = {1}")
+
+
 def test_a_subnormal_weight_of_a_softmax_where_it_shows(export):
     """Without AVX-512, ONNX Runtime's Softmax gives 0 for it. The graph tells on any processor."""
     calls = ["x.softmax(0).log()", "x.softmax(0) @ y", "x.softmax(0).topk(3).indices"]

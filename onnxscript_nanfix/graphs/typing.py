@@ -107,3 +107,24 @@ def reads(node: ir.Node) -> list[ir.Value]:
     inner = (each for graph in subgraphs(node) for each in graph.all_nodes())
     used = (value for each in (node, *inner) for value in each.inputs if value is not None)
     return list(dict.fromkeys(value for value in used if value.graph is node.graph))
+
+
+def last_length(value: ir.Value | None, depth: int = 6) -> int | None:
+    """That of a value's last axis, also where ONNX's inference has lost the rank at a Reshape.
+
+    An operand's last length other than 1 is that of an elementwise result, as with a bias.
+    """
+    if value is not None and value.shape is not None and len(value.shape):
+        length = value.shape[-1]
+        if isinstance(length, int) and length >= 0:
+            return length
+    node = None if value is None else value.producer()
+    if node is None or node.domain or not depth:
+        return None
+    if node.op_type == "MatMul":
+        weights = node.inputs[-1]
+        return last_length(weights, 0) if weights and len(weights.shape or ()) > 1 else None
+    if node.op_type not in ("Add", "Sub", "Mul", "Div", "Pow", "Cast"):
+        return None
+    lengths = (last_length(each, depth - 1) for each in node.inputs)
+    return next((each for each in lengths if each not in (None, 1)), None)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnxscript_nanfix.formulas.basics import LONGEST_SUM
+from onnxscript_nanfix.graphs.typing import last_length
 from onnxscript_nanfix.passes.ranges import Ranges
 from onnxscript_nanfix.passes.stock_rules import constant
 
@@ -44,6 +45,13 @@ def is_long(op_type: str, count: float | None, *, is_last: bool) -> bool:
     return count is None or count > (_LONGEST_IN_LANES if in_lanes else LONGEST_SUM)
 
 
+def _given_axes(node: ir.Node) -> list[int] | None:
+    if len(node.inputs) < 2 or node.inputs[1] is None:
+        return list(node.attributes.get_ints("axes", ()))
+    axes = _small_constant(node.inputs[1], 64)
+    return None if axes is None else [int(each) for each in axes]
+
+
 def _summed_axes(node: ir.Node, rank: int) -> list[int] | None:
     if node.op_type == "Einsum":
         given, arrow, result = node.attributes.get_string("equation", "").partition("->")
@@ -51,11 +59,8 @@ def _summed_axes(node: ir.Node, rank: int) -> list[int] | None:
         labels = front + "." * (rank - len(front + back) if dots else 0) + back
         kept = result if arrow else [each for each in labels if labels.count(each) == 1] + ["."]
         return [axis for axis, label in enumerate(labels) if label not in kept]
-    axes = list(node.attributes.get_ints("axes", ()))
-    if len(node.inputs) > 1 and node.inputs[1] is not None:
-        if (given_axes := _small_constant(node.inputs[1], 64)) is None:
-            return None
-        axes = [int(each) for each in given_axes]
+    if (axes := _given_axes(node)) is None:
+        return None
     if not axes and not node.attributes.get_int("noop_with_empty_axes", 0):
         return list(range(rank))
     return [axis % rank for axis in axes] if rank else []
@@ -71,6 +76,8 @@ def _small_constant(value: ir.Value | None, most: int = 1) -> list[float] | None
 
 
 def _is_long_sum(node: ir.Node) -> bool:
+    if node.op_type != "Einsum" and _given_axes(node) == [-1]:
+        return is_long(node.op_type, last_length(node.inputs[0]), is_last=True)
     shape = node.inputs[0].shape if node.inputs[0] else None
     if shape is None or (axes := _summed_axes(node, len(shape))) is None:
         return True

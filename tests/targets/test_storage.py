@@ -17,13 +17,6 @@ RELU = onnx.parser.parse_model(
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_sound_rewrites_are_kept_and_merged(tmp_path):
-    sound = nanfix.Target("mine", "engine", sound_rewrites=frozenset(["false_norm", "other"]))
-    sound.save(tmp_path / "t.json")
-    assert get_target(tmp_path / "t.json") == sound
-    assert not union("both", [sound, get_target("onnxruntime")]).sound_rewrites
-
-
 def test_it_comes_back_whole(tmp_path, name):
     get_target(name).save(tmp_path / "t.json")
     assert get_target(tmp_path / "t.json") == get_target(name)
@@ -64,3 +57,10 @@ def test_the_output_is_never_the_target(tmp_path):
     onnx.save(RELU, tmp_path / "m.onnx")
     assert main(["repair", str(tmp_path / "m.onnx"), "--target", str(path), "-o", str(path)]) == 2
     assert path.read_text() == TEXT
+
+
+def test_sound_rewrites_are_kept_and_merged(tmp_path):
+    sound = nanfix.Target("mine", "engine", sound_rewrites=frozenset(["false_norm", "other"]))
+    sound.save(tmp_path / "t.json")
+    assert get_target(tmp_path / "t.json") == sound
+    assert not union("both", [sound, get_target("onnxruntime")]).sound_rewrites

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import onnx_ir as ir
 
 from onnxscript_nanfix.graphs.intervals import ANYTHING, Arithmetic, Range
+from onnxscript_nanfix.graphs.typing import last_length
 
 # No tensor has more elements.
 MOST_ELEMENTS = 2.0**40
@@ -41,6 +42,8 @@ class Call:
     def lengths(self, position: int, axes: slice | Iterable[int] = slice(None)) -> list[int] | None:
         """Those of some axes of an input, if all are known."""
         value = self.value(position)
+        if axes == [-1] and (length := last_length(value)) is not None:
+            return [length]
         if value is None or value.shape is None:
             return None
         dims = value.shape.dims

@@ -163,13 +163,13 @@ def _standardized(call: Call, x: Range, count: float | None, epsilon: float) -> 
     """x over its root mean square, with or without the mean taken off, is within sqrt(count)."""
     # The statistics may be held in float32 whatever the dtype.
     dtypes = (call.math.dtype, ir.DataType.FLOAT)
-    if not x.is_finite or any(epsilon < float(each.tiny) for each in dtypes):
+    if any(epsilon < float(each.tiny) for each in dtypes):
         return None
     squares = 8 * _most(count) * x.size * x.size
-    if call.math.overflows and any(squares > anything_in(each).high for each in dtypes):
-        return None
+    overflows = call.math.overflows and any(squares > anything_in(each).high for each in dtypes)
     bound = 2 * math.sqrt(_most(count))
-    return call.math.rounded(Range(-bound, bound))
+    # An infinity or an overflow reaches the root too, which leaves NaN or 0.
+    return call.math.rounded(Range(-bound, bound, nan=overflows or not x.is_finite))
 
 
 def _scaled_and_shifted(call: Call, plain: Range) -> Range:
@@ -178,23 +178,18 @@ def _scaled_and_shifted(call: Call, plain: Range) -> Range:
 
 @rule("LayerNormalization RMSNormalization")
 def _layer_norm(call: Call) -> Range | None:
-    count, epsilon = call.count(0, slice(call.attribute("axis", -1), None)), _epsilon(call)
-    if (plain := _standardized(call, call.x, count, epsilon)) is None:
-        # An infinity or an overflow reaches the deviation too, which leaves NaN or 0.
-        bounds = _standardized(call, _ONE, count, epsilon)
-        plain = bounds and bounds | Range(nan=True)
+    count = call.count(0, slice(call.attribute("axis", -1), None))
+    plain = _standardized(call, call.x, count, _epsilon(call))
     return plain and _scaled_and_shifted(call, plain)
 
 
 @rule("InstanceNormalization GroupNormalization")
 def _channel_norm(call: Call) -> Range | None:
     """A kernel may fold the scale into the deviation, and the mean into the bias."""
-    plain, do = (
-        _standardized(call, call.x, call.count(0, slice(1, None)), _epsilon(call)),
-        call.math,
-    )
-    if plain is None:
+    plain = _standardized(call, call.x, call.count(0, slice(1, None)), _epsilon(call))
+    if plain is None or plain.nan:
         return None
+    do = call.math
     factor = do.multiply(call.input(1, _ONE), Range(0.0, 2 / math.sqrt(_epsilon(call))))
     size = do.total(do.multiply(call.x | _ONE, factor) | call.input(2, ZERO), 3)
     if not size.is_finite:
