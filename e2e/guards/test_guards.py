@@ -34,18 +34,19 @@ def can_run(runtime, model):
     return True
 
 
-each_entry = pytest.mark.parametrize(
-    ("target", "op_type"), [(t, op) for t in ("onnxruntime", "portable") for op in op_types(t)]
+ENTRIES = [(t, op) for t in ("onnxruntime", "portable") for op in op_types(t)]
+
+
+@pytest.mark.parametrize(
+    ("target", "op_type"),
+    [pytest.param(t, op, marks=[pytest.mark.thorough] * (t == "portable")) for t, op in ENTRIES],
 )
-
-
-@each_entry
 def test_right_after_repair_in_each_dtype(op_type, target):
     assert_right_after_repair(op_type, target, other_opsets=())
 
 
 @pytest.mark.thorough
-@each_entry
+@pytest.mark.parametrize(("target", "op_type"), ENTRIES)
 def test_right_after_repair_in_each_opset(op_type, target):
     assert_right_after_repair(op_type, target, other_opsets=(11, 13, 23))
 
@@ -100,9 +101,8 @@ def test_a_cure_that_no_target_needs_yet_is_right_too(op_type, guard):
     assert guard.name in used
 
 
-# "portable" holds the entries of all the others.
 @pytest.mark.parametrize(
-    "target", [pytest.param(n, marks=[pytest.mark.thorough] * (n != "portable")) for n in NAMES]
+    "target", [pytest.param(n, marks=[pytest.mark.thorough] * (n != "onnxruntime")) for n in NAMES]
 )
 def test_each_entry_is_cured_or_named(tmp_path, capsys, target):
     for op_type, dtype in get_target(target).faults:

@@ -11,8 +11,8 @@ from e2e.harness import DOORS, expressions
 
 
 def case(name, dtype):
-    # The references for float64 are slow to compute.
-    return pytest.param(name, dtype, marks=[pytest.mark.thorough] * (dtype == "float64"))
+    # The references for float64 are slow to compute, and float16 is computed in float32.
+    return pytest.param(name, dtype, marks=[pytest.mark.thorough] * (dtype != "float32"))
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,9 @@ SPECTRA = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.thorough)], ids=str
+)
 @pytest.mark.parametrize("family", SPECTRA)
 def test_spectra_at_dynamic_lengths(export, family, dtype):
     compute = expressions(SPECTRA[family], "x z")

@@ -82,7 +82,8 @@ def with_sizes(calls):
     return [*calls, *(f"x.new_ones(({call}).shape)" for call in calls)]
 
 
-@pytest.mark.parametrize("example", [(6, 7), pytest.param((3, 3), marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("example", [(6, 7), (3, 3)])
 def test_gradient_keeps_its_axes_dynamic(export, example):
     spacings = [
         "",

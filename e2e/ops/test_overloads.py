@@ -50,9 +50,11 @@ def accepted_calls(family, form):
 def marks(family, form):
     """What has no mark runs by default. `nox -s slow` has the rest."""
     is_long = family in ("ordering", "zeta")
-    if family == "portable" or (form == "dynamic-18" and not is_long):
+    # `nox -s harm` has these operators too.
+    is_audited = family in ("interpolate", "miscellany", "pooling")
+    if family == "portable" or (form == "dynamic-18" and not is_long and not is_audited):
         return []
-    if form == "empty" or (form == "integers" and not is_long):
+    if form == "empty" or (form in ("integers", "dynamic-18") and not is_long):
         return [pytest.mark.thorough]
     return [pytest.mark.slow]
 

@@ -24,8 +24,8 @@ SUMS = [
     ("door", "dtype"),
     [
         *((door, torch.float32) for door in DOORS),
-        ("export", torch.int64),
-        ("export", torch.float64),
+        pytest.param("export", torch.int64, marks=pytest.mark.thorough),
+        pytest.param("export", torch.float64, marks=pytest.mark.thorough),
     ],
     ids=str,
 )

@@ -23,6 +23,7 @@ def test_right_with_the_fix_alone(export, fix):
 
 
 @pytest.mark.upstream
+@pytest.mark.thorough
 def test_wrong_without_it(export, fix):
     try:
         found = export_witness(export, fix, door="stock").differences(ulp=fix.budget_ulp)

@@ -161,7 +161,7 @@ def probes(op_type: str, dtype: ir.DataType) -> list[Probe]:
         return []
     found = [
         Probe(op_type, witness, dtype, opset)
-        for witness in WITNESSES[op_type]
+        for witness in WITNESSES.get(op_type, ())
         if (dtype in witness.dtypes if witness.dtypes else dtype != ir.DataType.BOOL)
     ]
     is_old = opset == 18 and onnx.defs.has(op_type, _WITHOUT_BODIES)
