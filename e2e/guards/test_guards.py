@@ -154,3 +154,17 @@ def test_portable_has_no_isnan_or_isinf():
     for probe in (each for op_type in GUARDS for each in probes_of(op_type)[:1]):
         graph = nanfix.repair(probe.model(), target="portable").graph
         assert not {each.op_type for each in graph.node} & {"IsNaN", "IsInf"}
+
+
+@pytest.mark.parametrize("resets_last", [0, 1])
+def test_an_infinite_initial_state_in_an_old_file(resets_last):
+    model = onnx.parser.parse_model(f"""<ir_version: 6, opset_import: ["": 11]>
+        g(float[2, 1, 1] x, float[1, 1, 1] h) => (float[2, 1, 1, 1] y)
+        <float[1, 3, 1] w = {{1, 1, 1}}, float[1, 3, 1] r = {{-1, 1, 1}}>
+        {{ y = GRU<hidden_size = 1, linear_before_reset = {resets_last}>(x, w, r, "", "", h) }}""")
+    repaired, x = nanfix.repair(model), np.ones((2, 1, 1), np.float32)
+    onnx.checker.check_model(repaired, full_check=True)
+    # The update gate is 0, and multiplies the infinity.
+    assert np.isnan(OnnxRuntime()(repaired, {"x": x, "h": x[:1] * np.inf})[0]).all()
+    feeds = {"x": x, "h": x[:1]}
+    np.testing.assert_array_equal(OnnxRuntime()(repaired, feeds), OnnxRuntime()(model, feeds))

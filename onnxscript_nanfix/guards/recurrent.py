@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxscript_nanfix.formulas.basics import INF, NAN, arange, cast, ints, size_of, sliced, widened
+from onnxscript_nanfix.formulas.basics import INF, NAN, arange, cast, ints, sliced, widened
 from onnxscript_nanfix.formulas.tracing import FLOAT, INT64, Tensor, constant, immune, op
 from onnxscript_nanfix.guards._declaration import Witness, X, guard
 
@@ -20,9 +20,14 @@ def _count(flags: Tensor, *axes: int, keepdims: bool = True) -> Tensor:
     return op.ReduceSum(flags, ints(*axes), keepdims=keepdims)
 
 
+def _length(x: Tensor, axis: int) -> Tensor:
+    """Shape has no `start` before opset 15."""
+    return op.Gather(op.Shape(x), ints(axis))
+
+
 def _by_gate(values: Tensor, r: Tensor) -> Tensor:
     """With the last of four axes split into one for the gates and one for the units."""
-    return op.Reshape(values, op.Concat(ints(0, 0, 0, -1), size_of(r, 2), axis=0))
+    return op.Reshape(values, op.Concat(ints(0, 0, 0, -1), _length(r, 2), axis=0))
 
 
 def _products(x: Tensor, weights: Tensor) -> Tensor:
@@ -56,8 +61,8 @@ def _from_infinite_state(
         else:
             spoiled = _count(cast(op.And(reset, is_infinite), FLOAT), 3)
         flags = flags + spoiled + cast(op.And(update, is_infinite), FLOAT)
-    steps = op.Reshape(arange(size_of(inputs, 0)), ints(-1, 1, 1, 1))
-    starts = constant(np.reshape(backward, (-1, 1, 1)), INT64) * (size_of(inputs, 0) - 1)
+    steps = op.Reshape(arange(_length(inputs, 0)), ints(-1, 1, 1, 1))
+    starts = constant(np.reshape(backward, (-1, 1, 1)), INT64) * (_length(inputs, 0) - 1)
     return flags * cast(op.Equal(steps, starts), FLOAT)
 
 
