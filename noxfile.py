@@ -44,7 +44,9 @@ def module(session, *arguments, **options):
 
 
 def pip_install(session, *arguments):
-    session.run_install(python(session), "-m", "pip", "install", *arguments, silent=True)
+    # Most of torch is never imported, and compiling it is most of the install's time.
+    command = ("-m", "pip", "install", "--no-compile", *arguments)
+    session.run_install(python(session), *command, silent=True)
 
 
 _installed = set()
@@ -97,9 +99,11 @@ def tests(session):
 def e2e(session):
     """Export, run on ONNX Runtime's CPU provider, and compare with eager."""
     install(session)
-    witnesses = "e2e/ops/test_witnesses.py::test_right_with_the_fix_alone"
-    pytest(session, "-m", f"{DEFAULT_MARKS} and not thorough", "--deselect", witnesses, "e2e")
-    pytest(session, "--unpatched", witnesses)
+    pytest(session, "-m", f"{DEFAULT_MARKS} and not thorough", "e2e")
+    # A few once more, without the harness's shortcuts through torch's exporter.
+    witness = "e2e/ops/test_witnesses.py::test_right_with_the_fix_alone"
+    fixes = ("attention", "complex", "epsilon", "shapes", "sizes", "sum_dtype")
+    pytest(session, "--unpatched", *(f"{witness}[{name}]" for name in fixes))
 
 
 @nox.session

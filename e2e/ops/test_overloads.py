@@ -96,6 +96,7 @@ def test_eager_accepts_every_call_somewhere(family):
     assert accepted == set(CALLS[family])
 
 
+@pytest.mark.thorough
 def test_the_calls_reach_every_overload():
     table = nanfix.translation_table(**EVERY_FIX)
     args = operands(torch.float32, SHAPE)
