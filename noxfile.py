@@ -44,9 +44,7 @@ def module(session, *arguments, **options):
 
 
 def pip_install(session, *arguments):
-    # Most of torch is never imported, and compiling it is most of the install's time.
-    command = ("-m", "pip", "install", "--no-compile", *arguments)
-    session.run_install(python(session), *command, silent=True)
+    session.run_install(python(session), "-m", "pip", "install", *arguments, silent=True)
 
 
 _installed = set()
