@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,10 +14,12 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes import common
 
-from onnxscript_nanfix import _upstream, choice, ops, refusals
+from onnxscript_nanfix import _upstream, advice, assembling, choice, ops, refusals
 from onnxscript_nanfix.capture import steps, torchlib
 from onnxscript_nanfix.capture.complex_nodes import ComplexCall
 from onnxscript_nanfix.capture.patching import Session
+from onnxscript_nanfix.capture.sizes import planning
+from onnxscript_nanfix.capture.sizes.paths import Plan
 from onnxscript_nanfix.files import saving
 from onnxscript_nanfix.formulas.marking import MarkingTracer
 from onnxscript_nanfix.ops import _binding, complex_numbers
@@ -31,6 +33,7 @@ from onnxscript_nanfix.passes.ranges import ASSUME_FINITE, Ranges
 from onnxscript_nanfix.passes.shields import ShieldPass
 from onnxscript_nanfix.passes.shortening import ShortenPass
 from onnxscript_nanfix.passes.sinking import SinkRowFactorsPass
+from onnxscript_nanfix.passes.state import CarryStatePass
 from onnxscript_nanfix.program import Form, Program, open_weight_names
 from onnxscript_nanfix.targets import Target, TargetLike, get_target
 
@@ -91,8 +94,13 @@ def export(
     with refusals.naming_the_cause():
         translated, session = settings.translator(model, args, options)
         check_names(session.input_names, session.output_names)
-        _finish(translated, session, settings, form)
-    program = Program(translated, form, functools.partial(_build_again, session, settings))
+        plan = planning.plan(model, (translated, session), settings.translator)
+        state = assembling.state_of(plan)
+        translated = assembling.joined(plan, state, settings.translator if state else None)
+        _finish(translated, session, plan, state, settings, form)
+    advice.warn(plan, translated.model, state)
+    rebuild = functools.partial(_build_again, session, plan, state, settings)
+    program = Program(translated, form, rebuild)
 
     if isinstance(f, str | os.PathLike):
         external = options.get("external_data", True)
@@ -104,10 +112,17 @@ def export(
 
 
 def _finish(
-    program: torch.onnx.ONNXProgram, session: Session, settings: _Settings, form: Form
+    program: torch.onnx.ONNXProgram,
+    session: Session,
+    plan: Plan,
+    state: Sequence[str],
+    settings: _Settings,
+    form: Form,
 ) -> None:
     """The translations trust the specification, and the guards come after the optimizer."""
-    target, weights = settings.target, OpenWeights(open_weight_names(program, form))
+    carried = CarryStatePass(program.model, state)
+    weights = OpenWeights([*dict.fromkeys([*open_weight_names(program, form), *carried.buffers])])
+    target = settings.target
     ranges = functools.partial(Ranges, assume_finite=settings.assume_finite, stored=weights.stored)
     guards = GuardPass(target, settings.exactness, ranges)
     optimized = [
@@ -122,6 +137,7 @@ def _finish(
         common.InlinePass(),
         MendDtypesPass(target),
         *(optimized if form.is_optimized else [guards]),
+        assembling.checks(plan),
         MendDtypesPass(target),
         ShieldPass(target),
         common.NameFixPass(),
@@ -129,6 +145,7 @@ def _finish(
         NamePass(session.input_names, session.output_names),
     )(program.model)
     session.name_axes(program)
+    carried(program.model)
     if settings.assume_finite:
         program.model.metadata_props[ASSUME_FINITE] = "true"
     warn_of_faults_left(guards.entries, "export", stacklevel=4)
@@ -136,11 +153,16 @@ def _finish(
 
 
 def _build_again(
-    session: Session, settings: _Settings, form: Form, weights: dict[str, torch.Tensor]
+    session: Session,
+    plan: Plan,
+    state: Sequence[str],
+    settings: _Settings,
+    form: Form,
+    weights: dict[str, torch.Tensor],
 ) -> ir.Model:
-    program = settings.translator.again(session)
+    program = assembling.joined(plan, state, settings.translator)
     program.apply_weights(weights)
-    _finish(program, session, settings, form)
+    _finish(program, session, plan, state, settings, form)
     return program.model
 
 

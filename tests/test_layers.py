@@ -13,7 +13,8 @@ import onnxscript_nanfix as nanfix
 
 LAYERS = "_errors _upstream files graphs runtimes formulas guards targets passes comparing".split()
 LAYERS += "repairing measuring precision".split()
-LAYERS += "capture ops choice table refusals program exporter checking cli __main__".split()
+LAYERS += "capture ops choice table refusals program assembling advice".split()
+LAYERS += "exporter checking cli __main__".split()
 ROOT = Path(nanfix.__file__).parent
 
 
@@ -68,6 +69,6 @@ def test_only_capture_patches_torch_or_uses_its_private_names():
     for path, node in nodes_in(""):
         for name in imported_names(node):
             assert not name.startswith("unittest"), path
-            assert path.parent.name == "capture" or not re.match(r"torch\b.*\._", name), path
-        if isinstance(node, ast.Name) and node.id == "setattr" and path.parent.name == "capture":
+            assert "capture" in path.parts or not re.match(r"torch\b.*\._", name), path
+        if isinstance(node, ast.Name) and node.id == "setattr" and "capture" in path.parts:
             assert path.name == "patching.py"

@@ -8,8 +8,9 @@ import torch
 from e2e import captured, contract, harness
 from e2e.audit.samples import samples_of
 from e2e.audit.unguarded import unguarded
+from onnxscript_nanfix.capture import eager_kernels
 from onnxscript_nanfix.capture.calls import intercepting, packet_name
-from onnxscript_nanfix.checking import kernels, ties
+from onnxscript_nanfix.checking import ties
 
 # Relative to the element plus the output's scale. ULP budgets are checked in test_accuracy.py.
 TOLERANCE = {"float16": 4e-3, "float32": 1e-5, "float64": 1e-12}
@@ -74,7 +75,7 @@ def outcome(sample, tensors, actual, expected):
         return None
     if not _compare(sample, tensors, _without_ties(sample, tensors, actual, expected), expected):
         return "unspecified", "The order of equal elements"
-    with kernels.plain():
+    with eager_kernels.plain():
         plain = _eager(sample, tensors)
     shapes = [[np.shape(each) for each in outputs or ()] for outputs in (actual, expected, plain)]
     if shapes[0] == shapes[1] == shapes[2]:

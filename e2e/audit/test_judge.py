@@ -9,7 +9,7 @@ from e2e.audit import judge, known_differences
 from e2e.audit.samples import Sample
 from e2e.contract import INF, NAN
 from e2e.harness import Function
-from onnxscript_nanfix.checking import kernels
+from onnxscript_nanfix.capture import eager_kernels
 
 
 @torch.library.custom_op("audit::gelu", mutates_args=(), tags=[torch.Tag.pointwise])
@@ -54,7 +54,7 @@ def test_the_plain_kernels_keep_views_and_writes_working():
         return y + x[:, :1].expand(2, 3).abs().reshape(-1)
 
     x = torch.arange(6.0).reshape(2, 3)
-    with kernels.plain():
+    with eager_kernels.plain():
         assert not torch.backends.mkldnn.enabled
         plain = function(x)
     assert torch.backends.mkldnn.enabled

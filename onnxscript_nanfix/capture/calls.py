@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.export import dynamic_shapes as shapes_module
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
-
-from onnxscript_nanfix._upstream import required
 
 __all__ = ["pytree"]
 
@@ -43,31 +41,20 @@ def mutates(target: Any) -> bool:
     )
 
 
-@required()
-def axis_specs(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> dict[int, Any]:
-    """By the id of each tensor among the arguments, its part of `dynamic_shapes`."""
-    if hasattr(dynamic_shapes, "dynamic_shapes"):
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
-    found: dict[int, Any] = {}
-    combined = shapes_module._combine_args(model, args, kwargs)
-    if not isinstance(dynamic_shapes, dict):
-        combined = type(dynamic_shapes)(combined.values())
-    shapes_module._tree_map_with_path(
-        lambda _, x, spec: found.update({id(x): spec}), combined, dynamic_shapes, tree_name="inputs"
-    )
-    return found
-
-
 @contextlib.contextmanager
 def restoring_attributes(module: torch.nn.Module) -> Iterator[None]:
-    """Undo assignments to a module's own attributes and buffers."""
-    saved = [(current, dict(current)) for current in (vars(module), module._buffers)]
+    """Undo assignments to a module's own attributes and buffers, and changes to its containers."""
+    containers = [each for each in vars(module).values() if type(each) in (dict, list, set, deque)]
+    saved = [(each, each.copy()) for each in (vars(module), module._buffers, *containers)]
     try:
         yield
     finally:
         for current, before in saved:
             current.clear()
-            current.update(before)
+            if isinstance(current, dict | set):
+                current.update(before)
+            else:
+                current.extend(before)
 
 
 def intercepting(call: Callable[[Any, Any, Any], Any]) -> Any:

@@ -5,22 +5,39 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import logging
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
+from torch._subclasses import fake_impls
 from torch.export import ExportedProgram, _patches
-from torch.onnx._internal.exporter import _core, _dispatching, _ir_passes
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.onnx._internal.exporter import (
+    _capture_strategies,
+    _core,
+    _dispatching,
+    _dynamic_shapes,
+    _ir_passes,
+)
 from torch.onnx._internal.fx.passes import type_promotion
 
 from onnxscript_nanfix._upstream import required
-from onnxscript_nanfix.capture import complex_nodes, fused, kernels, ranks, rewrites
+from onnxscript_nanfix.capture import complex_nodes, fused, hints, kernels, ranks, rewrites, state
+from onnxscript_nanfix.capture.inputs import Call
+from onnxscript_nanfix.capture.sizes import recording
 
 aten = torch.ops.aten
 # torch's exporter keeps its own state in globals too, so exports take turns.
 _LOCK = threading.RLock()
+# They report each operator that refuses a size, and each export's missing packages.
+_LOGGERS = """torch._subclasses.fake_tensor torch._export.non_strict_utils
+    torch.fx.experimental.recording torch.fx.experimental.symbolic_shapes
+    torch.onnx._internal.exporter._registration torch.onnx._internal.exporter._core""".split()
 
 
 @dataclasses.dataclass
@@ -36,7 +53,15 @@ class Session:
     # What it takes to translate the captured program again.
     opset: int | None = None
     is_grad_enabled: bool = dataclasses.field(default_factory=torch.is_grad_enabled)
+    # The buffers and inputs whose new values are to follow the outputs.
+    state: Sequence[str] = ()
 
+    recorder: recording.Recorder = dataclasses.field(default_factory=recording.Recorder)
+    # The arguments and the dynamic shapes, once the exporter has put them in order.
+    example: Call | None = None
+    dynamic_shapes: Any = None
+    # Whether Dynamo made the capture.
+    is_strict: bool = False
     # The program before its decomposition, and the node that was translated last.
     captured: ExportedProgram | None = None
     node: torch.fx.Node | None = None
@@ -45,6 +70,36 @@ class Session:
     input_names: list[str] = dataclasses.field(default_factory=list)
     output_names: list[str] = dataclasses.field(default_factory=list)
     name_axes: Callable[[torch.onnx.ONNXProgram], None] = lambda _: None
+
+    def _note_shapes(self, original: Any, dynamic_shapes: Any) -> Any:
+        self.dynamic_shapes = dynamic_shapes
+        return original(dynamic_shapes)
+
+    def _capture(self, original: Any, strategy: Any, model: Any, *given: Any) -> ExportedProgram:
+        """Dynamo gets a turn if an axis is fixed only since Python wanted a number, as in `len`."""
+        args, kwargs, shapes = given
+        self.example = Call("the example", args, kwargs)
+        self.is_strict = isinstance(strategy, _capture_strategies.TorchExportStrictStrategy)
+        self.recorder.is_capturing = True
+        try:
+            program = original(strategy, model, args, kwargs, hints.lenient(shapes))
+        finally:
+            self.recorder.is_capturing = False
+        demanded = hints.demanded(self.example.axis_specs(model, shapes))
+        if not self.is_strict and (lost := self.recorder.fixed_as_numbers(program, demanded)):
+            with quietly():
+                other = _capture_strategies.TorchExportStrictStrategy()(model, *given)
+            found = other.exported_program
+            self.is_strict = bool(found and self.recorder.fixed_as_numbers(found, demanded) < lost)
+            program = found if self.is_strict else program
+        return program
+
+    def _convert(self, original: Any, program: ExportedProgram, **options: Any) -> Any:
+        with state.as_outputs(program) if self.state else contextlib.nullcontext():
+            converted = original(program, **options)
+        if self.state:
+            state.arrange_outputs(converted.model, program, self.state)
+        return converted
 
     def _prepare(self, original: Any, program: ExportedProgram, **options: Any) -> ExportedProgram:
         self.captured, decomposed = program, original(program, **options)
@@ -118,6 +173,36 @@ def _swap_kernels(undo: contextlib.ExitStack, *, is_dynamic: bool) -> None:
             _update(undo, overload.py_kernels, {kernels.COMPOSITE: kernel})
 
 
+def _record_conditions(undo: contextlib.ExitStack, session: Session) -> None:
+    _wrap(undo, _dynamic_shapes, "convert_str_to_export_dim", session._note_shapes)
+    _wrap(undo, _capture_strategies.TorchExportNonStrictStrategy, "_capture", session._capture)
+    _wrap(undo, _capture_strategies.TorchExportStrictStrategy, "_capture", session._capture)
+    refine = "refine_dynamic_shapes_from_suggested_fixes"
+    _wrap(undo, torch.export.dynamic_shapes, refine, hints.without_promises)
+    _wrap(undo, fake_impls, "infer_size", ranks.broadcast_as_in_example)
+    _wrap(undo, ShapeEnv, "_log_guard", session.recorder.guard)
+    for name in recording.DECISIONS:
+        _wrap(undo, SymNode, name, session.recorder.decision)
+    for name, true in recording.COMPARISONS.items():
+        _wrap(undo, SymNode, name, functools.partial(session.recorder.comparison, true))
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """For work on sizes that the user never gave. It takes its turn as an export does."""
+    thread = threading.get_ident()
+
+    def is_of_another_thread(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    with _LOCK, warnings.catch_warnings(), contextlib.ExitStack() as undo:
+        warnings.simplefilter("ignore")
+        for logger in map(logging.getLogger, _LOGGERS):
+            logger.addFilter(is_of_another_thread)
+            undo.callback(logger.removeFilter, is_of_another_thread)
+        yield
+
+
 @contextlib.contextmanager
 def patched(session: Session) -> Iterator[None]:
     """torch as an export needs it. All is restored, also if a patch finds nothing to hold."""
@@ -126,6 +211,7 @@ def patched(session: Session) -> Iterator[None]:
             promotion = type_promotion._TypePromotionInterpreter
             _wrap(undo, promotion, "_maybe_promote_node", _promote_if_possible)
             _wrap(undo, _core, "_prepare_exported_program_for_export", session._prepare)
+            _wrap(undo, _core, "_exported_program_to_onnx_program", session._convert)
             _wrap(undo, _dispatching, "dispatch", session._dispatch)
             _wrap(undo, _ir_passes, "rename_inputs", session._note_inputs)
             _wrap(undo, _ir_passes, "rename_outputs", session._note_outputs)
@@ -135,4 +221,6 @@ def patched(session: Session) -> Iterator[None]:
             squeeze = aten.squeeze.dims in session.overloads
             _update(undo, decomposition_table, ranks.rules(squeeze=squeeze))
             _swap_kernels(undo, is_dynamic=session.is_dynamic)
+            if session.is_dynamic:
+                _record_conditions(undo, session)
         yield

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import types
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -13,6 +14,7 @@ from torch.onnx._internal.exporter import _core
 
 from onnxscript_nanfix._upstream import required, unsupported
 from onnxscript_nanfix.capture.calls import is_pointwise
+from onnxscript_nanfix.capture.inputs import Axis
 
 # How torch.export names the inputs that hold parameters, buffers and constants.
 WEIGHT_PREFIXES = ("p_", "b_", "c_")
@@ -89,20 +91,73 @@ def is_translating_a_branch() -> bool:
     return isinstance(_exporters_variable("graph_like", ir.Graph | ir.Function), ir.Function)
 
 
+def user_outputs(program: torch.export.ExportedProgram) -> list[Any]:
+    returned: Any = program.graph.output_node().args[0]
+    specs = zip(program.graph_signature.output_specs, returned, strict=True)
+    return [
+        node for spec, node in specs if spec.kind.name == "USER_OUTPUT" and isinstance(node, Node)
+    ]
+
+
+def user_inputs(program: torch.export.ExportedProgram) -> list[Node]:
+    """One for each leaf of a call."""
+    specs = zip(program.graph_signature.input_specs, _placeholders(program), strict=True)
+    return [node for spec, node in specs if spec.kind.name == "USER_INPUT"]
+
+
+def _placeholders(program: torch.export.ExportedProgram) -> list[Node]:
+    return list(program.graph.find_nodes(op="placeholder"))
+
+
+def arguments(
+    program: torch.export.ExportedProgram, leaves: Sequence[Any], weights: Mapping[str, Any]
+) -> list[Any]:
+    """Those of the program's graph."""
+    given = iter(leaves)
+    return [
+        next(given) if spec.kind.name == "USER_INPUT" else weights[str(spec.target)]
+        for spec in program.graph_signature.input_specs
+    ]
+
+
+def operators(program: torch.export.ExportedProgram) -> list[Node]:
+    """The nodes that compute tensors."""
+    graphs: Any = (each.graph for each in program.graph_module.modules())
+    calls = (node for graph in graphs for node in graph.nodes if node.op == "call_function")
+    return [node for node in calls if torch.is_tensor(value_of(node))]
+
+
+def updated_parameters(program: torch.export.ExportedProgram) -> list[torch.Tensor]:
+    specs = program.graph_signature.output_specs
+    names = (str(each.target) for each in specs if each.kind.name == "PARAMETER_MUTATION")
+    return [program.state_dict[name] for name in names]
+
+
+def dynamic_sizes(program: torch.export.ExportedProgram) -> dict[Axis, torch.SymInt]:
+    found = {}
+    for position, value in enumerate(map(value_of, user_inputs(program))):
+        sizes = enumerate(getattr(value, "shape", [value]))
+        found |= {(position, a): size for a, size in sizes if isinstance(size, torch.SymInt)}
+    return found
+
+
+@required()
+def axis_symbols(program: torch.export.ExportedProgram) -> dict[Axis, str]:
+    """The symbol that each dynamic axis began with, before torch tied it to others."""
+    return {axis: str(size.node._expr) for axis, size in dynamic_sizes(program).items()}
+
+
+def shape_environment(program: torch.export.ExportedProgram) -> Any:
+    return next((size.node.shape_env for size in dynamic_sizes(program).values()), None)
+
+
 def axis_ranges(program: torch.export.ExportedProgram) -> dict[tuple[int, int], Any]:
     """By the position of an input and by its axis, the `min` and `max` of a dynamic size."""
-    nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
-    specs = (each for each in program.graph_signature.input_specs if each.kind.name == "USER_INPUT")
-    found = {}
-    for position, spec in enumerate(specs):
-        for axis, size in enumerate(getattr(value_of(nodes[spec.arg.name]), "shape", ())):
-            if not isinstance(size, int) and (
-                ends := program.range_constraints.get(size.node.expr)
-            ):
-                found[position, axis] = types.SimpleNamespace(
-                    min=max(ends.lower, 1), max=ends.upper
-                )
-    return found
+    return {
+        axis: types.SimpleNamespace(min=max(ends.lower, 1), max=ends.upper)
+        for axis, size in dynamic_sizes(program).items()
+        if (ends := program.range_constraints.get(size.node.expr))
+    }
 
 
 def specialized_sizes(program: torch.export.ExportedProgram) -> dict[str, int]:

@@ -37,6 +37,15 @@ def _nll_loss(x: Any, y: Any, weight: Any = None, reduction: int = 1, index: Any
     return aten.nll_loss_forward(x, y, weight, reduction, index)[0]
 
 
+def broadcast_as_in_example(original: Any, a: Sequence[Any], b: Sequence[Any]) -> Any:
+    """torch takes two dynamic axes that meet for equal, even if the example has 1 in just one."""
+    for pair in zip(reversed(a), reversed(b), strict=False):
+        sizes = [size_in_example(each) for each in pair]
+        if sizes.count(1) == 1 and None not in sizes:
+            torch._check(pair[sizes.index(1)] == 1)
+    return original(a, b)
+
+
 def rules(*, squeeze: bool) -> dict[Any, Callable[..., Any]]:
     """For torch's table of decompositions.
 

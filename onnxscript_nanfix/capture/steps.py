@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,8 @@ from torch.onnx._internal.exporter import (
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix.capture import programs
 from onnxscript_nanfix.capture.complex_nodes import ComplexCall
-from onnxscript_nanfix.capture.patching import Session, patched
+from onnxscript_nanfix.capture.inputs import Call
+from onnxscript_nanfix.capture.patching import Session, patched, quietly
 
 
 class Untranslatable(Exception):
@@ -39,11 +40,12 @@ class Translator:
     translate_complex: Callable[[ComplexCall], Any]
 
     def __call__(
-        self, model: Any, args: Any, options: Mapping[str, Any]
+        self, model: Any, args: Any, options: Mapping[str, Any], **known: Any
     ) -> tuple[torch.onnx.ONNXProgram, Session]:
+        """`known` has fields for the session."""
         is_dynamic = _has_dynamic_axes(model, args, options)
         opset = options.get("opset_version")
-        session = Session(is_dynamic, self.overloads, self.translate_complex, opset=opset)
+        session = Session(is_dynamic, self.overloads, self.translate_complex, opset=opset, **known)
         ours: Any = {"dynamo": True, "custom_translation_table": self.table, "optimize": False}
         try:
             with patched(session):
@@ -53,17 +55,20 @@ class Translator:
                 raise
             raise Untranslatable(session.node) from error
         assert program is not None
-        _require_traces(program, session, options)
+        _require_traces(program, session, options, isinstance(model, ExportedProgram))
         if options.get("verify"):
             # It left a session of the graph as it was. Releasing runs a slow garbage collection.
             program.release()
         _declare_specialized_axes(program)
         return program, session
 
-    def again(self, first: Session) -> torch.onnx.ONNXProgram:
-        """Translate what an earlier call has captured."""
-        with torch.set_grad_enabled(first.is_grad_enabled):
-            return self(first.captured, (), {"opset_version": first.opset, "verbose": False})[0]
+    def again(
+        self, earlier: Session, state: Sequence[str] = ()
+    ) -> tuple[torch.onnx.ONNXProgram, Session]:
+        """Translate what an earlier session has captured, with the new values of `state`."""
+        options = {"opset_version": earlier.opset, "verbose": False}
+        with torch.set_grad_enabled(earlier.is_grad_enabled), quietly():
+            return self(earlier.captured, (), options, recorder=earlier.recorder, state=state)
 
 
 def _has_dynamic_axes(model: Any, args: Any, options: Mapping[str, Any]) -> bool:
@@ -78,7 +83,7 @@ def _has_dynamic_axes(model: Any, args: Any, options: Mapping[str, Any]) -> bool
 
 
 def _require_traces(
-    program: torch.onnx.ONNXProgram, session: Session, options: Mapping[str, Any]
+    program: torch.onnx.ONNXProgram, session: Session, options: Mapping[str, Any], is_given: bool
 ) -> None:
     """A patch that torch no longer calls, or a key that it no longer writes, would go unnoticed."""
     assert program.exported_program is not None
@@ -87,6 +92,9 @@ def _require_traces(
     calls = [n for n in program.exported_program.graph.nodes if str(n.target).startswith("aten.")]
     found = {
         "the step that decomposes": session.captured is not None,
+        "the step that captures": (
+            session.example is not None or not session.is_dynamic or is_given
+        ),
         "the step that picks a translation": session.node is not None or not calls,
         "the origin of an FX node": any("from_node" in node.meta for node in calls) or not calls,
         "the step that names inputs": session.input_names or not options.get("input_names"),
@@ -111,20 +119,20 @@ def _declare_specialized_axes(program: torch.onnx.ONNXProgram) -> None:
             value.shape = type(value.shape)(dims)
 
 
-def capture(
-    model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
-) -> ExportedProgram:
-    """The exporter's first step."""
+def capture(model: torch.nn.Module, call: Call, dynamic_shapes: Any, session: Session) -> None:
+    """The exporter's first step. The session says whether Dynamo makes it, and gets the program."""
     with _upstream.required():
-        strategy = _flags.set_onnx_exporting_flag(
-            _capture_strategies.TorchExportNonStrictStrategy()
-        )
+        strategies = _capture_strategies
+        chosen: Any = strategies.TorchExportNonStrictStrategy()
+        if session.is_strict:
+            chosen = strategies.TorchExportStrictStrategy()
+        strategy = _flags.set_onnx_exporting_flag(chosen)
         shapes, _ = _dynamic_shapes.convert_str_to_export_dim(dynamic_shapes)
-    with patched(Session(bool(shapes), [torch.ops.aten.squeeze.dims])):
-        result = strategy(model, args, kwargs, shapes)
+    with patched(session), quietly():
+        result = strategy(model, call.args, call.kwargs, shapes)
     if result.exported_program is None:
         raise result.exception or RuntimeError("torch.export gave no program")
-    return result.exported_program
+    session.captured = result.exported_program
 
 
 def decompose(

@@ -16,11 +16,11 @@ import torch
 from torch.fx import Node
 
 from onnxscript_nanfix._errors import first_line
-from onnxscript_nanfix.capture.programs import is_promotion, onnx_dtype
+from onnxscript_nanfix.capture.inputs import Call, to_array
+from onnxscript_nanfix.capture.programs import is_promotion, onnx_dtype, user_outputs
 from onnxscript_nanfix.checking.candidate import Candidate
 from onnxscript_nanfix.checking.capturing import Unplaceable
-from onnxscript_nanfix.checking.inputs import Call, to_array
-from onnxscript_nanfix.checking.program import Run, is_tensor, user_outputs
+from onnxscript_nanfix.checking.program import Run, is_tensor
 from onnxscript_nanfix.comparing import replay
 from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
 from onnxscript_nanfix.runtimes.strict import Strict

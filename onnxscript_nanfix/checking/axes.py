@@ -8,39 +8,29 @@ from typing import Any
 
 import torch
 
-from onnxscript_nanfix.capture.calls import axis_specs
+from onnxscript_nanfix.capture.inputs import Axis, Call, is_hint
 from onnxscript_nanfix.capture.programs import axis_ranges
 from onnxscript_nanfix.checking.candidate import Candidate
-from onnxscript_nanfix.checking.inputs import Call
-from onnxscript_nanfix.checking.resizing import Axis, Bounds
+from onnxscript_nanfix.checking.resizing import Bounds
 
 
 def asked(
     model: Any, example: Call, candidate: Candidate, options: Mapping[str, Any]
 ) -> dict[Axis, Any]:
     """What `dynamic_shapes` or `dynamic_axes` says of each axis that it doesn't leave static."""
-    specs: dict[int, Any] = {}
-    if (shapes := options.get("dynamic_shapes")) is not None:
-        call = example.copy()
-        by_tensor = axis_specs(model, call.args, call.kwargs, shapes)
-        specs = {i: by_tensor.get(id(leaf)) for i, leaf in enumerate(call.leaves)}
-    elif named := options.get("dynamic_axes"):
-        specs = {i: dict.fromkeys(named.get(v.name, ()), "") for i, v in candidate.inputs.items()}
-    return {
-        (position, axis % example.leaves[position].dim()): spec
-        for position, axes in specs.items()
-        if isinstance(axes, dict | list | tuple) and position in candidate.inputs
-        for axis, spec in (axes.items() if isinstance(axes, dict) else enumerate(axes))
-        if not (spec is None or isinstance(spec, int) or _is(spec, torch.export.Dim.STATIC))
-    }
-
-
-def _is(spec: Any, hint: Any) -> bool:
-    return getattr(spec, "type", None) == hint.type
+    specs = example.axis_specs(model, options.get("dynamic_shapes"))
+    if options.get("dynamic_shapes") is None and (named := options.get("dynamic_axes")):
+        specs = {
+            (position, axis % example.leaves[position].dim()): ""
+            for position, value in candidate.inputs.items()
+            for axis in named.get(value.name, ())
+        }
+    tensors = [at for at in candidate.inputs if torch.is_tensor(example.leaves[at])]
+    return {axis: spec for axis, spec in specs.items() if axis[0] in tensors}
 
 
 def may_be_fixed(spec: Any) -> bool:
-    return _is(spec, torch.export.Dim.AUTO)
+    return is_hint(spec, torch.export.Dim.AUTO)
 
 
 def bounds(

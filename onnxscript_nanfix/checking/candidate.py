@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 import torch
 
-from onnxscript_nanfix.checking.inputs import Call, to_array
+from onnxscript_nanfix.capture.inputs import Call, to_array
 from onnxscript_nanfix.files import loading
 from onnxscript_nanfix.runtimes import Loaded, Runtime, misfit
 

@@ -7,12 +7,14 @@ import functools
 from typing import Any
 
 import onnx_ir as ir
+import torch
 from torch.export import ExportedProgram
 
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix._errors import first_line
 from onnxscript_nanfix.capture import steps
-from onnxscript_nanfix.checking.inputs import Call
+from onnxscript_nanfix.capture.inputs import Call
+from onnxscript_nanfix.capture.patching import Session
 from onnxscript_nanfix.table import translation_table
 
 
@@ -59,8 +61,11 @@ class Programs:
         if isinstance(self.model, ExportedProgram):
             return self.model
         try:
-            call = self.example.copy()
-            return steps.capture(self.model, call.args, call.kwargs, self.dynamic_shapes())
+            shapes = self.dynamic_shapes()
+            session = Session(bool(shapes), [torch.ops.aten.squeeze.dims])
+            steps.capture(self.model, self.example.copy(), shapes, session)
+            assert session.captured is not None
+            return session.captured
         except Exception as error:
             return f"torch.export can't capture the model ({first_line(error)})"
 

@@ -12,12 +12,13 @@ from typing import Any
 import torch
 
 from onnxscript_nanfix import exporter
-from onnxscript_nanfix.checking import axes, eager, edges, findings, ignoring
+from onnxscript_nanfix.capture import eager
+from onnxscript_nanfix.capture.inputs import Axis, Call
+from onnxscript_nanfix.checking import axes, edges, findings, ignoring
 from onnxscript_nanfix.checking.candidate import Candidate, OnnxModel
 from onnxscript_nanfix.checking.capturing import Programs
-from onnxscript_nanfix.checking.inputs import Call
 from onnxscript_nanfix.checking.locating import Locator, Verdict
-from onnxscript_nanfix.checking.resizing import Axis, Bounds, Resizer
+from onnxscript_nanfix.checking.resizing import Bounds, Resizer
 from onnxscript_nanfix.checking.runs import run_both
 from onnxscript_nanfix.checking.tally import Tally
 from onnxscript_nanfix.comparing.report import Report
@@ -117,7 +118,7 @@ def run_check(
 
         def shapes() -> Any:
             return options.get("dynamic_shapes") or example.dynamic_shapes(
-                model, candidate.dynamic_axes
+                model, candidate.dynamic_axes, torch.export.Dim.AUTO
             )
 
         programs = Programs(model, example, shapes, candidate.model, program)

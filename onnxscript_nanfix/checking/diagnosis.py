@@ -15,9 +15,9 @@ import torch
 from torch.fx import Node
 
 from onnxscript_nanfix import exporter, ops, targets
+from onnxscript_nanfix.capture.inputs import to_array
 from onnxscript_nanfix.capture.programs import is_promotion, origin
 from onnxscript_nanfix.checking.candidate import Candidate
-from onnxscript_nanfix.checking.inputs import to_array
 from onnxscript_nanfix.checking.locating import Suspect, own_error
 from onnxscript_nanfix.checking.program import Run, is_tensor, producer
 from onnxscript_nanfix.checking.snippet import NotPlain, Snippet

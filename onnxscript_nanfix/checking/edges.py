@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from onnxscript_nanfix.checking.inputs import Call
+from onnxscript_nanfix.capture.inputs import Call, mask_values
 
 KINDS = ("zeros", "magnitudes", "nan", "inf", "padding", "shapes")
 # The kind, the label and the tensor.
@@ -20,22 +20,6 @@ def _filled(x: torch.Tensor, where: Any, value: float) -> torch.Tensor:
     result = x.detach().clone(memory_format=torch.contiguous_format)
     result[where] = value
     return result
-
-
-def mask_values(name: str, x: torch.Tensor) -> list[float]:
-    """The values that may mean "padding" if x is a mask; none if it isn't one."""
-    named = "mask" in name.lower() or "pad" in name.lower()
-    if x.dtype == torch.bool:
-        return [False, True]  # torch's own modules use both conventions.
-    zeros_and_ones = bool(((x == 0) | (x == 1)).all() and (x == 1).any())
-    if not x.is_floating_point():
-        # Were these token ids or indices, 0 would be a valid one too.
-        return [0] if zeros_and_ones else []
-    if named and zeros_and_ones:
-        return [0]
-    if (named or bool((x == -math.inf).any())) and bool(((x == 0) | (x <= -1e4)).all()):
-        return [-math.inf]
-    return []
 
 
 def _paddings(name: str, x: torch.Tensor, value: float) -> Iterator[_Variant]:

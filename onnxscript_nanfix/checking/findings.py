@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnxscript_nanfix.checking import diagnosis, eager
+from onnxscript_nanfix.capture import eager
+from onnxscript_nanfix.capture.inputs import Call
+from onnxscript_nanfix.checking import diagnosis
 from onnxscript_nanfix.checking.candidate import Candidate
-from onnxscript_nanfix.checking.inputs import Call
 from onnxscript_nanfix.checking.locating import Verdict
 from onnxscript_nanfix.checking.runs import Runs
 from onnxscript_nanfix.checking.source import innermost_source, module_of

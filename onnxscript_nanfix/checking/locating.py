@@ -18,12 +18,12 @@ import torch
 from torch.fx import Node
 
 from onnxscript_nanfix.capture.calls import packet_name
+from onnxscript_nanfix.capture.inputs import to_array, to_tensor
 from onnxscript_nanfix.capture.programs import origin
 from onnxscript_nanfix.checking import ties
 from onnxscript_nanfix.checking.anchors import CutGraph, segment
 from onnxscript_nanfix.checking.candidate import Candidate
 from onnxscript_nanfix.checking.capturing import Programs, Unplaceable
-from onnxscript_nanfix.checking.inputs import to_array, to_tensor
 from onnxscript_nanfix.checking.overflow import first_overflow
 from onnxscript_nanfix.checking.program import Run, is_elementwise, is_tensor, producer
 from onnxscript_nanfix.checking.rounding import Rounding

@@ -10,10 +10,11 @@ import torch
 from torch.fx import Node
 
 from onnxscript_nanfix._errors import first_line
+from onnxscript_nanfix.capture import eager_kernels
 from onnxscript_nanfix.capture.calls import is_pointwise, mutates
-from onnxscript_nanfix.checking import kernels
+from onnxscript_nanfix.capture.inputs import Call, to_array
+from onnxscript_nanfix.capture.programs import arguments, user_outputs
 from onnxscript_nanfix.checking.capturing import Unplaceable
-from onnxscript_nanfix.checking.inputs import Call, to_array
 
 
 def producer(node: Node) -> Node:
@@ -29,14 +30,6 @@ def is_elementwise(node: Node) -> bool:
     """Whether a node sums nothing: it is pointwise, or only makes or moves values."""
     moves = getattr(node.target, "is_view", False) or node.target is operator.getitem
     return moves or is_pointwise(node.target) or not any(map(is_tensor, node.all_input_nodes))
-
-
-def user_outputs(program: torch.export.ExportedProgram) -> list[Any]:
-    returned: Any = program.graph.output_node().args[0]
-    specs = zip(program.graph_signature.output_specs, returned, strict=True)
-    return [
-        node for spec, node in specs if spec.kind.name == "USER_OUTPUT" and isinstance(node, Node)
-    ]
 
 
 class Run(torch.fx.Interpreter):
@@ -60,13 +53,9 @@ class Run(torch.fx.Interpreter):
         # The program takes its keywords in the order that it was exported with.
         order = list((program.example_inputs or ((), {}))[1])
         keywords = {key: call.kwargs[key] for key in order if key in call.kwargs} | call.kwargs
-        given = iter(Call(call.label, call.args, keywords).leaves)
-        inputs = [
-            next(given) if spec.kind.name == "USER_INPUT" else state[str(spec.target)]
-            for spec in program.graph_signature.input_specs
-        ]
+        inputs = arguments(program, Call(call.label, call.args, keywords).leaves, state)
         try:
-            with torch.no_grad(), kernels.fast_products(inputs):
+            with torch.no_grad(), eager_kernels.fast_products(inputs):
                 self.run(*map(self._private, inputs), enable_io_processing=False)
         except (RuntimeError, IndexError, AssertionError) as error:
             raise Unplaceable(

@@ -12,11 +12,8 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from onnxscript_nanfix.checking.edges import mask_values
-from onnxscript_nanfix.checking.inputs import Call
+from onnxscript_nanfix.capture.inputs import Axis, Call, mask_values, resized
 
-# The position of a leaf, and one of its axes.
-Axis = tuple[int, int]
 _Plan = dict[Axis, int]
 
 
@@ -24,20 +21,6 @@ _Plan = dict[Axis, int]
 class Bounds:
     low: float = 1
     high: float = math.inf
-
-
-def _resized(x: torch.Tensor, axis: int, size: int, *, blend: bool) -> torch.Tensor:
-    """Cut or repeated, so that every value is one that the model may be given."""
-    positions = torch.arange(size, device=x.device)
-    result = x.detach().index_select(axis, positions % x.shape[axis])
-    if not blend or size <= x.shape[axis]:
-        return result
-    # Blended with other elements, since copies could hide a wrong index.
-    added = result.narrow(axis, x.shape[axis], size - x.shape[axis])
-    generator = torch.Generator().manual_seed(size)
-    others = x.detach().flatten()[torch.randint(x.numel(), added.shape, generator=generator)]
-    added.copy_(torch.where(others.isfinite(), added * 0.75 + others * 0.25, added))
-    return result
 
 
 def _evaluated(dim: ir.SymbolicDim, sizes: Mapping[str, int]) -> int | None:
@@ -106,7 +89,7 @@ class Resizer:
         for (position, axis), size in plan.items():
             x = self._example.leaves[position]
             blend = x.is_floating_point() and not mask_values(self._names[position], x)
-            leaves[position] = _resized(leaves[position], axis, size, blend=blend)
+            leaves[position] = resized(leaves[position], axis, size, blend=blend)
         for position, x in leaves.items() if indices_below else ():
             if torch.is_tensor(x) and x.dtype in (torch.int32, torch.int64):
                 leaves[position] = x.fmod(indices_below)

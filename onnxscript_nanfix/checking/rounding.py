@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch.fx import Node
 
+from onnxscript_nanfix.capture.inputs import Call
 from onnxscript_nanfix.checking.capturing import Programs, Unplaceable
-from onnxscript_nanfix.checking.inputs import Call
 from onnxscript_nanfix.checking.program import Run
 from onnxscript_nanfix.comparing.equality import compare_all, wrong_elements
 from onnxscript_nanfix.comparing.tolerances import JITTER_MARGIN, JITTER_ULP, Tolerance, is_float

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from onnxscript_nanfix._errors import first_line
-from onnxscript_nanfix.checking import eager, kernels
+from onnxscript_nanfix.capture import eager, eager_kernels
+from onnxscript_nanfix.capture.inputs import Call
 from onnxscript_nanfix.checking.candidate import Candidate
-from onnxscript_nanfix.checking.inputs import Call
 from onnxscript_nanfix.comparing.equality import Mismatch, compare_all, wrong_elements
 from onnxscript_nanfix.comparing.tolerances import Tolerance
 
@@ -38,7 +38,7 @@ def _without_unspecified(
 ) -> list[np.ndarray]:
     """The outputs, with eager's usual answer wherever they have that of its plain kernels."""
     try:
-        with kernels.plain():
+        with eager_kernels.plain():
             plain = eager.run(model, call, len(expected))
     except Exception:
         return actual

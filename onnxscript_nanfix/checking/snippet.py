@@ -15,8 +15,8 @@ import torch
 from torch.fx import Node
 
 from onnxscript_nanfix.capture.calls import is_pointwise
+from onnxscript_nanfix.capture.inputs import to_array
 from onnxscript_nanfix.capture.programs import is_promotion, is_weight
-from onnxscript_nanfix.checking.inputs import to_array
 
 # Inputs up to this size are written out as numbers.
 _LITERAL_SIZE = 64

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from onnxscript_nanfix.capture.inputs import Call
 from onnxscript_nanfix.checking import findings, ignoring
-from onnxscript_nanfix.checking.inputs import Call
 from onnxscript_nanfix.comparing.report import Finding, Report, counted, listed
 
 _DIGITS = re.compile(r"\d+")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxscript_nanfix.capture.calls import named_arguments, packet_name
-from onnxscript_nanfix.checking.inputs import to_array
+from onnxscript_nanfix.capture.inputs import to_array
 
 RANKINGS = ("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode")
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from onnxscript_nanfix.checking.inputs import Call
+from onnxscript_nanfix.capture.inputs import Call
 from onnxscript_nanfix.files import inputs, programs
 
 

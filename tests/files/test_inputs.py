@@ -5,7 +5,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from onnxscript_nanfix.checking.inputs import Call
+from onnxscript_nanfix.capture.inputs import Call
 from onnxscript_nanfix.files import inputs
 
 X = np.arange(6, dtype="float32").reshape(2, 3)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxscript_nanfix.graphs import weights
 from onnxscript_nanfix.graphs.intervals import Arithmetic, Range, anything_in, finite_in, is_whole
-from onnxscript_nanfix.graphs.typing import FLOATS
+from onnxscript_nanfix.graphs.typing import FLOATS, subgraphs
 from onnxscript_nanfix.passes.ranges import elementwise, movement, sums
 from onnxscript_nanfix.passes.ranges._rule import RULES, Call
 
@@ -54,7 +54,8 @@ class Ranges:
             elif top not in entered:
                 entered.add(top)
                 # Weights wait for the rule, which may do without reading them.
-                made = (each for each in node.inputs if each is not None and each.producer())
+                read = (*node.inputs, *(v for graph in subgraphs(node) for v in graph.outputs))
+                made = (each for each in read if each is not None and each.producer())
                 pending += made if node.op_type in RULES else ()
             else:
                 # Until then anything, which ends the walk in a malformed graph with a cycle.
@@ -86,7 +87,8 @@ class Ranges:
             return anything_in(dtype)
         if node.outputs[0] is not value and not rule.every_output:
             return anything_in(dtype)
-        call = Call(node, Arithmetic(dtype, not self._assume_finite), self.__getitem__)
+        arithmetic = Arithmetic(dtype, not self._assume_finite)
+        call = Call(node, arithmetic, self.__getitem__, node.outputs.index(value))
         try:
             return rule.function(call) or anything_in(dtype)
         except (IndexError, TypeError, ValueError):

@@ -23,6 +23,8 @@ class Call:
     node: ir.Node
     math: Arithmetic
     of: Callable[[ir.Value], Range]
+    # The position of the output that is asked for.
+    output: int = 0
 
     def value(self, position: int) -> ir.Value | None:
         return self.node.inputs[position] if position < len(self.node.inputs) else None
@@ -61,7 +63,7 @@ class Call:
         node = None if value is None else value.producer()
         if node is None or node.domain or node.op_type not in op_types:
             return None
-        return dataclasses.replace(self, node=node)
+        return dataclasses.replace(self, node=node, output=0)
 
 
 _Function = TypeVar("_Function", bound=Callable[[Call], Range | None])

@@ -35,6 +35,12 @@ def _joined(call: Call) -> Range:
     return functools.reduce(operator.or_, map(call.input, range(len(call.node.inputs))), Range())
 
 
+@rule("If", integers=True, every_output=True)
+def _either_branch(call: Call) -> Range:
+    branches = (call.attribute(name) for name in ("then_branch", "else_branch"))
+    return functools.reduce(operator.or_, (call.of(each.outputs[call.output]) for each in branches))
+
+
 @rule("Pad", integers=True)
 def _padded(call: Call) -> Range:
     return call.x | call.input(2, Range.of(call.attribute("value", 0.0)))

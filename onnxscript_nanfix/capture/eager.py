@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
 
-from onnxscript_nanfix.capture import fused
+from onnxscript_nanfix.capture import eager_kernels, fused
 from onnxscript_nanfix.capture.calls import pytree, restoring_attributes
-from onnxscript_nanfix.checking import kernels
-from onnxscript_nanfix.checking.inputs import Call, to_array
+from onnxscript_nanfix.capture.inputs import Call, to_array
 
 
 @contextlib.contextmanager
@@ -39,9 +38,20 @@ def preserving(model: torch.nn.Module) -> Iterator[None]:
             ]
             if getattr(module, "max_norm", None) is not None:
                 state += module.parameters(recurse=False)  # An embedding renormalizes its weight.
-            for tensor in state:
-                stack.callback(_restore, tensor, tensor.detach().clone())
+            for generator in (x for x in vars(module).values() if isinstance(x, torch.Generator)):
+                stack.callback(generator.set_state, generator.get_state())
+            stack.enter_context(preserving_tensors(state))
         yield
+
+
+@contextlib.contextmanager
+def preserving_tensors(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    saved = [(each, each.detach().clone()) for each in tensors if not each.is_meta]
+    try:
+        yield
+    finally:
+        for tensor, contents in saved:
+            _restore(tensor, contents)
 
 
 def _restore(tensor: torch.Tensor, contents: torch.Tensor) -> None:
@@ -61,7 +71,7 @@ def _grad_mode(model: torch.nn.Module) -> contextlib.AbstractContextManager[obje
 def run(model: torch.nn.Module, call: Call, count: int) -> list[np.ndarray]:
     """The outputs, of which the export has `count`: it keeps a number only if that is a size."""
     call = call.copy()
-    fast = kernels.fast_products([*call.leaves, *model.parameters()])
+    fast = eager_kernels.fast_products([*call.leaves, *model.parameters()])
     with preserving(model), _grad_mode(model), fast:
         leaves = pytree.tree_leaves(model(*call.args, **call.kwargs))
         outputs = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor | int | float)]

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
+import itertools
+import math
 import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -12,8 +14,13 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import torch
+from torch.export import dynamic_shapes as shapes_module
 
+from onnxscript_nanfix._upstream import required
 from onnxscript_nanfix.capture.calls import pytree
+
+# The position of a leaf, and one of its axes. A number is its own axis 0.
+Axis = tuple[int, int]
 
 
 def to_array(value: Any) -> np.ndarray:
@@ -32,9 +39,49 @@ def to_tensor(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def _signature(model: Any) -> inspect.Signature:
+def mask_values(name: str, x: torch.Tensor) -> list[float]:
+    """The values that may mean "padding" if x is a mask; none if it isn't one."""
+    named = "mask" in name.lower() or "pad" in name.lower()
+    if x.dtype == torch.bool:
+        return [False, True]  # torch's own modules use both conventions.
+    zeros_and_ones = bool(((x == 0) | (x == 1)).all() and (x == 1).any())
+    if not x.is_floating_point():
+        # Were these token ids or indices, 0 would be a valid one too.
+        return [0] if zeros_and_ones else []
+    if named and zeros_and_ones:
+        return [0]
+    if (named or bool((x == -math.inf).any())) and bool(((x == 0) | (x <= -1e4)).all()):
+        return [-math.inf]
+    return []
+
+
+def resized(x: torch.Tensor, axis: int, size: int, *, blend: bool) -> torch.Tensor:
+    """Cut or repeated, so that every value is one that the model may be given."""
+    if not x.numel():
+        return x.new_ones(*x.shape[:axis], size, *x.shape[axis + 1 :])
+    positions = torch.arange(size, device=x.device)
+    result = x.detach().index_select(axis, positions % x.shape[axis])
+    if not blend or size <= x.shape[axis]:
+        return result
+    # Blended with other elements, since copies could hide a wrong index.
+    added = result.narrow(axis, x.shape[axis], size - x.shape[axis])
+    generator = torch.Generator().manual_seed(size)
+    others = x.detach().flatten()[torch.randint(x.numel(), added.shape, generator=generator)]
+    added.copy_(torch.where(others.isfinite(), added * 0.75 + others * 0.25, added))
+    return result
+
+
+def signature_of(model: Any) -> inspect.Signature:
     is_program = isinstance(model, torch.export.ExportedProgram)
     return inspect.signature((model.module() if is_program else model).forward)
+
+
+def is_hint(spec: Any, hint: Any) -> bool:
+    return getattr(spec, "type", None) == hint.type
+
+
+def _is_static(spec: Any) -> bool:
+    return spec is None or isinstance(spec, int) or is_hint(spec, torch.export.Dim.STATIC)
 
 
 def leaf_names(arguments: Mapping[str, Any]) -> list[str]:
@@ -61,7 +108,7 @@ class Call:
         args = tuple(args) if isinstance(args, tuple | list) else (args,)
         if not kwargs and args and isinstance(args[-1], dict):
             with contextlib.suppress(TypeError):
-                _signature(model).bind(*args[:-1], **args[-1])
+                signature_of(model).bind(*args[:-1], **args[-1])
                 args, kwargs = args[:-1], args[-1]
         return cls(label, args, dict(kwargs or {}))
 
@@ -74,16 +121,59 @@ class Call:
         if isinstance(model, torch.export.ExportedProgram):
             specs = model.graph_signature.input_specs
             return [spec.arg.name for spec in specs if spec.kind.name == "USER_INPUT"]
-        bound = _signature(model).bind_partial(*self.args).arguments
+        bound = signature_of(model).bind_partial(*self.args).arguments
         return leaf_names(bound) + leaf_names(self.kwargs)
 
-    def dynamic_shapes(self, model: torch.nn.Module, axes: Collection[tuple[int, int]]) -> Any:
-        """The `dynamic_shapes` that make these axes of these leaves dynamic where they can be."""
-        call, shapes = self.copy(), torch.export.ShapesCollection()
-        for position, leaf in enumerate(call.leaves):
-            if dims := {axis: torch.export.Dim.AUTO for at, axis in axes if at == position}:
-                shapes[leaf] = dims
-        return shapes.dynamic_shapes(model, call.args, call.kwargs) if len(shapes) else None
+    @required()
+    def _by_name(self, model: Any) -> tuple[dict[str, Any], list[int]]:
+        """The arguments in the order of the signature, and the positions of their leaves."""
+        counter = itertools.count()
+
+        def positions(argument: Any) -> list[int]:
+            return [next(counter) for _ in pytree.tree_leaves(argument)]
+
+        args = tuple(map(positions, self.args))
+        kwargs = {name: positions(each) for name, each in self.kwargs.items()}
+        order = pytree.tree_leaves(shapes_module._combine_args(model, args, kwargs))
+        return shapes_module._combine_args(model, self.args, self.kwargs), order
+
+    @required()
+    def axis_specs(self, model: Any, dynamic_shapes: Any) -> dict[Axis, Any]:
+        """What `dynamic_shapes` says of each axis that it doesn't leave static."""
+        if hasattr(dynamic_shapes, "dynamic_shapes"):
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(model, self.args, self.kwargs)
+        if not dynamic_shapes:
+            return {}
+        arguments: Any
+        arguments, order = self._by_name(model)
+        if not isinstance(dynamic_shapes, dict):
+            arguments = type(dynamic_shapes)(arguments.values())
+        parts: list[Any] = []
+        shapes_module._tree_map_with_path(
+            lambda _path, _leaf, part: parts.append(part),
+            *(arguments, dynamic_shapes),
+            tree_name="inputs",
+        )
+        leaves, specs = self.leaves, {}
+        for position, part in zip(order, parts, strict=True):
+            if not isinstance(part, dict):
+                part = dict(enumerate(part if isinstance(part, list | tuple) else [part]))
+            rank = max(getattr(leaves[position], "ndim", 1), 1)
+            specs |= {(position, axis % rank): spec for axis, spec in part.items()}
+        return {axis: spec for axis, spec in specs.items() if not _is_static(spec)}
+
+    @required()
+    def dynamic_shapes(self, model: torch.nn.Module, axes: Collection[Axis], hint: Any) -> Any:
+        """The `dynamic_shapes` that give these axes a hint, such as `Dim.AUTO`."""
+        arguments, order = self._by_name(model)
+        positions = iter(order)
+
+        def part(_path: Any, leaf: Any) -> Any:
+            position = next(positions)
+            dims = {axis: hint for at, axis in axes if at == position}
+            return (dims or None) if torch.is_tensor(leaf) else dims.get(0)
+
+        return shapes_module._tree_map_with_path(part, arguments) if axes else None
 
     def export(self, export: Callable[..., Any], model: Any, **options: Any) -> Any:
         """Call `torch.onnx.export` or its like on a copy of these arguments."""
@@ -126,7 +216,7 @@ class Call:
 
     def like(self, example: Call, model: Any) -> Call:
         """This call, arranged like the example. Raises if it is of another kind."""
-        signature, names = _signature(model), example.names(model)
+        signature, names = signature_of(model), example.names(model)
         positional = list(signature.bind_partial(*example.args).arguments)[len(self.args) :]
         moved = [self.kwargs[name] for name in positional if name in self.kwargs]
         keywords = set(self.kwargs) - set(positional)

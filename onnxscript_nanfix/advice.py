@@ -1,0 +1,75 @@
+"""What `export()` tells the user about sizes and state."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from onnxscript_nanfix import assembling
+from onnxscript_nanfix.capture.sizes import search
+from onnxscript_nanfix.capture.sizes.conditions import all_hold
+from onnxscript_nanfix.capture.sizes.paths import Gap, Leaf, Plan
+from onnxscript_nanfix.passes.state import next_values
+
+_MOST_LISTED = 3
+
+
+def _bound(plan: Plan, leaf: Leaf) -> str | None:
+    """A `Dim` around the example's size that keeps one axis out of a gap."""
+    assert plan.space is not None
+    start, given = plan.space.start, plan.space.given
+    for name in leaf.region[-1].names:
+        own = [each for each in (*given, *leaf.region) if each.names == [name]]
+        if leaf.region[-1] not in own:
+            continue
+        refused = [n for n in search.sizes(name, own, start) if all_hold(own, {name: n})]
+        below, above = (
+            [n for n in refused if n < start[name]],
+            [n for n in refused if n > start[name]],
+        )
+        ends = {"min": max(below) + 1} if below else {}
+        ends |= {"max": min(above) - 1} if above else {}
+        if ends and ends.get("max", start[name] + 1) > ends.get("min", 0):
+            label = plan.space.labels[name]
+            limits = ", ".join(f"{key}={size}" for key, size in ends.items())
+            if label.isidentifier():
+                return f'Dim("{label}", {limits})'
+            return f"Dim.DYNAMIC({limits}) for {label}"
+    return None
+
+
+def _of_gap(plan: Plan, leaf: Leaf) -> str:
+    assert isinstance(leaf.outcome, Gap)
+    last = leaf.region[-1]
+    rewrite = "rewrite that line so that Python decides nothing from the size"
+    if not last.is_branch and not last.is_number:
+        rewrite = "rewrite that line so that it does the same at every size"
+    cure = f"give {bound} in dynamic_shapes, or " if (bound := _bound(plan, leaf)) else ""
+    return (
+        f"Where {assembling.refused(plan, leaf)}, at {last.source or 'an unknown line'}, since "
+        f"{leaf.outcome.reason}. To remove the check, {cure}{rewrite}."
+    )
+
+
+def warn(plan: Plan, model: ir.Model, state: Sequence[str]) -> None:
+    if gaps := plan.gaps:
+        listed = [_of_gap(plan, leaf) for leaf in gaps[:_MOST_LISTED]]
+        more = [f"There are {len(gaps) - len(listed)} more."] if len(gaps) > len(listed) else []
+        message = " ".join(["The ONNX model raises at some sizes.", *listed, *more])
+        warnings.warn(message, stacklevel=3)
+    if fixed := assembling.fixed_axes(plan, model):
+        warnings.warn(
+            f"The model takes only the example's size there, so {', '.join(fixed)} came out fixed.",
+            stacklevel=3,
+        )
+    if state:
+        outputs = model.graph.outputs
+        pairs = (f"{outputs[n].name!r} to {name!r}" for name, n in next_values(model).items())
+        warnings.warn(
+            "The model keeps state between calls, and an ONNX model can't. It has a last output "
+            f"for each new value, which the next call takes as an input: feed {', '.join(pairs)}. "
+            "A buffer that is not fed has the value that it had at export.",
+            stacklevel=3,
+        )

@@ -1,0 +1,33 @@
+"""Loosen `dynamic_shapes`, so that a condition on a size is recorded and stops no capture."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from torch.export import Dim
+
+from onnxscript_nanfix.capture.calls import pytree
+from onnxscript_nanfix.capture.inputs import Axis, is_hint
+
+
+def demanded(specs: Mapping[Axis, Any]) -> set[Axis]:
+    """The dynamic axes that the user doesn't leave to torch."""
+    return {axis for axis, spec in specs.items() if not is_hint(spec, Dim.AUTO)}
+
+
+def lenient(dynamic_shapes: Any) -> Any:
+    """`Dim.DYNAMIC` traces as `Dim.AUTO` does, and then fails if the example sits on an `==`."""
+
+    def loosened(spec: Any) -> Any:
+        return dataclasses.replace(spec, type=Dim.AUTO.type) if is_hint(spec, Dim.DYNAMIC) else spec
+
+    return pytree.tree_map(loosened, dynamic_shapes)
+
+
+def without_promises(original: Any, message: str, dynamic_shapes: Any) -> Any:
+    """Where the model breaks the bounds of a named `Dim`, torch would narrow or fix that axis."""
+    if "Suggested fixes" not in message:
+        return original(message, dynamic_shapes)
+    return pytree.tree_map(lambda spec: Dim.AUTO if isinstance(spec, Dim) else spec, dynamic_shapes)

@@ -1,0 +1,1 @@
+"""What a capture assumed about sizes, and what the model does at the others."""

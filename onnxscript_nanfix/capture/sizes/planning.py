@@ -1,0 +1,25 @@
+"""From a first translation to all the paths of a file."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from onnxscript_nanfix.capture import programs, steps
+from onnxscript_nanfix.capture.patching import Session, quietly
+from onnxscript_nanfix.capture.sizes import given, tracing
+from onnxscript_nanfix.capture.sizes.paths import Explorer, Leaf, Path, Plan
+
+
+def plan(
+    model: Any, first: tuple[torch.onnx.ONNXProgram, Session], translator: steps.Translator
+) -> Plan:
+    path, session = Path(*first), first[1]
+    assert session.captured is not None
+    if not programs.dynamic_sizes(session.captured):
+        return Plan(None, path, [Leaf([], path)])
+    with quietly():
+        if isinstance(model, torch.export.ExportedProgram):
+            return given.plan(path)
+        return Explorer(model, tracing.space_of(model, session), first, translator.again).plan()

@@ -1,0 +1,209 @@
+"""Try a captured program at sizes that it was not captured for."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from onnxscript_nanfix.capture import eager, eager_kernels, programs
+from onnxscript_nanfix.capture.calls import packet_name, pytree
+from onnxscript_nanfix.capture.inputs import Call, to_array
+from onnxscript_nanfix.capture.programs import value_of
+from onnxscript_nanfix.capture.sizes.conditions import Point, value_at
+from onnxscript_nanfix.capture.sizes.space import Space, Values
+from onnxscript_nanfix.comparing.equality import compare_all
+from onnxscript_nanfix.comparing.tolerances import Tolerance
+
+# In multiplications, about a second. A value that is only moved counts as this many of them.
+_MOST_WORK, _WORK_OF_A_MOVE = 5e10, 100
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "matmul", "linear", "einsum")
+
+
+class Outcome(enum.Enum):
+    RIGHT = enum.auto()
+    # Its shapes are right, but its values could not be compared.
+    PLAUSIBLE = enum.auto()
+    # Eager raises there.
+    REJECTED = enum.auto()
+    # The program raises there.
+    FAILS = enum.auto()
+    WRONG = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    outcome: Outcome
+    # The symbolic sizes that the program declares and that turn out false, as after a broadcast.
+    false_sizes: frozenset[str] = frozenset()
+
+
+class _FalseShape(Exception):
+    """A translation may have relied on the rank or the fixed size that turned out false."""
+
+
+class _Run(torch.fx.Interpreter):
+    """Compares each value's shape with the declared one."""
+
+    def __init__(self, program: ExportedProgram, sizes: Point) -> None:
+        super().__init__(program.graph_module)
+        self.extra_traceback = False
+        self._sizes, self._fixed = sizes, programs.specialized_sizes(program).keys()
+        self.false_sizes: set[str] = set()
+
+    def run_node(self, n: Node) -> Any:
+        value, declared = super().run_node(n), value_of(n)
+        if not (torch.is_tensor(value) and torch.is_tensor(declared)):
+            return value
+        if value.ndim != declared.ndim:
+            raise _FalseShape
+        for size, true in zip(declared.shape, value.shape, strict=True):
+            expected = _evaluated(size, self._sizes)
+            if expected is not None and isinstance(true, int) and expected != true:
+                if isinstance(size, int) or self._fixed & _names(size.node.expr):
+                    raise _FalseShape
+                self.false_sizes.add(str(size.node))
+        return value
+
+
+@functools.lru_cache(4096)
+def _names(expression: Any) -> frozenset[str]:
+    return frozenset(each.name for each in expression.free_symbols)
+
+
+def _evaluated(size: Any, sizes: Point) -> int | None:
+    """None for a size that depends on the data."""
+    if isinstance(size, int):
+        return size
+    expression = size.node.expr
+    return value_at(expression, sizes) if _names(expression) <= sizes.keys() else None
+
+
+def _work(node: Node, sizes: Point) -> float:
+    def shape(x: Any) -> list[int]:
+        return [abs(_evaluated(size, sizes) or 1) for size in x.shape]
+
+    results = [x for x in pytree.tree_leaves(value_of(node)) if torch.is_tensor(x)]
+    if node.op != "call_function" or getattr(node.target, "is_view", False) or not results:
+        return 0
+    name, depth = packet_name(node.target), _WORK_OF_A_MOVE
+    operands = [shape(x) for x in map(value_of, node.all_input_nodes) if torch.is_tensor(x)]
+    if name in _PRODUCTS:
+        depth += max(each[-1] for each in operands[:2] if each)
+    elif name.startswith("conv") and len(operands) > 1:
+        depth += math.prod(operands[1][1:])
+    elif "attention" in name or name in ("lstm", "gru"):
+        depth *= 1 + max(max(each, default=0) for each in operands) // 8
+    return depth * math.prod(shape(results[0]))
+
+
+@contextlib.contextmanager
+def _seeded() -> Iterator[None]:
+    with eager.preserving_random_state():
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+class Trials:
+    """Of one decomposed program.
+
+    Args:
+        model: None if there is only the program, whose shapes alone can then be judged.
+    """
+
+    def __init__(
+        self, model: torch.nn.Module | None, program: ExportedProgram, space: Space, home: Point
+    ) -> None:
+        self._model, self._program, self._space, self._home = model, program, space, home
+        self._symbols = programs.axis_symbols(program)
+        self._weights = {**program.state_dict, **program.constants}
+        self._results: dict[Any, Result] = {}
+        self._expected: dict[Any, list[np.ndarray] | None] = {}
+
+    def _sizes(self, point: Point) -> Point:
+        return {name: self._space.size(axis, point) for axis, name in self._symbols.items()}
+
+    def can_run(self, point: Point) -> bool:
+        """Whether there are weights, and the work is small."""
+        tensors = itertools.chain(self._weights.values(), self._space.example.leaves)
+        if any(getattr(each, "is_meta", False) for each in tensors):
+            return False
+        sizes, nodes = self._sizes(point), self._program.graph.nodes
+        return self._space.is_near(point) and sum(_work(n, sizes) for n in nodes) <= _MOST_WORK
+
+    def eager_accepts(self, point: Point) -> bool | None:
+        """None where it is not run."""
+        return self._eager(point, "like") is not None if self.can_run(point) else None
+
+    def _eager(self, point: Point, values: Values) -> list[np.ndarray] | None:
+        assert self._model is not None
+        if (key := (*point.items(), values)) not in self._expected:
+            count, self._expected[key] = len(programs.user_outputs(self._program)), None
+            updated = programs.updated_parameters(self._program)
+            with contextlib.suppress(Exception), _seeded(), eager.preserving_tensors(updated):
+                self._expected[key] = eager.run(self._model, self._space.call(point, values), count)
+        return self._expected[key]
+
+    def at(self, point: Point, values: Values = "like") -> Result:
+        if (key := (*point.items(), values)) not in self._results:
+            is_real = self.can_run(point)
+            self._results[key] = (
+                self._on_values(point, values) if is_real else self._on_fakes(point)
+            )
+        return self._results[key]
+
+    def _on_values(self, point: Point, values: Values) -> Result:
+        expected = None if self._model is None else self._eager(point, values)
+        if self._model is not None and expected is None:
+            return Result(Outcome.REJECTED)
+        call = self._space.call(point, values)
+        with _seeded(), eager_kernels.fast_products([*call.leaves, *self._weights.values()]):
+            result, outputs = self._run(point, call, self._weights)
+        if result.outcome is not Outcome.PLAUSIBLE or expected is None:
+            return result
+        actual = [to_array(each) for each in outputs]
+        if len(actual) == len(expected) and not compare_all(actual, expected, Tolerance()):
+            return Result(Outcome.RIGHT, result.false_sizes)
+        if [each.shape for each in actual] != [each.shape for each in expected]:
+            return Result(Outcome.WRONG)
+        # A random model, or one that knows when it is exported, differs at every size.
+        if point != self._home and self.at(self._home, values).outcome is Outcome.WRONG:
+            return result
+        return Result(Outcome.WRONG)
+
+    def _on_fakes(self, point: Point) -> Result:
+        """With tensors that have only shapes."""
+        mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+        with mode:
+            weights = {
+                name: torch.empty(x.shape, dtype=x.dtype, device=x.device)
+                for name, x in self._weights.items()
+                if torch.is_tensor(x)
+            }
+            return self._run(point, self._space.blank_call(point), weights)[0]
+
+    def _run(self, point: Point, call: Call, weights: Any) -> tuple[Result, list[Any]]:
+        run = _Run(self._program, self._sizes(point))
+        try:
+            with torch.no_grad():
+                inputs = programs.arguments(self._program, call.leaves, weights)
+                returned = run.run(*inputs, enable_io_processing=False)
+        except _FalseShape:
+            return Result(Outcome.WRONG), []
+        except Exception:
+            return Result(Outcome.FAILS), []
+        values = dict(zip(self._program.graph.output_node().args[0], returned, strict=True))  # type: ignore[arg-type]
+        outputs = [values[node] for node in programs.user_outputs(self._program)]
+        return Result(Outcome.PLAUSIBLE, frozenset(run.false_sizes)), outputs

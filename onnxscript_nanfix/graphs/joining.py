@@ -1,0 +1,257 @@
+"""Join two models of the same inputs and outputs, with an If around each part that differs."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from onnxscript_nanfix.graphs import aligning
+from onnxscript_nanfix.graphs.typing import flattened
+
+# Given the joined model's inputs, the nodes that compute a condition, and its value.
+Predicate = Callable[[Sequence[ir.Value]], tuple[Sequence[ir.Node], ir.Value]]
+_Pair = tuple[ir.Value, ir.Value]
+_JOINED = "size_"
+
+
+def is_joined_size(name: str) -> bool:
+    """Whether a symbolic size stands for two on which the paths disagree."""
+    return name.startswith(_JOINED)
+
+
+def _prepared(model: ir.Model) -> ir.Model:
+    copy = flattened(model)
+    used = dict(copy.graph.initializers)
+    ir.passes.Sequential(
+        common.IdentityEliminationPass(),
+        common.RemoveUnusedNodesPass(),
+        common.CommonSubexpressionEliminationPass(),
+    )(copy)
+    # The user may yet replace a weight that this path doesn't read.
+    copy.graph.initializers.update(used)
+    for value in copy.graph.initializers.values():
+        value.dtype = value.dtype or value.const_value.dtype  # type: ignore[union-attr]
+    return copy
+
+
+def _like(value: ir.Value, shape: ir.Shape | None) -> ir.Value:
+    return ir.Value(
+        name=value.name,
+        type=value.type,
+        shape=shape,
+        const_value=value.const_value,
+        metadata_props=dict(value.metadata_props),
+    )
+
+
+def _rank_only(shape: ir.Shape | None) -> ir.Shape | None:
+    """Optimizers carry a size that a branch declares back to the values outside it."""
+    return None if shape is None else ir.Shape([None] * len(shape))
+
+
+def _copied(node: ir.Node, operands: Iterable[ir.Value | None]) -> ir.Node:
+    """On other operands, in the order of `aligning.operands`."""
+    given, inner = iter(operands), dict[ir.Value, ir.Value]()
+
+    def made(value: ir.Value) -> ir.Value:
+        return inner.setdefault(value, _like(value, _rank_only(value.shape)))
+
+    def copy_graph(graph: ir.Graph) -> ir.Graph:
+        inputs, initializers = [*map(made, graph.inputs)], [*map(made, graph.initializers.values())]
+        nodes = [copy_node(each) for each in graph]
+        outputs = [inner[value] for value in graph.outputs]
+        return ir.Graph(inputs, outputs, nodes=nodes, initializers=initializers, name=graph.name)
+
+    def copy_node(old: ir.Node) -> ir.Node:
+        inputs = [
+            next(given) if old is node else value and (inner.get(value) or next(given))
+            for value in old.inputs
+        ]
+        attributes = [
+            ir.AttrGraph(a.name, copy_graph(a.value)) if a.type == ir.AttributeType.GRAPH else a
+            for a in old.attributes.values()
+        ]
+        new = ir.Node(
+            old.domain, old.op_type, inputs, attributes, outputs=[*map(made, old.outputs)]
+        )
+        new.name, new.version = old.name, old.version
+        new.metadata_props.update(old.metadata_props)
+        new.meta.update(old.meta)
+        return new
+
+    return copy_node(node)
+
+
+class _Joiner:
+    def __init__(
+        self, a: ir.Graph, b: ir.Graph, predicate: Predicate, weights: Collection[str]
+    ) -> None:
+        self._sides, self._predicate = (a, b), predicate
+        self._constants = aligning.Constants(weights)
+        self._matches = aligning.matches(a, b, self._constants)
+        self._matched = {*self._matches, *self._matches.values()}
+        self._order = {node: n for graph in (a, b) for n, node in enumerate(graph)}
+        self._size_names: dict[tuple[str, str], str] = {}
+        self._taken = {
+            str(size) for node in (*a, *b) for value in node.outputs for size in (value.shape or ())
+        }
+        self.graph = ir.Graph([], [], nodes=[], name=a.name, metadata_props=dict(a.metadata_props))
+        # For a pair, the value that is the first on one path and the second on the other.
+        self._pairs: dict[Hashable, ir.Value] = {}
+        # For a value of either graph, one that is the same on that graph's path.
+        self._stands_for: dict[ir.Value, ir.Value] = {}
+        self._stored: dict[Hashable, ir.Value] = {}
+
+    def _shape(self, pair: _Pair) -> ir.Shape | None:
+        """Sizes on which the paths disagree get a name, so that equal ones are still known."""
+        a, b = (each.shape for each in pair)
+        if a is None or b is None or len(a) != len(b):
+            return None
+        return ir.Shape([self._size(*sizes) for sizes in zip(a, b, strict=True)])
+
+    def _size(self, a: int | ir.SymbolicDim, b: int | ir.SymbolicDim) -> int | str | None:
+        if any(isinstance(each, ir.SymbolicDim) and each.value is None for each in (a, b)):
+            return None
+        if str(a) == str(b):
+            return a if isinstance(a, int) else a.value
+        if (key := (str(a), str(b))) not in self._size_names:
+            names = (f"{_JOINED}{number}" for number in itertools.count())
+            self._size_names[key] = next(each for each in names if each not in self._taken)
+            self._taken.add(self._size_names[key])
+        return self._size_names[key]
+
+    def _key(self, pair: _Pair) -> Hashable:
+        return tuple(self._constants.key(each) or each for each in pair)
+
+    def _record(self, pair: _Pair, value: ir.Value) -> ir.Value:
+        value.shape = self._shape(pair)
+        self._pairs[self._key(pair)] = value
+        for each in pair:
+            self._stands_for.setdefault(each, value)
+        return value
+
+    def _constant(self, value: ir.Value) -> ir.Value:
+        """Stored once, outside all branches."""
+        if (key := self._constants.key(value)) not in self._stored:
+            if (node := value.producer()) is not None:
+                self.graph.append(copy := _copied(node, []))
+                new = copy.outputs[0]
+                new.shape = value.shape
+            else:
+                new = _like(value, value.shape)
+                while new.name in self.graph.initializers:
+                    new.name = f"{new.name}_"
+                self.graph.register_initializer(new)
+            self._stored[key] = new
+        return self._stored[key]
+
+    def _known(self, pair: _Pair) -> ir.Value | None:
+        if self._constants.are_same(*pair):
+            return self._constant(pair[0])
+        return self._pairs.get(self._key(pair))
+
+    def _needed(self, values: Iterable[ir.Value]) -> list[ir.Node] | None:
+        """The nodes that compute values from what is there, or None if a shared one is missing."""
+        pending, found = list(values), set()
+        while pending:
+            value = pending.pop()
+            node = value.producer()
+            if node is None or value in self._stands_for or self._constants.key(value):
+                continue
+            if node in self._matched:
+                return None
+            if node not in found:
+                found.add(node)
+                pending += filter(None, aligning.operands(node))
+        return sorted(found, key=self._order.__getitem__)
+
+    def _branch(self, values: Sequence[ir.Value], name: str) -> ir.Graph:
+        branch, own = ir.Graph([], [], nodes=[], name=name), dict[ir.Value, ir.Value]()
+
+        def find(value: ir.Value) -> ir.Value:
+            if self._constants.key(value):
+                return self._constant(value)
+            return own.get(value) or self._stands_for[value]
+
+        for node in self._needed(values) or ():
+            branch.append(copy := _copied(node, (x and find(x) for x in aligning.operands(node))))
+            own |= zip(node.outputs, copy.outputs, strict=True)
+        for value in values:
+            result = find(value)
+            if result.graph is not branch or result in branch.outputs:
+                branch.append(copy := ir.node("Identity", [result]))
+                result = copy.outputs[0]
+                result.type, result.shape = value.type, _rank_only(value.shape)
+            branch.outputs.append(result)
+        for value in (each for node in branch for each in node.outputs if each.name):
+            value.name = f"{value.name}_{name}"
+        return branch
+
+    @functools.cached_property
+    def _condition(self) -> ir.Value:
+        nodes, condition = self._predicate(self.graph.inputs)
+        self.graph.extend(nodes)
+        return condition
+
+    def _choose(self, wanted: Sequence[_Pair]) -> None:
+        """One If for all the pairs that can be computed by now."""
+        missing = {self._key(pair): pair for pair in wanted if self._known(pair) is None}
+        ready = [pair for pair in missing.values() if self._needed(pair) is not None]
+        first, second = zip(*ready, strict=True)
+        branches = {"then_branch": self._branch(first, "then")}
+        branches["else_branch"] = self._branch(second, "else")
+        node = ir.node("If", [self._condition], branches, num_outputs=len(ready))
+        self.graph.append(node)
+        for pair, output in zip(ready, node.outputs, strict=True):
+            output.name, output.type = pair[0].name, pair[0].type
+            self._record(pair, output)
+
+    def join(self) -> ir.Graph:
+        a, b = self._sides
+        for pair in zip(a.inputs, b.inputs, strict=True):
+            self.graph.inputs.append(self._record(pair, _like(pair[0], None)))
+        for value in (*a.initializers.values(), *b.initializers.values()):
+            self._constant(value)
+        steps = [
+            (ours, list(zip(aligning.operands(ours), aligning.operands(theirs), strict=True)))
+            for ours, theirs in self._matches.items()
+        ]
+        outputs = list(zip(a.outputs, b.outputs, strict=True))
+        wanted = [(x, y) for _, pairs in steps for x, y in pairs if x and y] + outputs
+
+        def value_of(pair: _Pair) -> ir.Value:
+            if self._known(pair) is None:
+                self._choose(wanted)
+            found = self._known(pair)
+            assert found is not None
+            return found
+
+        for ours, pairs in steps:
+            given = [value_of((x, y)) if x and y else None for x, y in pairs]
+            self.graph.append(copy := _copied(ours, given))
+            for x, y, new in zip(
+                ours.outputs, self._matches[ours].outputs, copy.outputs, strict=True
+            ):
+                self._record((x, y), new)
+        self.graph.outputs.extend([value_of(pair) for pair in outputs])
+        return self.graph
+
+
+def join(
+    when: ir.Model, otherwise: ir.Model, predicate: Predicate, weights: Collection[str]
+) -> ir.Model:
+    """A new model that is `when` where the predicate holds. It has the names of that model.
+
+    Args:
+        weights: The names of the initializers that are the same in both.
+    """
+    model, other = _prepared(when), _prepared(otherwise)
+    graph = _Joiner(model.graph, other.graph, predicate, weights).join()
+    graph.opset_imports.update({**other.opset_imports, **model.opset_imports})
+    model.graph = graph
+    ir.passes.Sequential(common.OutputFixPass(), common.NameFixPass())(model)
+    return model

@@ -1,0 +1,92 @@
+"""Make a model raise at sizes for which it doesn't hold. ONNX has no Assert."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxscript_nanfix.graphs.joining import Predicate
+from onnxscript_nanfix.graphs.typing import float_dtype
+
+BOOL, INT64 = ir.DataType.BOOL, ir.DataType.INT64
+# A runtime's error has the name of the node that failed, so that name is the message.
+_MESSAGE = re.compile(r"<<This model was not exported for (.*?)>>")
+
+
+def refused_sizes(text: str) -> str | None:
+    """The condition and the line, if an error or a node's name is that of a check."""
+    found = _MESSAGE.search(text)
+    return found[1] if found else None
+
+
+@dataclasses.dataclass(frozen=True)
+class SizeCheck:
+    is_refused: Predicate
+    # The condition and the line.
+    text: str
+
+
+class CheckSizesPass(ir.passes.InPlacePass):
+    """Each check gathers a 1, from beyond its tensor if the sizes are refused.
+
+    The outputs are multiplied by it, so no optimizer can drop it. Of the operators that can fail,
+    GatherElements does so on the most runtimes. Where it doesn't, the factor is NaN.
+
+    Args:
+        axes: By the position of an input and its axis, a name that ties it to nothing.
+    """
+
+    def __init__(self, checks: Sequence[SizeCheck], axes: dict[tuple[int, int], str]) -> None:
+        self._checks, self._axes = checks, axes
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        if not self._checks:
+            return ir.passes.PassResult(model, False)
+        graph = self._graph = model.graph
+        for (position, axis), name in self._axes.items():
+            shape = graph.inputs[position].shape
+            assert shape is not None
+            graph.inputs[position].shape = ir.Shape([*shape[:axis], name, *shape[axis + 1 :]])
+        one, refusals = self._constant([1], INT64), []
+        for check in self._checks:
+            nodes, is_refused = check.is_refused(graph.inputs)
+            graph.extend(nodes)
+            refusals.append(is_refused)
+            index = self._op("Cast", INT64, is_refused, to=INT64)
+            index = self._op("Reshape", INT64, index, self._constant([1], INT64))
+            one = self._op("GatherElements", INT64, one, index)
+            one.producer().name = f"<<This model was not exported for {check.text}>>"  # type: ignore[union-attr]
+        one = self._op("Reshape", INT64, one, self._constant([], INT64))
+        is_refused = refusals[0]
+        for other in refusals[1:]:
+            is_refused = self._op("Or", BOOL, is_refused, other)
+        self._scale_outputs(one, is_refused)
+        return ir.passes.PassResult(model, True)
+
+    def _scale_outputs(self, one: ir.Value, is_refused: ir.Value) -> None:
+        outputs, single = self._graph.outputs, ir.DataType.FLOAT
+        floats = [position for position, value in enumerate(outputs) if float_dtype(value)]
+        if floats:
+            one = self._op("Cast", single, one, to=single)
+            one = self._op("Where", single, is_refused, self._constant(math.nan, single), one)
+        for position in floats or range(len(outputs)):
+            old = outputs[position]
+            factor = self._op("Cast", old.dtype, one, to=old.dtype)
+            new = self._op("And" if old.dtype == BOOL else "Mul", old.dtype, old, factor)
+            new.shape, outputs[position] = old.shape, new
+            if old.producer() is not None and not old.is_graph_output():
+                new.name, old.name = old.name, f"{old.name}_unchecked"
+
+    def _op(self, op_type: str, dtype: Any, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+        self._graph.append(node := ir.node(op_type, inputs, attributes))
+        node.outputs[0].dtype = dtype
+        return node.outputs[0]
+
+    def _constant(self, value: Any, dtype: ir.DataType) -> ir.Value:
+        return self._op("Constant", dtype, value=ir.tensor(np.array(value, dtype.numpy())))
