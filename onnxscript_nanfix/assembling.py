@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 from collections.abc import Mapping, Sequence
@@ -64,7 +65,7 @@ def _declare_true_sizes(model: ir.Model, path: Path, plan: Plan) -> None:
     """In the symbols of the first capture, and without those that a trial has found false."""
     assert plan.space is not None
     symbols = programs.axis_symbols(_exported(path)).items()
-    names = {name: plan.space.symbols.get(axis, name) for axis, name in symbols}
+    names = {name: plan.space.symbols.get(axis, name) for axis, name in reversed(symbols)}
     if not path.false_sizes and all(old == new for old, new in names.items()):
         return
 
@@ -111,14 +112,28 @@ def _tree(
     return joining.join(when, otherwise, predicate, weights)
 
 
-def joined(
-    plan: Plan, carried: Sequence[str], translator: steps.Translator | None
-) -> torch.onnx.ONNXProgram:
-    """All paths as one program. With a translator they are translated anew, with their state."""
-    translated = {
-        path: path.program if translator is None else translator.again(path.session, carried)[0]
+def _translated(
+    plan: Plan, carried: Sequence[str], translator: steps.Translator, anew: bool
+) -> dict[Path, torch.onnx.ONNXProgram]:
+    found = {
+        path: translator.again(path.session, carried)[0] if anew or carried else path.program
         for path in plan.paths
     }
+    # Where torch can't convert a path to an old opset, it leaves it at a newer one.
+    opset = max(each.model.opset_imports[""] for each in found.values())
+    for path, program in found.items():
+        if program.model.opset_imports[""] != opset:
+            found[path] = translator.again(dataclasses.replace(path.session, opset=opset), carried)[
+                0
+            ]
+    return found
+
+
+def joined(
+    plan: Plan, carried: Sequence[str], translator: steps.Translator, *, anew: bool = False
+) -> torch.onnx.ONNXProgram:
+    """All paths as one program, with the new values of its state. It uses up their translations."""
+    translated = _translated(plan, carried, translator, anew)
     program = translated[plan.first]
     if plan.space is None:
         return program

@@ -96,7 +96,7 @@ def export(
         check_names(session.input_names, session.output_names)
         plan = planning.plan(model, (translated, session), settings.translator)
         state = assembling.state_of(plan)
-        translated = assembling.joined(plan, state, settings.translator if state else None)
+        translated = assembling.joined(plan, state, settings.translator)
         _finish(translated, session, plan, state, settings, form)
     advice.warn(plan, translated.model, state)
     rebuild = functools.partial(_build_again, session, plan, state, settings)
@@ -160,7 +160,7 @@ def _build_again(
     form: Form,
     weights: dict[str, torch.Tensor],
 ) -> ir.Model:
-    program = assembling.joined(plan, state, settings.translator)
+    program = assembling.joined(plan, state, settings.translator, anew=True)
     program.apply_weights(weights)
     _finish(program, session, plan, state, settings, form)
     return program.model

@@ -35,7 +35,8 @@ aten = torch.ops.aten
 # torch's exporter keeps its own state in globals too, so exports take turns.
 _LOCK = threading.RLock()
 # They report each operator that refuses a size, and each export's missing packages.
-_LOGGERS = """torch._subclasses.fake_tensor torch._export.non_strict_utils
+_LOGGERS = """torch._subclasses.fake_tensor torch._export.non_strict_utils torch._guards
+    torch.export._trace
     torch.fx.experimental.recording torch.fx.experimental.symbolic_shapes
     torch.onnx._internal.exporter._registration torch.onnx._internal.exporter._core""".split()
 

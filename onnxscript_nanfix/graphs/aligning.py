@@ -83,17 +83,25 @@ def _structure(node: ir.Node, numbers: dict[ir.Value, int]) -> Hashable:
     return node.domain, node.op_type, len(node.outputs), tuple(attributes)
 
 
+def _kind(value: ir.Value) -> Hashable:
+    return str(value.type), None if value.shape is None else len(value.shape)
+
+
 def _signature(node: ir.Node, constants: Constants) -> Hashable:
     """Weights and attributes must agree, so that the runtime still sees them as constants."""
 
     def described(position: int, value: ir.Value | None) -> Hashable:
         if value is None or _SHAPES.get(node.op_type) == position:
             return None
-        rank = None if value.shape is None else len(value.shape)
-        return constants.key(value) or (str(value.type), rank)
+        return constants.key(value) or _kind(value)
 
     given = tuple(described(*each) for each in enumerate(operands(node)))
-    return _structure(node, {}), given, _upstream.recorded_source(node)
+    return (
+        _structure(node, {}),
+        given,
+        tuple(map(_kind, node.outputs)),
+        _upstream.recorded_source(node),
+    )
 
 
 def matches(a: ir.Graph, b: ir.Graph, constants: Constants) -> dict[ir.Node, ir.Node]:

@@ -87,4 +87,24 @@ TWO_ROUNDINGS = Rewrite(
         ),
     ),
 )
-REWRITES = (NEAR_IDENTITY, SCALED_PRODUCT, SCALED_WEIGHTS, FALSE_NORM, TWO_ROUNDINGS)
+# It moves a Transpose past a cubic Resize, whose kernel can't shrink a channels-last image.
+TRANSPOSED_RESIZE = Rewrite(
+    "transposed_resize",
+    (
+        (
+            _constant("sizes", "int64[4]", "1, 3, 2, 2")
+            + _constant("twice", "int64[4]", "1, 2, 2, 1")
+            + """a = Transpose<perm = [0, 3, 1, 2]>(x)  r = Resize<mode = "cubic">(a, , , sizes)
+            b = Transpose<perm = [0, 2, 3, 1]>(r)  y = Tile(b, twice)""",
+            np.arange(48, dtype=np.float32).reshape(1, 4, 4, 3),
+        ),
+    ),
+)
+REWRITES = (
+    NEAR_IDENTITY,
+    SCALED_PRODUCT,
+    SCALED_WEIGHTS,
+    FALSE_NORM,
+    TWO_ROUNDINGS,
+    TRANSPOSED_RESIZE,
+)

@@ -23,12 +23,27 @@ def _rewriting(rules: list[Any]) -> ir.passes.PassBase:
     return rewriter.RewritePass([_upstream.with_quick_refusal(rule) for rule in rules])
 
 
+class _CopyBranchConstantsPass(ir.passes.InPlacePass):
+    """A branch that returns a constant gets an Identity, so that the constant can be shared."""
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        modified = False
+        for graph in model.graph.subgraphs():
+            for position, value in enumerate(graph.outputs):
+                if value.is_initializer():
+                    graph.append(copy := ir.node("Identity", [value]))
+                    graph.outputs[position], modified = copy.outputs[0], True
+                    copy.outputs[0].type, copy.outputs[0].shape = value.type, value.shape
+        return ir.passes.PassResult(model, modified)
+
+
 def _cleaning_up() -> ir.passes.PassBase:
     return ir.passes.Sequential(
         common.RemoveUnusedNodesPass(),
         common.RemoveUnusedFunctionsPass(),
         common.RemoveUnusedOpsetsPass(),
         common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        _CopyBranchConstantsPass(),
         common.LiftSubgraphInitializersToMainGraphPass(),
         common.DeduplicateInitializersPass(),
         common.CommonSubexpressionEliminationPass(),

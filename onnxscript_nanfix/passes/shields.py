@@ -128,6 +128,21 @@ def _keep_both_roundings(node: ir.Node) -> bool:
     return True
 
 
+def _keep_layout_of_resize(node: ir.Node) -> bool:
+    if node.op_type != "Resize" or node.attributes.get_string("mode") != "cubic":
+        return False
+    x = node.inputs[0]
+    if x is None or x.producer() is None:
+        return False
+    # A Transpose is moved across a Sum, but not across a Reshape.
+    shape = ir.node("Shape", [x])
+    same = ir.node("Reshape", [x, shape.outputs[0]])
+    same.outputs[0].type, same.outputs[0].shape = x.type, x.shape
+    node.prepend([shape, same])
+    node.replace_input_with(0, same.outputs[0])
+    return True
+
+
 # The scale comes first, since the other turns its constant into a negation.
 _SHIELDS = {
     rewrites.SCALED_PRODUCT: _keep_scale_in_place,
@@ -135,6 +150,7 @@ _SHIELDS = {
     rewrites.SCALED_WEIGHTS: _keep_factor_out_of_weights,
     rewrites.FALSE_NORM: _keep_false_norm_apart,
     rewrites.TWO_ROUNDINGS: _keep_both_roundings,
+    rewrites.TRANSPOSED_RESIZE: _keep_layout_of_resize,
 }
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+from torch.utils._sympy.functions import Mod, PythonMod
 from torch.utils._sympy.printers import PythonPrinter
 
 # A size for each variable, by its name.
@@ -65,6 +66,13 @@ class Condition:
     @functools.cached_property
     def names(self) -> list[str]:
         return sorted(each.name for each in self.expression.free_symbols)
+
+    @property
+    def is_about_one(self) -> bool:
+        """Whether it says of a length, such as that after a convolution, that it is at most 1."""
+        expression = self.expression
+        is_small = isinstance(expression, sympy.Eq | sympy.Le) and expression.rhs == 1
+        return is_small and len(self.names) == 1 and not expression.has(Mod, PythonMod)
 
     def holds(self, point: Point) -> bool:
         return bool(value_at(self.expression, point))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import math
 import pathlib
+import re
 import traceback
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -18,7 +19,7 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix.capture import programs
 from onnxscript_nanfix.capture.calls import pytree
-from onnxscript_nanfix.capture.inputs import Call, signature_of
+from onnxscript_nanfix.capture.inputs import Axis, Call, signature_of
 from onnxscript_nanfix.capture.sizes import search, tracing
 from onnxscript_nanfix.capture.sizes.conditions import Condition, in_variables, variable
 from onnxscript_nanfix.capture.sizes.paths import Gap, Leaf, Path, Plan
@@ -26,23 +27,19 @@ from onnxscript_nanfix.capture.sizes.space import Space
 from onnxscript_nanfix.capture.sizes.trials import Outcome, Trials
 
 _TORCH = pathlib.Path(torch.__file__).parent
-_SHAPE_ENVIRONMENT = (_TORCH / "fx" / "experimental", _TORCH / "__init__.py")
+_OURS = pathlib.Path(programs.__file__).parent
 _GAP = Gap("an ExportedProgram has only the path that it was captured on")
 
 
-def _at_frames(expression: Any, frames: Sequence[traceback.FrameSummary]) -> Condition:
-    """The innermost frame is the last."""
-    paths = [pathlib.Path(each.filename) for each in frames]
-    own = [each for each in paths if not any(map(each.is_relative_to, _SHAPE_ENVIRONMENT))]
-    is_branch = not own or not own[-1].is_relative_to(_TORCH) or "variables" in own[-1].parts
-    source = _upstream.source_line("".join(traceback.format_list(list(frames))))
-    is_placed = source and not pathlib.Path(source).is_relative_to(_TORCH)
-    return Condition(in_variables(expression), source if is_placed else None, is_branch)
-
-
-def _at_location(expression: Any, location: Any) -> Condition:
-    frame = location.framework_loc
-    return _at_frames(expression, [frame] if isinstance(frame, traceback.FrameSummary) else [])
+def _at(expression: Any, location: Any) -> Condition:
+    """torch notes the innermost frame outside its shape environment, and Dynamo the user's too."""
+    frame, expression = location.framework_loc, in_variables(expression)
+    if not isinstance(frame, traceback.FrameSummary):
+        return Condition(expression)
+    if not any(map(pathlib.Path(frame.filename).is_relative_to, (_TORCH, _OURS))):
+        return Condition(expression, f"{frame.filename}:{frame.lineno}", is_branch=True)
+    line = re.search(r"# (.+:\d+) in ", location.maybe_user_loc or "")
+    return Condition(expression, line and line[1], is_branch=frame.name == "evaluate_expr")
 
 
 def _bounds(symbol: sympy.Symbol, ends: Any) -> dict[str, Any]:
@@ -56,21 +53,22 @@ def _bounds(symbol: sympy.Symbol, ends: Any) -> dict[str, Any]:
 
 
 def _from_environment(environment: Any) -> Iterator[Condition]:
-    """A program that has not been saved still knows where each condition arose."""
+    """A program that has not been saved still knows where most conditions arose."""
     for guard in environment.guards:
-        yield _at_location(guard.expr, guard.sloc)
+        yield _at(guard.expr, guard.sloc)
     for asserted in environment.deferred_runtime_asserts.get(None, ()):
-        yield _at_frames(asserted.expr, asserted.stack.summary())
+        yield Condition(in_variables(asserted.expr), None, asserted.msg.startswith("evaluate_expr"))
     if environment.prefer_deferred_runtime_asserts_over_guards:
-        for symbol, ends in environment.var_to_range.items():
-            if locations := environment.var_to_range_sloc.get(symbol):
-                for end, bound in _bounds(symbol, ends).items():
-                    yield _at_location(bound, getattr(locations, end))
+        for symbol, locations in environment.var_to_range_sloc.items():
+            for end, bound in _bounds(symbol, environment.var_to_range[symbol]).items():
+                yield _at(bound, getattr(locations, end))
 
 
-def _from_code(program: ExportedProgram, example: Call) -> Iterator[Condition]:
+def _from_code(
+    program: ExportedProgram, example: Call, symbols: Mapping[Axis, str]
+) -> Iterator[Condition]:
     """A saved one has its guards as Python, over the arguments `L`."""
-    environment, symbols, names = ShapeEnv(), programs.axis_symbols(program), {}
+    environment, names = ShapeEnv(), {}
 
     def size(position: int, axis: int, otherwise: Any) -> Any:
         if (position, axis) not in symbols:
@@ -124,13 +122,27 @@ def _example(program: ExportedProgram) -> Call:
     return Call("the example", *pytree.tree_unflatten(leaves, program.call_spec.in_spec))
 
 
-def _ties(program: ExportedProgram, found: Sequence[Condition]) -> Iterator[Condition]:
-    """Axes that follow from others though no guard says so, which is the work of a `Dim`."""
-    guarded = {name for each in found if each.expression.is_Equality for name in each.names}
+def _own_symbols(program: ExportedProgram) -> dict[Axis, str]:
+    """A saved program has one symbol for all the axes that it ties."""
+    found: dict[Axis, str] = {}
     for axis, name in programs.axis_symbols(program).items():
-        if name not in guarded:
-            tied = programs.dynamic_sizes(program)[axis].node.expr
-            yield Condition(sympy.Eq(variable(name), in_variables(tied)))
+        is_own = name.isidentifier() and name not in found.values()
+        found[axis] = name if is_own else f"axis_{axis[0]}_{axis[1]}"
+    return found
+
+
+def _ties(
+    program: ExportedProgram, symbols: Mapping[Axis, str], found: Sequence[Condition]
+) -> Iterator[Condition]:
+    """Axes that follow from others by the user's word, which is the work of a named `Dim`."""
+    environment = programs.shape_environment(program)
+    guarded = {name for each in found if each.expression.is_Equality for name in each.names}
+    for axis, size in programs.dynamic_sizes(program).items():
+        sources = environment.var_to_sources.get(size.node._expr, ())
+        names = (each.name() if callable(each.name) else each.name for each in sources)
+        is_named = any(name in environment.source_name_to_debug_name for name in names)
+        if is_named or symbols[axis] not in guarded:
+            yield Condition(sympy.Eq(variable(symbols[axis]), in_variables(size.node.expr)))
 
 
 def plan(path: Path) -> Plan:
@@ -138,24 +150,26 @@ def plan(path: Path) -> Plan:
     program, decomposed = path.session.captured, path.program.exported_program
     assert program is not None and decomposed is not None
     example, environment = _example(program), programs.shape_environment(program)
-    is_live = environment.tracked_fakes is not None or bool(environment.guards)
+    symbols = _own_symbols(program)
     with _upstream.required():
-        if is_live:
-            found = list(_from_environment(environment))
+        is_saved = not environment.co_fields
+        if is_saved:
+            found = list(_from_code(program, example, symbols)) or list(_from_graph(program))
         else:
-            found = list(_from_code(program, example)) or list(_from_graph(program))
+            found = list(_from_environment(environment))
+        promised = list(_ties(program, symbols, found))
     found += tracing.recorded(path.session)
-    space = Space(example, example.names(program), {}, program, found)
-    conditions = space.conditions(found, space.symbols, space.start)
-    ties = space.conditions(_ties(program, found), space.symbols, space.start)
-    trials, region, leaves = Trials(None, decomposed, space, space.start), [], []
+    space = Space(example, example.names(program), {}, program, found, symbols)
+    conditions, ties = (space.conditions(each, symbols, space.start) for each in (found, promised))
+    trials, leaves = Trials(None, decomposed, space, space.start), []
+    region: list[Condition] = []
     for condition in conditions:
         points = search.beyond(condition, space.start, [*ties, *region], conditions)
         results = [trials.at(point) for point in points if space.fits_in_memory(point)]
         runs = [each for each in results if each.outcome is not Outcome.FAILS]
         is_wrong = any(each.outcome is Outcome.WRONG or each.false_sizes for each in runs)
-        # Without a line it may be a branch, which matters unless the program fails by itself.
-        may_be_branch = not is_live and (runs or len(results) < len(points))
+        # With no line it may be a branch, which matters unless the program fails by itself.
+        may_be_branch = is_saved and (runs or len(results) < len(points))
         if points and (condition.is_branch or may_be_branch or is_wrong):
             leaves.append(Leaf([*region, ~condition], _GAP))
             region.append(condition)

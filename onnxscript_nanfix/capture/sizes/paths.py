@@ -14,8 +14,8 @@ from onnxscript_nanfix._errors import first_line, root_cause
 from onnxscript_nanfix.capture import programs, steps
 from onnxscript_nanfix.capture.patching import Session
 from onnxscript_nanfix.capture.sizes import search, tracing
-from onnxscript_nanfix.capture.sizes.conditions import Condition, Point, all_hold
-from onnxscript_nanfix.capture.sizes.space import Space, Values
+from onnxscript_nanfix.capture.sizes.conditions import Condition, Point
+from onnxscript_nanfix.capture.sizes.space import EXTREME, ORDINARY, Space
 from onnxscript_nanfix.capture.sizes.tracing import Trace
 from onnxscript_nanfix.capture.sizes.trials import Outcome, Result, Trials
 
@@ -44,12 +44,7 @@ class Path:
         model, exported = self.program.model, self.program.exported_program
         outputs = [(v.type, None if v.shape is None else len(v.shape)) for v in model.graph.outputs]
         assert exported is not None
-        return (
-            len(model.graph.inputs),
-            outputs,
-            exported.call_spec.out_spec,
-            model.opset_imports[""],
-        )
+        return len(model.graph.inputs), outputs, exported.call_spec.out_spec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,7 +114,6 @@ class Explorer:
         self._is_large = _is_large(first[1].captured)
         self._sides: collections.deque[_Side] = collections.deque()
         self._leaves: list[Leaf] = []
-        self._accepted: list[Point] = []
         self._paths, self._captures = 1, 0
 
     def _path(self, program: torch.onnx.ONNXProgram, session: Session, point: Point) -> Path:
@@ -161,8 +155,6 @@ class Explorer:
                 continue
             other = [*region, ~condition]
             points = search.beyond(condition, point, [*self._space.given, *region], conditions)
-            # Eager may take only a few special points there, as after a broadcast.
-            points += [p for p in self._accepted if all_hold(other, p) and p not in points][:3]
             if not points:
                 continue
             if is_rejected:
@@ -196,7 +188,6 @@ class Explorer:
                 faulty.append(point)
             false_sizes |= result.false_sizes
         if faulty:
-            self._accepted += faulty
             return dataclasses.replace(side, points=faulty)
         side.before.false_sizes |= false_sizes
         return None
@@ -215,7 +206,7 @@ class Explorer:
             return self._beyond_an_operator(side)
         if not self._is_narrow(side):
             return side
-        draws: list[Values] = ["like", "other"] if self._is_large else ["like", "other", "wild"]
+        draws = ORDINARY if self._is_large else (*ORDINARY, *EXTREME)
         has_filled = any(0 not in each.values() for each in side.points)
         outcomes = set()
         for point, values in itertools.product(self._varied(side, conditions), draws):
@@ -230,7 +221,9 @@ class Explorer:
         return None if self._is_large else dataclasses.replace(side, is_like_before=is_right)
 
     def _is_narrow(self, side: _Side) -> bool:
-        """Whether the condition is broken only where one of its sizes is 0 or 1."""
+        """Whether the condition is broken only where a size is 0 or 1."""
+        if side.region[-1].is_about_one:
+            return True
         names, region = side.region[-1].names, [*self._space.given, *side.region[:-1]]
         longer = [tracing.at_least(name, 2) for name in names]
         is_small = all(min(point[name] for name in names) < 2 for point in side.points)
@@ -250,6 +243,10 @@ class Explorer:
         points = [each for each in side.points if self._space.fits_in_memory(each)]
         if not points:
             return Gap("those sizes are too large to try")
+        if side.region[-1].is_number:
+            # Not all sizes can have a path, so those near the example's come first.
+            start = self._space.start
+            points.sort(key=lambda p: (0 in p.values(), sum(abs(p[n] - start[n]) for n in p)))
         accepted = (each for each in points if self._trials[side.before].eager_accepts(each))
         point = next(accepted, points[0])
         accepts = self._trials[side.before].eager_accepts(point)

@@ -144,5 +144,12 @@ def beyond(
     for name in condition.names:
         found += _along(name, start, required, wished)
     found = found or list(itertools.islice(_at_random(start, required, wished), 4))
+    # Two axes that differ may still broadcast, so eager may take only a 1 in the other.
+    linked = {name for c in region if set(c.names) & set(condition.names) for name in c.names}
+    others = sorted(linked - set(condition.names))
+    ones = [{**point, name: 1} for point in found[:1] for name in others]
+    found += filter(
+        None, (mended(p, linked, required, wished) for p in ones if all_hold(required, p))
+    )
     distinct = {tuple(each.items()): each for each in found}.values()
     return sorted(distinct, key=lambda each: each != start and 0 in each.values())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import sympy
 import torch
@@ -17,8 +17,10 @@ from onnxscript_nanfix.capture.inputs import Axis, Call, mask_values, resized
 from onnxscript_nanfix.capture.sizes import predicates
 from onnxscript_nanfix.capture.sizes.conditions import Condition, Point, merged, variable
 
-# What inputs hold: values like the example's, ordinary others, or others of every magnitude.
-Values = Literal["like", "other", "wild"]
+# What inputs hold: values like the example's, or noise times this factor.
+Values = float | None
+ORDINARY = (None, 1.0)
+EXTREME = (1e9, -1e9, 1e3, 1e-9, math.inf, math.nan)
 _MOST_ELEMENTS = 2**28
 
 
@@ -29,15 +31,15 @@ def _size(leaf: Any, axis: int) -> int:
 def _drawn(x: torch.Tensor, values: Values) -> torch.Tensor:
     generator = torch.Generator().manual_seed(x.numel())
     if not (x.is_floating_point() or x.is_complex()):
-        low, high = (-9, 100) if values == "wild" else (0, int(x.max()) + 2)
+        low, high = (0, int(x.max()) + 2) if values in ORDINARY else (-9, 100)
         return torch.randint(low, high, x.shape, generator=generator).to(x)
-    if values == "like":
+    if values is None:
         return torch.rand(x.shape, generator=generator).to(x)
-    result = torch.randn(x.shape, generator=generator)
-    if values == "wild":
-        result *= 10.0 ** torch.randint(-9, 10, x.shape, generator=generator)
-        result.view(-1)[1::5], result.view(-1)[3::7] = math.nan, -math.inf
-    return result.to(x)
+    noise = torch.randn(x.shape, generator=generator)
+    if math.isfinite(values):
+        return (noise * values).to(x)
+    noise.view(-1)[::3] *= values
+    return noise.to(x)
 
 
 class Space:
@@ -47,6 +49,7 @@ class Space:
         specs: What the user said of each dynamic axis.
         program: Captured on the example. The variables take the names of its symbols.
         conditions: Those of that capture.
+        symbols: In place of the program's own.
     """
 
     def __init__(
@@ -56,10 +59,11 @@ class Space:
         specs: Mapping[Axis, Any],
         program: ExportedProgram,
         conditions: Sequence[Condition],
+        symbols: Mapping[Axis, str] | None = None,
     ) -> None:
         self.example, self._leaf_names = example, leaf_names
         self._leaves = example.leaves
-        self.symbols = programs.axis_symbols(program)
+        self.symbols = symbols or programs.axis_symbols(program)
         self.variables: dict[Axis, str] = {}
         self.start: dict[str, int] = {}
         # What the user calls each variable.
@@ -170,7 +174,7 @@ class Space:
             tensors[position] = x.new_empty(shape).requires_grad_(x.requires_grad)
         return self._call(point, tensors)
 
-    def call(self, point: Point, values: Values = "like") -> Call:
+    def call(self, point: Point, values: Values = None) -> Call:
         tensors = {}
         for position, shape in self._shapes(point).items():
             x, is_mask = self._leaves[position].detach(), self._is_mask(position)
@@ -179,6 +183,6 @@ class Space:
                 x = x if x.shape[axis] == size else resized(x, axis, size, blend=is_float)
             # An example of zeros would show no difference between any two paths.
             is_blank = is_float and bool((x == x.flatten()[:1]).all()) if x.numel() else False
-            is_drawn = is_blank or values == "wild" or (values == "other" and not is_mask)
+            is_drawn = is_blank or values not in ORDINARY or (values is not None and not is_mask)
             tensors[position] = _drawn(x, values) if is_drawn and x.numel() else x
         return self._call(point, tensors)

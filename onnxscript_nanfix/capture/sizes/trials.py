@@ -23,9 +23,9 @@ from onnxscript_nanfix.capture.calls import packet_name, pytree
 from onnxscript_nanfix.capture.inputs import Call, to_array
 from onnxscript_nanfix.capture.programs import value_of
 from onnxscript_nanfix.capture.sizes.conditions import Point, value_at
-from onnxscript_nanfix.capture.sizes.space import Space, Values
-from onnxscript_nanfix.comparing.equality import compare_all
-from onnxscript_nanfix.comparing.tolerances import Tolerance
+from onnxscript_nanfix.capture.sizes.space import ORDINARY, Space, Values
+from onnxscript_nanfix.comparing.equality import compare
+from onnxscript_nanfix.comparing.tolerances import Tolerance, own_rounding
 
 # In multiplications, about a second. A value that is only moved counts as this many of them.
 _MOST_WORK, _WORK_OF_A_MOVE = 5e10, 100
@@ -109,6 +109,11 @@ def _work(node: Node, sizes: Point) -> float:
     return depth * math.prod(shape(results[0]))
 
 
+def _allowed(expected: np.ndarray, values: Values) -> Any:
+    """Extreme values go only to small models, in which little rounding builds up."""
+    return Tolerance() if values in ORDINARY else own_rounding(expected, sums=False, rtol=None)
+
+
 @contextlib.contextmanager
 def _seeded() -> Iterator[None]:
     with eager.preserving_random_state():
@@ -133,7 +138,9 @@ class Trials:
         self._expected: dict[Any, list[np.ndarray] | None] = {}
 
     def _sizes(self, point: Point) -> Point:
-        return {name: self._space.size(axis, point) for axis, name in self._symbols.items()}
+        return {
+            name: self._space.size(axis, point) for axis, name in reversed(self._symbols.items())
+        }
 
     def can_run(self, point: Point) -> bool:
         """Whether there are weights, and the work is small."""
@@ -145,7 +152,7 @@ class Trials:
 
     def eager_accepts(self, point: Point) -> bool | None:
         """None where it is not run."""
-        return self._eager(point, "like") is not None if self.can_run(point) else None
+        return self._eager(point, None) is not None if self.can_run(point) else None
 
     def _eager(self, point: Point, values: Values) -> list[np.ndarray] | None:
         assert self._model is not None
@@ -156,7 +163,7 @@ class Trials:
                 self._expected[key] = eager.run(self._model, self._space.call(point, values), count)
         return self._expected[key]
 
-    def at(self, point: Point, values: Values = "like") -> Result:
+    def at(self, point: Point, values: Values = None) -> Result:
         if (key := (*point.items(), values)) not in self._results:
             is_real = self.can_run(point)
             self._results[key] = (
@@ -174,10 +181,12 @@ class Trials:
         if result.outcome is not Outcome.PLAUSIBLE or expected is None:
             return result
         actual = [to_array(each) for each in outputs]
-        if len(actual) == len(expected) and not compare_all(actual, expected, Tolerance()):
-            return Result(Outcome.RIGHT, result.false_sizes)
         if [each.shape for each in actual] != [each.shape for each in expected]:
             return Result(Outcome.WRONG)
+        if not any(
+            compare(a, e, _allowed(e, values)) for a, e in zip(actual, expected, strict=True)
+        ):
+            return Result(Outcome.RIGHT, result.false_sizes)
         # A random model, or one that knows when it is exported, differs at every size.
         if point != self._home and self.at(self._home, values).outcome is Outcome.WRONG:
             return result
