@@ -174,7 +174,7 @@ def fixed_axes(plan: Plan, model: ir.Model) -> list[str]:
 
 
 def checks(plan: Plan) -> CheckSizesPass:
-    found, names = [], set()
+    found, names = [], set[str]()
     for leaf in plan.gaps:
         is_refused = sympy.And(*(each.expression for each in leaf.region))
         line = printable(os.path.basename(leaf.region[-1].source or "an unknown line"))

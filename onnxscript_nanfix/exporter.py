@@ -100,7 +100,7 @@ def export(
         _finish(translated, session, plan, state, settings, form)
     advice.warn(plan, translated.model, state)
     rebuild = functools.partial(_build_again, session, plan, state, settings)
-    program = Program(translated, form, rebuild)
+    program = Program(translated, form, rebuild, plan.space.specs if plan.space else {})
 
     if isinstance(f, str | os.PathLike):
         external = options.get("external_data", True)

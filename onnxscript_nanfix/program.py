@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import onnx_ir as ir
@@ -46,6 +46,7 @@ class Program(torch.onnx.ONNXProgram):
 
     Args:
         build: Makes the model anew, in a form and with some weights replaced.
+        axis_specs: What the user said of each dynamic axis, whose bounds the file doesn't hold.
     """
 
     def __init__(
@@ -53,9 +54,10 @@ class Program(torch.onnx.ONNXProgram):
         finished: torch.onnx.ONNXProgram,
         form: Form,
         build: Callable[[Form, dict[str, torch.Tensor]], ir.Model],
+        axis_specs: Mapping[tuple[int, int], Any],
     ) -> None:
         super().__init__(finished.model, finished.exported_program)
-        self._form, self._build = form, build
+        self._form, self._build, self.axis_specs = form, build, axis_specs
         self._weights: dict[str, torch.Tensor] = {}
         self._built = self._parts()
 
@@ -120,9 +122,17 @@ class Program(torch.onnx.ONNXProgram):
         opens = Form.opens_weights(include_initializers, keep_initializers_as_inputs)
         if opens and not self._form.has_open_weights:
             self._rebuild(dataclasses.replace(self._form, has_open_weights=True), self._weights)
-        super().save(
-            destination,
-            include_initializers=include_initializers,
-            keep_initializers_as_inputs=keep_initializers_as_inputs,
-            external_data=external_data,
-        )
+        inputs = self.model.graph.inputs
+        # torch appends every initializer to the inputs, and those of the state are there already.
+        state = [each for each in inputs if keep_initializers_as_inputs and each.is_initializer()]
+        for value in state:
+            inputs.remove(value)
+        try:
+            super().save(
+                destination,
+                include_initializers=include_initializers,
+                keep_initializers_as_inputs=keep_initializers_as_inputs,
+                external_data=external_data,
+            )
+        finally:
+            inputs.extend(state)

@@ -12,7 +12,7 @@ import torch
 
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix._errors import first_line, root_cause
-from onnxscript_nanfix.capture import programs, steps
+from onnxscript_nanfix.capture import programs, state, steps
 from onnxscript_nanfix.passes import validation
 
 
@@ -44,6 +44,10 @@ def naming_the_cause() -> Iterator[None]:
         yield
     except steps.Untranslatable as stop:
         raise _of_translation(stop.node, stop) from stop.__cause__
+    except torch.onnx.OnnxExporterError as error:
+        if isinstance(cause := root_cause(error), state.ChangingShape):
+            raise Refusal(f"Can't export the model: {cause}.") from error
+        raise
     except ir.passes.PassError as error:
         raise Refusal(f"Can't export the model: {first_line(root_cause(error))}") from error
 

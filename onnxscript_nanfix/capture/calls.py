@@ -41,20 +41,26 @@ def mutates(target: Any) -> bool:
     )
 
 
+def _contents(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
 @contextlib.contextmanager
-def restoring_attributes(module: torch.nn.Module) -> Iterator[None]:
-    """Undo assignments to a module's own attributes and buffers, and changes to its containers."""
-    containers = [each for each in vars(module).values() if type(each) in (dict, list, set, deque)]
-    saved = [(each, each.copy()) for each in (vars(module), module._buffers, *containers)]
+def restoring_attributes(model: torch.nn.Module) -> Iterator[None]:
+    """Undo assignments to the attributes and buffers of all modules, and changes to containers."""
+    own = [vars(module) for module in model.modules()]
+    inner = [x for each in own for x in each.values() if type(x) in (dict, list, set, deque)]
+    saved = [(each, each.copy()) for each in (*own, *inner)]
     try:
         yield
     finally:
         for current, before in saved:
-            current.clear()
-            if isinstance(current, dict | set):
-                current.update(before)
-            else:
-                current.extend(before)
+            if list(map(id, _contents(current))) != list(map(id, _contents(before))):
+                current.clear()
+                if isinstance(current, dict | set):
+                    current.update(before)
+                else:
+                    current.extend(before)
 
 
 def intercepting(call: Callable[[Any, Any, Any], Any]) -> Any:

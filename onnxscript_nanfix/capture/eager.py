@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -30,8 +30,8 @@ def preserving_random_state() -> Iterator[None]:
 def preserving(model: torch.nn.Module) -> Iterator[None]:
     """Restore every module's attributes, among them `training`, and the contents of its state."""
     with contextlib.ExitStack() as stack:
+        stack.enter_context(restoring_attributes(model))
         for module in model.modules():
-            stack.enter_context(restoring_attributes(module))
             state = [
                 *filter(torch.is_tensor, vars(module).values()),
                 *module.buffers(recurse=False),
@@ -68,11 +68,20 @@ def _grad_mode(model: torch.nn.Module) -> contextlib.AbstractContextManager[obje
     return contextlib.nullcontext() if depends else torch.no_grad()
 
 
-def run(model: torch.nn.Module, call: Call, count: int) -> list[np.ndarray]:
-    """The outputs, of which the export has `count`: it keeps a number only if that is a size."""
-    call = call.copy()
+def run(
+    model: torch.nn.Module, call: Call, count: int, again_with: Collection[int] | None = None
+) -> list[np.ndarray]:
+    """The outputs, of which the export has `count`: it keeps a number only if that is a size.
+
+    Args:
+        again_with: Asks for those of a second call, which gets these leaves as the first left them.
+    """
+    given, call = call, call.copy()
     fast = eager_kernels.fast_products([*call.leaves, *model.parameters()])
     with preserving(model), _grad_mode(model), fast:
+        if again_with is not None:
+            model(*call.args, **call.kwargs)
+            call = given.copy().with_leaves(call.label, {at: call.leaves[at] for at in again_with})
         leaves = pytree.tree_leaves(model(*call.args, **call.kwargs))
         outputs = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor | int | float)]
         if len(outputs) != count:

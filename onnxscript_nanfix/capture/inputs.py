@@ -154,7 +154,8 @@ class Call:
             *(arguments, dynamic_shapes),
             tree_name="inputs",
         )
-        leaves, specs = self.leaves, {}
+        leaves = self.leaves
+        specs: dict[Axis, Any] = {}
         for position, part in zip(order, parts, strict=True):
             if not isinstance(part, dict):
                 part = dict(enumerate(part if isinstance(part, list | tuple) else [part]))
@@ -163,7 +164,9 @@ class Call:
         return {axis: spec for axis, spec in specs.items() if not _is_static(spec)}
 
     @required()
-    def dynamic_shapes(self, model: torch.nn.Module, axes: Collection[Axis], hint: Any) -> Any:
+    def dynamic_shapes(
+        self, model: torch.nn.Module, axes: Collection[Axis], hint: Any = torch.export.Dim.AUTO
+    ) -> Any:
         """The `dynamic_shapes` that give these axes a hint, such as `Dim.AUTO`."""
         arguments, order = self._by_name(model)
         positions = iter(order)

@@ -28,6 +28,7 @@ from torch.onnx._internal.fx.passes import type_promotion
 
 from onnxscript_nanfix._upstream import required
 from onnxscript_nanfix.capture import complex_nodes, fused, hints, kernels, ranks, rewrites, state
+from onnxscript_nanfix.capture.calls import restoring_attributes
 from onnxscript_nanfix.capture.inputs import Call
 from onnxscript_nanfix.capture.sizes import recording
 
@@ -83,7 +84,9 @@ class Session:
         self.is_strict = isinstance(strategy, _capture_strategies.TorchExportStrictStrategy)
         self.recorder.is_capturing = True
         try:
-            program = original(strategy, model, args, kwargs, hints.lenient(shapes))
+            # torch leaves its stand-ins for tensors in attributes that the model has assigned.
+            with restoring_attributes(model):
+                program = original(strategy, model, args, kwargs, hints.lenient(shapes))
         finally:
             self.recorder.is_capturing = False
         demanded = hints.demanded(self.example.axis_specs(model, shapes))
@@ -103,6 +106,8 @@ class Session:
         return converted
 
     def _prepare(self, original: Any, program: ExportedProgram, **options: Any) -> ExportedProgram:
+        if self.is_rewritten:
+            state.require_steady_shapes(program)
         self.captured, decomposed = program, original(program, **options)
         if self.is_rewritten:
             rewrites.rewrite(decomposed, self.overloads)

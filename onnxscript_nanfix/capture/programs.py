@@ -134,7 +134,7 @@ def updated_parameters(program: torch.export.ExportedProgram) -> list[torch.Tens
 
 
 def dynamic_sizes(program: torch.export.ExportedProgram) -> dict[Axis, torch.SymInt]:
-    found = {}
+    found: dict[Axis, torch.SymInt] = {}
     for position, value in enumerate(map(value_of, user_inputs(program))):
         sizes = enumerate(getattr(value, "shape", [value]))
         found |= {(position, a): size for a, size in sizes if isinstance(size, torch.SymInt)}

@@ -22,6 +22,27 @@ _SETTLING = ("relu", "clamp", "clamp_min", "clamp_max", "hardtanh", "abs", "nan_
 _NORMALIZED_RESULTS = 3
 
 
+class ChangingShape(Exception):
+    """torch takes an assignment to a buffer for a copy into it."""
+
+
+def require_steady_shapes(program: ExportedProgram) -> None:
+    """Of a program that is not yet decomposed."""
+    buffers = program.graph_signature.inputs_to_buffers
+    for node in program.graph.nodes:
+        if node.name.startswith("copy__default") and packet_name(node.target) == "copy_":
+            buffer, new = node.all_input_nodes
+            before, after = (
+                [programs.size_in_example(size) for size in programs.value_of(each).shape]
+                for each in (buffer, new)
+            )
+            if before != after and len(buffer.users) > 1 and buffer.name in buffers:
+                raise ChangingShape(
+                    f"the buffer {buffers[buffer.name]!r} goes from the shape {before} to {after} "
+                    "in one call. Make it an argument with a dynamic axis, and return its new value"
+                )
+
+
 def _updates(program: ExportedProgram) -> dict[str, Node]:
     """By the name that a buffer or an input has in ONNX, its new value."""
     returned: Any = program.graph.output_node().args[0]

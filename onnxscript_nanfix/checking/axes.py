@@ -12,14 +12,17 @@ from onnxscript_nanfix.capture.inputs import Axis, Call, is_hint
 from onnxscript_nanfix.capture.programs import axis_ranges
 from onnxscript_nanfix.checking.candidate import Candidate
 from onnxscript_nanfix.checking.resizing import Bounds
+from onnxscript_nanfix.program import Program
 
 
 def asked(
-    model: Any, example: Call, candidate: Candidate, options: Mapping[str, Any]
+    model: Any, example: Call, candidate: Candidate, options: Mapping[str, Any], exported: Any
 ) -> dict[Axis, Any]:
     """What `dynamic_shapes` or `dynamic_axes` says of each axis that it doesn't leave static."""
     specs = example.axis_specs(model, options.get("dynamic_shapes"))
-    if options.get("dynamic_shapes") is None and (named := options.get("dynamic_axes")):
+    if not specs and isinstance(exported, Program):
+        specs = dict(exported.axis_specs)
+    elif not specs and (named := options.get("dynamic_axes")):
         specs = {
             (position, axis % example.leaves[position].dim()): ""
             for position, value in candidate.inputs.items()

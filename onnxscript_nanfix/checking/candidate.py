@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ import torch
 
 from onnxscript_nanfix.capture.inputs import Call, to_array
 from onnxscript_nanfix.files import loading
-from onnxscript_nanfix.runtimes import Loaded, Runtime, misfit
+from onnxscript_nanfix.passes.state import next_values
+from onnxscript_nanfix.runtimes import Feeds, Loaded, Runtime, misfit
 
 OnnxModel = torch.onnx.ONNXProgram | onnx.ModelProto | ir.Model | str | os.PathLike[str]
 
@@ -34,7 +36,14 @@ def _match_inputs(model: ir.Model, example: Call, names: list[str]) -> dict[int,
 
 
 class Candidate:
-    def __init__(self, model: OnnxModel, example: Call, names: list[str], runtime: Runtime) -> None:
+    def __init__(
+        self,
+        model: OnnxModel,
+        example: Call,
+        names: list[str],
+        runtime: Runtime,
+        buffers: Mapping[str, torch.Tensor],
+    ) -> None:
         self.model, self.names, self.runtime = (
             loading.as_ir(getattr(model, "model", model)),
             names,
@@ -42,18 +51,42 @@ class Candidate:
         )
         self.opset = max(self.model.opset_imports.get("", 18), 18)
         self.inputs = _match_inputs(self.model, example, names)
+        # By the name of an input, the position of the output that is fed back to it.
+        self.state = next_values(self.model)
+        self.output_count = len(self.model.graph.outputs) - len(self.state)
+        # The buffers among them whose values have moved on since the export.
+        self._buffers = {
+            str(value.name): array
+            for value in self.model.graph.inputs
+            if value.name in self.state and value.name in buffers
+            for array in [to_array(buffers[value.name]).copy()]
+            if value.const_value is None or not np.array_equal(array, value.const_value.numpy())
+        }
         self._ranks = [getattr(leaf, "ndim", 0) for leaf in example.leaves]
         self.plain_runtime = runtime.unoptimized()
         # Set if the model loads only with the runtime's graph optimizer off.
         self.load_error = None
         try:
-            self.run = runtime.load(self.model)
+            self._loaded = runtime.load(self.model)
         except ValueError as error:
-            self.run, self.load_error = self.run_unoptimized, str(error)
+            self._loaded, self.load_error = self._loaded_plainly, str(error)
 
     @functools.cached_property
-    def run_unoptimized(self) -> Loaded:
+    def _loaded_plainly(self) -> Loaded:
         return self.plain_runtime.load(self.model)
+
+    def _without_state(self, outputs: list[np.ndarray]) -> list[np.ndarray]:
+        return [each for n, each in enumerate(outputs) if n not in self.state.values()]
+
+    def run(self, feeds: Feeds) -> list[np.ndarray]:
+        return self._without_state(self._loaded(feeds))
+
+    def run_unoptimized(self, feeds: Feeds) -> list[np.ndarray]:
+        return self._without_state(self._loaded_plainly(feeds))
+
+    def run_twice(self, feeds: Feeds) -> list[np.ndarray]:
+        outputs = self._loaded(feeds)
+        return self.run({**feeds, **{name: outputs[n] for name, n in self.state.items()}})
 
     @property
     def dynamic_axes(self) -> dict[tuple[int, int], Any]:
@@ -67,7 +100,7 @@ class Candidate:
 
     def feeds(self, call: Call) -> dict[str, np.ndarray]:
         """The ONNX inputs for a call. Raises if the model doesn't take their dtypes or shapes."""
-        leaves, feeds = call.leaves, {}
+        leaves, feeds = call.leaves, dict(self._buffers)
         for position, value in self.inputs.items():
             array = feeds[str(value.name)] = to_array(leaves[position])
             if problem := misfit(array, value):

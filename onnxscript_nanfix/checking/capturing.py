@@ -36,8 +36,8 @@ class Programs:
     example: Call
     dynamic_shapes: Any
     onnx_model: ir.Model
-    # The decomposed program, if it came with the ONNX model.
-    given: ExportedProgram | None
+    # The decomposed program, if it came with the ONNX model, or why none can serve.
+    given: ExportedProgram | str | None
 
     @property
     def captured(self) -> ExportedProgram:
@@ -47,7 +47,7 @@ class Programs:
     @property
     def decomposed(self) -> ExportedProgram:
         """The program whose nodes have the names of the ONNX values."""
-        return self.given or _raising(self._decomposed)
+        return _raising(self.given or self._decomposed)
 
     @property
     def any(self) -> ExportedProgram:

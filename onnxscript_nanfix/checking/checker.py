@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,16 +14,18 @@ import torch
 from onnxscript_nanfix import exporter
 from onnxscript_nanfix.capture import eager
 from onnxscript_nanfix.capture.inputs import Axis, Call
-from onnxscript_nanfix.checking import axes, edges, findings, ignoring
+from onnxscript_nanfix.checking import axes, edges, findings, ignoring, state
+from onnxscript_nanfix.checking.branches import PathLocator
 from onnxscript_nanfix.checking.candidate import Candidate, OnnxModel
 from onnxscript_nanfix.checking.capturing import Programs
-from onnxscript_nanfix.checking.locating import Locator, Verdict
 from onnxscript_nanfix.checking.resizing import Bounds, Resizer
 from onnxscript_nanfix.checking.runs import run_both
+from onnxscript_nanfix.checking.sides import Sides
 from onnxscript_nanfix.checking.tally import Tally
 from onnxscript_nanfix.comparing.report import Report
 from onnxscript_nanfix.comparing.tolerances import Tolerance
 from onnxscript_nanfix.passes.ranges import ASSUME_FINITE
+from onnxscript_nanfix.passes.size_checks import size_checks
 from onnxscript_nanfix.runtimes import Runner, Runtime
 from onnxscript_nanfix.runtimes.registry import get_runtime
 
@@ -108,25 +110,29 @@ def run_check(
         if onnx_model is None:
             with eager.preserving(module):
                 onnx_model = example.export(exporter.export, model, **options)
-        candidate = Candidate(onnx_model, example, example.names(model), settings.runtime)
+        buffers = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+        candidate = Candidate(onnx_model, example, example.names(model), settings.runtime, buffers)
         for call in given:
             candidate.feeds(call)  # A misfit is an error, and better raised before the long part.
-        asked = axes.asked(module, example, candidate, options)
+        asked = axes.asked(module, example, candidate, options, onnx_model)
         program = getattr(onnx_model, "exported_program", None)
         bounds = axes.bounds(asked, program if module is model else model)
-        _survey(candidate, example, asked, bounds, tally)
+        _survey(candidate, example, asked, tally)
 
         def shapes() -> Any:
             return options.get("dynamic_shapes") or example.dynamic_shapes(
-                model, candidate.dynamic_axes, torch.export.Dim.AUTO
+                model, candidate.dynamic_axes
             )
 
         programs = Programs(model, example, shapes, candidate.model, program)
-        locator = Locator(candidate, programs, settings.tolerance)
+        specs = {axis: asked.get(axis) or dim.value for axis, dim in candidate.dynamic_axes.items()}
+        sides = Sides(model, example, specs)
+        locator = PathLocator(candidate, programs, sides, settings.tolerance)
         resizer = Resizer(example, candidate.names, candidate.dynamic_axes)
         resized = resizer.calls(bounds, functools.partial(eager.accepts, module))
         derived: Iterable[Call] = itertools.chain(
-            edges.edge_calls(example, candidate.names, settings.seed), resized
+            edges.edge_calls(example, candidate.names, settings.seed),
+            _distinct(resized, sides.calls()),
         )
         if ASSUME_FINITE in candidate.model.metadata_props:
             derived = filter(edges.is_finite, derived)
@@ -136,7 +142,7 @@ def run_check(
         for call in itertools.chain(given, itertools.filterfalse(tally.ignores, derived)):
             settings.progress(call.label)
             runs = run_both(module, candidate, call, settings.tolerance)
-            verdict = locator.locate(runs) if runs.differences else Verdict()
+            verdict = locator.locate(runs)
             if runs.skipped:
                 tally.skip(call, runs.skipped)
             elif verdict.overflow and call.kind == "magnitudes":
@@ -148,16 +154,36 @@ def run_check(
                 tally.count(call, candidate.names, (*runs.notes, verdict.excuse))
                 for key, finding in findings.of(runs, verdict, module, candidate):
                     tally.findings.setdefault(key, finding)
+                if call is example and not (runs.failure or runs.differences):
+                    state.check_second_call(module, candidate, runs, settings.tolerance, tally)
+        tally.not_examined += [*_beyond_the_bounds(candidate, bounds, tally), *sides.not_examined]
     return tally.report(str(settings.runtime))
 
 
-def _survey(
-    candidate: Candidate,
-    example: Call,
-    asked: Mapping[Axis, Any],
-    bounds: Mapping[Axis, Bounds],
-    tally: Tally,
-) -> None:
+def _distinct(*groups: Iterable[Call]) -> Iterator[Call]:
+    seen = set()
+    for call in itertools.chain(*groups):
+        if call.label not in seen:
+            seen.add(call.label)
+            yield call
+
+
+def _beyond_the_bounds(
+    candidate: Candidate, bounds: Mapping[Axis, Bounds], tally: Tally
+) -> Iterator[str]:
+    """A bound that only the capture has set is a condition, whose other side may have been tried."""
+    is_open = "" if size_checks(candidate.model) else " The ONNX model doesn't refuse other sizes."
+    for (position, axis), ends in bounds.items():
+        is_kept = all(n < 2 or ends.low <= n <= ends.high for n in tally.sizes[position, axis])
+        is_bounded = ends.low > 2 or ends.high < math.inf
+        if (position, axis) in candidate.dynamic_axes and is_bounded and is_kept:
+            yield (
+                f"Axis {axis} of {candidate.names[position]!r} outside {ends.low:g} to "
+                f"{ends.high:g}, its bounds at export.{is_open}"
+            )
+
+
+def _survey(candidate: Candidate, example: Call, asked: Mapping[Axis, Any], tally: Tally) -> None:
     """What is known before any input has run."""
     effects = []
     if error := candidate.load_error:
@@ -168,12 +194,8 @@ def _survey(
             text = f"Axis {axis} of {name!r} was asked to be dynamic, and came out fixed at {size}."
             (tally.notes if axes.may_be_fixed(spec) else effects).append(text)
     tally.findings |= {effect: findings.plain(effect, example, candidate) for effect in effects}
-    for (position, axis), ends in bounds.items():
-        if (position, axis) in candidate.dynamic_axes and (ends.low > 2 or ends.high < math.inf):
-            tally.not_examined.append(
-                f"Axis {axis} of {candidate.names[position]!r} outside {ends.low:g} to "
-                f"{ends.high:g}, its bounds at export. The ONNX model doesn't refuse other sizes."
-            )
+    for text in size_checks(candidate.model).values():
+        tally.not_examined.append(f"Sizes where {text}: the ONNX model is built to raise there.")
     if not candidate.dynamic_axes:
         tally.not_examined.append("Other shapes: the ONNX model has no dynamic axis.")
     if names := edges.unvaried(example, candidate.names):

@@ -44,10 +44,31 @@ def _overflow(mismatch: Mismatch) -> str:
     return sides.get((bool(np.isinf(mismatch.actual)), bool(np.isinf(mismatch.expected))), "")
 
 
+def _of_assumption(runs: Runs, assumption: tuple[str, str | None], candidate: Candidate) -> Finding:
+    (condition, source), effect, mismatch = assumption, runs.failure, None
+    if runs.differences:
+        position, mismatch = next(iter(runs.differences.items()))
+        effect = mismatch.describe(f"output {candidate.model.graph.outputs[position].name!r}")
+    return plain(
+        f"{effect}. The export assumed that {condition}, which is not so here.",
+        *(runs.call, candidate, mismatch),
+        op="a condition on sizes",
+        source=source,
+        stage="capture",
+        _remedy="export() takes the other path there, or raises",
+    )
+
+
 def of(
     runs: Runs, verdict: Verdict, model: torch.nn.Module, candidate: Candidate
 ) -> Iterator[tuple[Any, Finding]]:
     """Each with a key that is the same for one fault on any input."""
+    if verdict.assumption:
+        yield (
+            verdict.assumption[1] or verdict.assumption[0],
+            _of_assumption(runs, verdict.assumption, candidate),
+        )
+        return
     if runs.failure:
         # The message holds the sizes, which differ from input to input.
         yield re.sub(r"\d+", "", runs.failure), plain(runs.failure, runs.call, candidate)

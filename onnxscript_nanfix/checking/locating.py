@@ -66,6 +66,8 @@ class Verdict:
     unplaced: str | None = None
     # The operator at which eager overflows, if no operator of the export is guilty.
     overflow: Node | None = None
+    # What the capture assumed and the input doesn't meet, and the user's line.
+    assumption: tuple[str, str | None] | None = None
 
 
 _ROUNDING = Verdict(excuse="The outputs differ, but by rounding that the model magnifies")

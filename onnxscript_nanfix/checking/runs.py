@@ -13,6 +13,7 @@ from onnxscript_nanfix.capture.inputs import Call
 from onnxscript_nanfix.checking.candidate import Candidate
 from onnxscript_nanfix.comparing.equality import Mismatch, compare_all, wrong_elements
 from onnxscript_nanfix.comparing.tolerances import Tolerance
+from onnxscript_nanfix.passes import size_checks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,11 +54,13 @@ def _without_unspecified(
 def run_both(
     model: torch.nn.Module, candidate: Candidate, call: Call, tolerance: Tolerance
 ) -> Runs:
-    feeds, count = candidate.feeds(call), len(candidate.model.graph.outputs)
+    feeds, count = candidate.feeds(call), candidate.output_count
     try:
         expected = eager.run(model, call, count)
     except Exception as error:
         return Runs(call, f"Skipped, since eager rejects it ({first_line(error)})")
+    if refused := size_checks.refusal(candidate.model, feeds):
+        return Runs(call, f"Skipped, since the ONNX model is built to raise where {refused}")
     try:
         actual = candidate.run(feeds)
     except Exception as error:
@@ -65,7 +68,12 @@ def run_both(
             return Runs(
                 call, "Skipped, since the runtime refuses an axis that is empty or may be tied"
             )
-        return Runs(call, failure=f"The runtime fails where eager doesn't: {first_line(error)}")
+        return Runs(
+            call,
+            None,
+            expected,
+            failure=f"The runtime fails where eager doesn't: {first_line(error)}",
+        )
     if len(actual) != len(expected):
         return Runs(call, failure=f"ONNX has {len(actual)} outputs, eager has {len(expected)}")
     if call.kind != "shapes" and not any(each.size for each in (*expected, *actual)):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from onnxscript_nanfix.capture.inputs import Call
+from onnxscript_nanfix.capture.inputs import Axis, Call
 from onnxscript_nanfix.checking import findings, ignoring
 from onnxscript_nanfix.comparing.report import Finding, Report, counted, listed
 
@@ -25,6 +25,8 @@ class Tally:
         self._skipped: dict[str, list[str]] = collections.defaultdict(list)
         self._ignored: collections.Counter[str] = collections.Counter()
         self.findings: dict[Any, Finding] = {}
+        # By axis, those that were compared.
+        self.sizes: dict[Axis, set[int]] = collections.defaultdict(set)
         self.notes: list[str] = []
         self.not_examined: list[str] = []
 
@@ -43,6 +45,9 @@ class Tally:
         self._shapes[", ".join(f"{n} {list(x.shape)}" for n, x in leaves if torch.is_tensor(x))] = (
             None
         )
+        for position, leaf in enumerate(call.leaves):
+            for axis, size in enumerate(getattr(leaf, "shape", ())):
+                self.sizes[position, axis].add(size)
         for note in filter(None, notes):
             self._labels[note].append(call.label)
 

@@ -33,8 +33,8 @@ class Finding:
         inputs: That input's tensors, by name.
         expected: Eager's value at the operator, or its dtype or shape if those differ.
         actual: The same from ONNX.
-        stage: The step at fault: "decomposition", "translation", "export optimizer", "runtime
-            optimizer" or "kernel".
+        stage: The step at fault: "capture", "decomposition", "translation", "export optimizer",
+            "runtime optimizer" or "kernel".
         fix: The name of a fix, or a call of `export()`, that was tried and cures it. None if no
             remedy is known.
         effect: What it does to the model's outputs, and why it couldn't be placed if it couldn't.
@@ -84,7 +84,7 @@ class Finding:
             yield "source", self.source or "inside torch"
             yield "module", self.module or "the model itself"
         yield "input", self.input
-        if self.op is not None:
+        if self.op is not None and self.expected is not None:
             yield "values", f"eager gives {self.expected}, ONNX gives {self.actual}"
         yield "effect", self.effect
         if self.op is not None:

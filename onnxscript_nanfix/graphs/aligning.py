@@ -32,7 +32,7 @@ def _inner_uses(node: ir.Node) -> Iterator[ir.Value]:
 
 
 def _contents(tensor: ir.TensorProtocol) -> Hashable:
-    return tensor.dtype, tuple(tensor.shape), hashlib.sha256(tensor.tobytes()).digest()
+    return tensor.dtype, tensor.shape.numpy(), hashlib.sha256(tensor.tobytes()).digest()
 
 
 class Constants:
@@ -74,7 +74,7 @@ def _structure(node: ir.Node, numbers: dict[ir.Value, int]) -> Hashable:
     for graph in subgraphs(node):
         for value in (*graph.inputs, *graph.initializers.values()):
             numbers[value] = len(numbers)
-            attributes.append(value.const_value and _contents(value.const_value))
+            attributes.append(None if value.const_value is None else _contents(value.const_value))
         for inner in graph:
             attributes.append((_structure(inner, numbers), tuple(map(numbers.get, inner.inputs))))  # type: ignore[arg-type]
             for value in inner.outputs:
@@ -112,7 +112,7 @@ def matches(a: ir.Graph, b: ir.Graph, constants: Constants) -> dict[ir.Node, ir.
         [numbers.setdefault(_signature(node, constants), len(numbers)) for node in each]
         for each in nodes
     ]
-    blocks = difflib.SequenceMatcher(None, *texts, autojunk=False).get_matching_blocks()
+    blocks = difflib.SequenceMatcher(None, texts[0], texts[1], autojunk=False).get_matching_blocks()
     pairs = ((i + step, j + step) for i, j, length in blocks for step in range(length))
     found: dict[ir.Node, ir.Node] = {}
     for ours, theirs in ((nodes[0][i], nodes[1][j]) for i, j in pairs):

@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import onnx.reference
 import onnx_ir as ir
 
 from onnxscript_nanfix.graphs.joining import Predicate
@@ -23,6 +24,23 @@ def refused_sizes(text: str) -> str | None:
     """The condition and the line, if an error or a node's name is that of a check."""
     found = _MESSAGE.search(text)
     return found[1] if found else None
+
+
+def size_checks(model: ir.Model) -> dict[ir.Node, str]:
+    found = {n: refused_sizes(n.name or "") for n in model.graph if n.op_type == "GatherElements"}
+    return {node: text for node, text in found.items() if text}
+
+
+def refusal(model: ir.Model, feeds: Mapping[str, np.ndarray]) -> str | None:
+    """The check that these inputs fail. Not every runtime's error has its name."""
+    for node, text in size_checks(model).items():
+        index = node.inputs[1]
+        assert index is not None
+        part = ir.convenience.extract(model.graph, inputs=list(model.graph.inputs), outputs=[index])
+        proto = ir.to_proto(ir.Model(part, ir_version=model.ir_version))
+        if onnx.reference.ReferenceEvaluator(proto).run(None, dict(feeds))[0].any():  # type: ignore[index]
+            return text
+    return None
 
 
 @dataclasses.dataclass(frozen=True)

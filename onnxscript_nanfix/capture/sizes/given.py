@@ -140,7 +140,9 @@ def _ties(
     for axis, size in programs.dynamic_sizes(program).items():
         sources = environment.var_to_sources.get(size.node._expr, ())
         names = (each.name() if callable(each.name) else each.name for each in sources)
-        is_named = any(name in environment.source_name_to_debug_name for name in names)
+        is_named = bool(environment.co_fields) and any(
+            name in environment.source_name_to_debug_name for name in names
+        )
         if is_named or symbols[axis] not in guarded:
             yield Condition(sympy.Eq(variable(symbols[axis]), in_variables(size.node.expr)))
 

@@ -62,7 +62,7 @@ class Space:
         symbols: Mapping[Axis, str] | None = None,
     ) -> None:
         self.example, self._leaf_names = example, leaf_names
-        self._leaves = example.leaves
+        self._leaves, self.specs, self.demanded = example.leaves, specs, hints.demanded(specs)
         self.symbols = symbols or programs.axis_symbols(program)
         self.variables: dict[Axis, str] = {}
         self.start: dict[str, int] = {}
@@ -73,7 +73,7 @@ class Space:
         groups: dict[Any, str] = {}
         for axis, symbol in self.symbols.items():
             spec, leaf = specs.get(axis), self._leaves[axis[0]]
-            if symbol in fixed and axis not in hints.demanded(specs):
+            if symbol in fixed and axis not in self.demanded:
                 continue  # `Dim.AUTO` leaves it to torch, and the file shows the size.
             label = spec if isinstance(spec, str) else getattr(spec, "__name__", None)
             size = _size(leaf, axis[1])
@@ -81,7 +81,6 @@ class Space:
             self.start[name] = size
             place = f".shape[{axis[1]}]" if torch.is_tensor(leaf) else ""
             self.labels.setdefault(name, label or f"{leaf_names[axis[0]]}{place}")
-        self.demanded = hints.demanded(specs)
         self.given = merged(self._promises(specs))
 
     def _promises(self, specs: Mapping[Axis, Any]) -> Iterator[Condition]:
@@ -133,6 +132,15 @@ class Space:
             return point[self.variables[axis]]
         return _size(self._leaves[axis[0]], axis[1])
 
+    def sizes(self, program: ExportedProgram, point: Point) -> Point:
+        """A point in the symbols of some capture. Of axes that share one, the first counts."""
+        symbols = reversed(programs.axis_symbols(program).items())
+        return {name: self.size(axis, point) for axis, name in symbols}
+
+    def point_of(self, call: Call) -> Point:
+        leaves = call.leaves
+        return {name: _size(leaves[at], axis) for (at, axis), name in self.variables.items()}
+
     def is_number(self, axis: Axis) -> bool:
         return not torch.is_tensor(self._leaves[axis[0]])
 
@@ -162,8 +170,13 @@ class Space:
 
     def _call(self, point: Point, tensors: Mapping[int, torch.Tensor]) -> Call:
         numbers = {a[0]: point[name] for a, name in self.variables.items() if self.is_number(a)}
-        changed = (name for name, size in point.items() if size != self.start[name])
-        label = ", ".join(f"{self.labels[name]} = {point[name]}" for name in changed)
+        moved = (a[0] for a, name in self.variables.items() if point[name] != self.start[name])
+        label = ", ".join(
+            f"{self._leaf_names[at]} of shape {list(tensors[at].shape)}"
+            if at in tensors
+            else f"{self._leaf_names[at]} = {numbers[at]}"
+            for at in dict.fromkeys(moved)
+        )
         return self.example.with_leaves(label, {**tensors, **numbers})
 
     def blank_call(self, point: Point) -> Call:

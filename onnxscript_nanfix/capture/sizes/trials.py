@@ -19,7 +19,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from onnxscript_nanfix.capture import eager, eager_kernels, programs
-from onnxscript_nanfix.capture.calls import packet_name, pytree
+from onnxscript_nanfix.capture.calls import packet_name
 from onnxscript_nanfix.capture.inputs import Call, to_array
 from onnxscript_nanfix.capture.programs import value_of
 from onnxscript_nanfix.capture.sizes.conditions import Point, value_at
@@ -28,7 +28,7 @@ from onnxscript_nanfix.comparing.equality import compare
 from onnxscript_nanfix.comparing.tolerances import Tolerance, own_rounding
 
 # In multiplications, about a second. A value that is only moved counts as this many of them.
-_MOST_WORK, _WORK_OF_A_MOVE = 5e10, 100
+MOST_WORK, _WORK_OF_A_MOVE = 5e10, 100
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "matmul", "linear", "einsum")
 
 
@@ -95,8 +95,7 @@ def _work(node: Node, sizes: Point) -> float:
     def shape(x: Any) -> list[int]:
         return [abs(_evaluated(size, sizes) or 1) for size in x.shape]
 
-    results = [x for x in pytree.tree_leaves(value_of(node)) if torch.is_tensor(x)]
-    if node.op != "call_function" or getattr(node.target, "is_view", False) or not results:
+    if getattr(node.target, "is_view", False):
         return 0
     name, depth = packet_name(node.target), _WORK_OF_A_MOVE
     operands = [shape(x) for x in map(value_of, node.all_input_nodes) if torch.is_tensor(x)]
@@ -106,7 +105,12 @@ def _work(node: Node, sizes: Point) -> float:
         depth += math.prod(operands[1][1:])
     elif "attention" in name or name in ("lstm", "gru"):
         depth *= 1 + max(max(each, default=0) for each in operands) // 8
-    return depth * math.prod(shape(results[0]))
+    return depth * math.prod(shape(value_of(node)))
+
+
+def work(program: ExportedProgram, sizes: Point) -> float:
+    """Roughly how many multiplications a run takes."""
+    return sum(_work(node, sizes) for node in programs.operators(program))
 
 
 def _allowed(expected: np.ndarray, values: Values) -> Any:
@@ -132,23 +136,17 @@ class Trials:
         self, model: torch.nn.Module | None, program: ExportedProgram, space: Space, home: Point
     ) -> None:
         self._model, self._program, self._space, self._home = model, program, space, home
-        self._symbols = programs.axis_symbols(program)
         self._weights = {**program.state_dict, **program.constants}
         self._results: dict[Any, Result] = {}
         self._expected: dict[Any, list[np.ndarray] | None] = {}
-
-    def _sizes(self, point: Point) -> Point:
-        return {
-            name: self._space.size(axis, point) for axis, name in reversed(self._symbols.items())
-        }
 
     def can_run(self, point: Point) -> bool:
         """Whether there are weights, and the work is small."""
         tensors = itertools.chain(self._weights.values(), self._space.example.leaves)
         if any(getattr(each, "is_meta", False) for each in tensors):
             return False
-        sizes, nodes = self._sizes(point), self._program.graph.nodes
-        return self._space.is_near(point) and sum(_work(n, sizes) for n in nodes) <= _MOST_WORK
+        sizes = self._space.sizes(self._program, point)
+        return self._space.is_near(point) and work(self._program, sizes) <= MOST_WORK
 
     def eager_accepts(self, point: Point) -> bool | None:
         """None where it is not run."""
@@ -204,7 +202,7 @@ class Trials:
             return self._run(point, self._space.blank_call(point), weights)[0]
 
     def _run(self, point: Point, call: Call, weights: Any) -> tuple[Result, list[Any]]:
-        run = _Run(self._program, self._sizes(point))
+        run = _Run(self._program, self._space.sizes(self._program, point))
         try:
             with torch.no_grad():
                 inputs = programs.arguments(self._program, call.leaves, weights)
@@ -213,6 +211,6 @@ class Trials:
             return Result(Outcome.WRONG), []
         except Exception:
             return Result(Outcome.FAILS), []
-        values = dict(zip(self._program.graph.output_node().args[0], returned, strict=True))  # type: ignore[arg-type]
+        values = dict(zip(self._program.graph.output_node().args[0], returned, strict=True))
         outputs = [values[node] for node in programs.user_outputs(self._program)]
         return Result(Outcome.PLAUSIBLE, frozenset(run.false_sizes)), outputs

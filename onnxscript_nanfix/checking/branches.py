@@ -1,0 +1,51 @@
+"""Place a fault on an input that the example's path may not cover."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from onnxscript_nanfix.checking.candidate import Candidate
+from onnxscript_nanfix.checking.capturing import Programs, Unplaceable
+from onnxscript_nanfix.checking.locating import Locator, Verdict
+from onnxscript_nanfix.checking.program import Run
+from onnxscript_nanfix.checking.runs import Runs
+from onnxscript_nanfix.checking.sides import Sides
+from onnxscript_nanfix.comparing.equality import compare_all
+from onnxscript_nanfix.comparing.tolerances import Tolerance
+
+_ELSEWHERE = "this input takes another path through the model than the example"
+
+
+class PathLocator:
+    def __init__(
+        self, candidate: Candidate, programs: Programs, sides: Sides, tolerance: Tolerance
+    ) -> None:
+        self._candidate, self._programs = candidate, programs
+        self._sides, self._tolerance = sides, tolerance
+        self._on_the_path = Locator(candidate, programs, tolerance)
+
+    def _is_covered(self, runs: Runs) -> bool:
+        """Whether the program that was captured on the example is right for an input."""
+        try:
+            outputs = Run(self._programs.any, runs.call).outputs
+        except Unplaceable:
+            return False
+        if len(outputs) != len(runs.expected):
+            return False
+        return not compare_all(outputs, runs.expected, self._tolerance)
+
+    def locate(self, runs: Runs) -> Verdict:
+        if not (runs.differences or runs.failure):
+            return Verdict()
+        broken = self._sides.broken(runs.call)
+        if broken is None or self._is_covered(runs):
+            return self._on_the_path.locate(runs) if runs.differences else Verdict()
+        verdict = Verdict()
+        if runs.differences:
+            # A capture at these sizes can still tell rounding from a fault.
+            there = dataclasses.replace(self._programs, example=runs.call, given=_ELSEWHERE)
+            verdict = Locator(self._candidate, there, self._tolerance).locate(runs)
+        has_paths = any(node.op_type == "If" for node in self._candidate.model.graph)
+        if verdict.excuse or verdict.overflow or has_paths:
+            return verdict
+        return Verdict(assumption=(self._sides.text(broken), broken.source))

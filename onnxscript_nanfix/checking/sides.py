@@ -1,0 +1,100 @@
+"""Inputs on the other side of each condition that a capture of the model assumes."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from onnxscript_nanfix._errors import first_line
+from onnxscript_nanfix.capture import eager, steps
+from onnxscript_nanfix.capture.inputs import Axis, Call
+from onnxscript_nanfix.capture.patching import Session
+from onnxscript_nanfix.capture.sizes import search, tracing, trials
+from onnxscript_nanfix.capture.sizes.conditions import Condition, Point
+from onnxscript_nanfix.capture.sizes.paths import MOST_PATHS
+from onnxscript_nanfix.capture.sizes.space import Space
+
+# A path that has not been seen may take memory by the square of a length.
+_LONGEST_AXIS = 20_000
+
+
+class Sides:
+    """It reads the model alone, and so serves for any export.
+
+    Args:
+        specs: For each dynamic axis of the ONNX model, its `Dim` or its name.
+    """
+
+    def __init__(self, model: Any, example: Call, specs: Mapping[Axis, Any]) -> None:
+        self.not_examined: list[str] = []
+        self._conditions: list[Condition] = []
+        if not specs or not isinstance(model, torch.nn.Module):
+            return
+        session, call = Session(True, [torch.ops.aten.squeeze.dims]), example.copy()
+        try:
+            with eager.preserving(model):
+                shapes = call.dynamic_shapes(model, specs, torch.export.Dim.DYNAMIC)
+                steps.capture(model, call, shapes, session)
+        except Exception as error:
+            self.not_examined.append(
+                f"Branches on sizes: torch.export can't capture the model ({first_line(error)})."
+            )
+            return
+        assert session.captured is not None
+        self._model, self._program = model, session.captured
+        found = tracing.recorded(session)
+        self._space = Space(call, call.names(model), specs, session.captured, found)
+        self._tracer = tracing.Tracer(model, self._space, session)
+        self._conditions = self._tracer.conditions(session, self._space.start)
+
+    def broken(self, call: Call) -> Condition | None:
+        """The first condition of the example's path that an input doesn't meet."""
+        point = self._space.point_of(call) if self._conditions else {}
+        return next((each for each in self._conditions if not each.holds(point)), None)
+
+    def text(self, condition: Condition) -> str:
+        return condition.text(self._space.labels)
+
+    def calls(self) -> Iterator[Call]:
+        """Beyond each branch the model is captured again, to find the conditions there."""
+        if not self._conditions:
+            return
+        pending: collections.deque[tuple[Sequence[Condition], list[Condition], Point]]
+        pending, captures = collections.deque([(self._conditions, [], self._space.start)]), 0
+        while pending:
+            conditions, region, start = pending.popleft()
+            for condition in conditions:
+                other = [*region, ~condition]
+                points = search.beyond(condition, start, [*self._space.given, *region], conditions)
+                small = [each for each in points if self._is_small(each)]
+                accepted = [p for p in small if eager.accepts(self._model, self._space.call(p))]
+                yield from (self._call(each, condition) for each in accepted)
+                if not (condition.is_branch and points):
+                    continue
+                region = [*region, condition]
+                if not small:
+                    self._leave_out(other[-1], "those sizes are too large to run")
+                elif captures >= MOST_PATHS:
+                    self._leave_out(other[-1], f"only {MOST_PATHS} paths are followed")
+                else:
+                    point, captures = (accepted or small)[0], captures + 1
+                    pending.append((self._tracer.at(point).conditions, other, point))
+
+    def _is_small(self, point: Point) -> bool:
+        space = self._space
+        is_short = all(n <= max(_LONGEST_AXIS, 4 * space.start[name]) for name, n in point.items())
+        sizes = [space.sizes(self._program, each) for each in (point, space.start)]
+        work, usual = (trials.work(self._program, each) for each in sizes)
+        return is_short and work <= max(10 * trials.MOST_WORK, 4 * usual)
+
+    def _call(self, point: Point, condition: Condition) -> Call:
+        is_extreme = 0 in point.values() or self._space.ties_a_mask(condition)
+        return dataclasses.replace(self._space.call(point), kind="shapes", is_extreme=is_extreme)
+
+    def _leave_out(self, condition: Condition, reason: str) -> None:
+        place = condition.source or "an unknown line"
+        self.not_examined.append(f"Sizes where {self.text(condition)}, at {place}: {reason}.")
