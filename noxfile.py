@@ -158,7 +158,7 @@ def install_runtimes(session):
     """All that the shipped targets are measured on. Node and a Vulkan driver must be there."""
     install(session, "apache-tvm", "apache-tvm-ffi", "tract", "matplotlib")
     # Without their dependencies: OpenVINO's telemetry, and another ONNX Runtime.
-    pip_install(session, *PINNED, "--no-deps", "openvino", "onnxruntime-ep-webgpu")
+    pip_install(session, *PINNED, "--no-deps", "openvino", "onnxruntime-ep-webgpu", "onnxslim")
     web = session.cache_dir.resolve() / "web"
     session.run_install("npm", "install", "--prefix", web, WEB, external=True, silent=True)
     session.env |= {"NODE_PATH": str(web / "node_modules"), **SOFTWARE_ADAPTER}

@@ -96,6 +96,11 @@ def run_session(session, args):
     return session.run(None, feeds(session, args))
 
 
+def is_size_check(error):
+    """Whether a runtime stopped at one of the checks that export() puts into a file."""
+    return "This model was not exported for" in str(error)
+
+
 def fixes_for(provider):
     return {"target": "webgpu"} if provider == runner.WEBGPU else {}
 

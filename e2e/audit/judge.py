@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import torch
 
-from e2e import captured, contract, harness
+from e2e import contract, harness
 from e2e.audit.samples import samples_of
 from e2e.audit.unguarded import unguarded
 from onnxscript_nanfix.capture import eager_kernels
@@ -112,15 +112,6 @@ def _dynamic_shapes(args):
     return (tuple(each if x.numel() else None for each, x in zip(axes, args, strict=True)),)
 
 
-def _is_beyond_the_capture(sample, tensors, expected):
-    """Whether torch.export's own program for the sample refuses these sizes, or is wrong there."""
-    example = tuple(sample.tensors)
-    program = captured.capture(harness.Function(sample), example, _dynamic_shapes(example))
-    return captured.is_beyond(
-        program, tensors, lambda found: _compare(sample, tensors, contract.arrays(found), expected)
-    )
-
-
 def varied_axes(example, tensors):
     """The axes that have another length, other than the 1 that broadcasts to a fixed one."""
     return {
@@ -174,11 +165,10 @@ def _judge_together(samples, door, target, provider, dynamic):
                     if not is_resized:
                         raise
                     found = "differs", _cause(error)
-            if found and is_resized and _is_beyond_the_capture(sample, tensors, expected):
-                found = (
-                    "unspecified",
-                    "torch.export's own program refuses this size, or is wrong there",
-                )
+                    if harness.is_size_check(error):
+                        if len(samples) > 1:
+                            raise  # The other samples may have used up the paths.
+                        found = "unspecified", "The file raises its own check at this size"
             result["compared"] += 1
             if found:
                 result[found[0]][f"sample {number}, {label}"] = found[1]

@@ -17,7 +17,7 @@ import torch
 from rich.progress import MofNCompleteColumn, Progress
 
 import onnxscript_nanfix
-from e2e import captured, contract, harness
+from e2e import contract, harness
 from e2e.audit import judge, samples, unguarded
 from onnxscript_nanfix.capture import eager_kernels
 from onnxscript_nanfix.checking import ties
@@ -36,7 +36,7 @@ def versions():
 class Runner:
     def __init__(self, folder, target, provider):
         self.folder, self.target, self.provider = Path(folder), target, provider
-        modules = (judge, samples, harness, contract, captured, eager_kernels, ties)
+        modules = (judge, samples, harness, contract, eager_kernels, ties)
         method = [Path(module.__file__) for module in modules]
         root = Path(onnxscript_nanfix.__file__).parent
         sources = [*root.rglob("*.py"), *root.rglob("*.json")]

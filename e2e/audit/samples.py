@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from e2e.contract import INF, NAN
 from e2e.harness import specials
-from onnxscript_nanfix.checking import resizing
+from onnxscript_nanfix.capture import inputs
 
 # Two are no dtypes: "dynamic" runs float32 at other sizes, and "layers" has torch's modules.
 DTYPES = "float32 float16 float64 int64 int32 uint8 bool complex64 dynamic layers".split()
@@ -108,7 +108,7 @@ def _resized(x, axes, length):
     # Given offsets that fall, embedding_bag returns uninitialised memory.
     rises = x.dtype == torch.int64 and x.dim() == 1 and torch.equal(x, x.sort().values)
     for axis in axes if x.numel() else ():
-        x = resizing._resized(x, axis, length(x.shape[axis]), blend=x.is_floating_point())
+        x = inputs.resized(x, axis, length(x.shape[axis]), blend=x.is_floating_point())
     return x.sort().values if rises else x
 
 

@@ -4,11 +4,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from e2e import captured, contract
+from e2e import contract
 from e2e.audit import judge, known_differences
 from e2e.audit.samples import Sample
 from e2e.contract import INF, NAN
-from e2e.harness import Function
 from onnxscript_nanfix.capture import eager_kernels
 
 
@@ -104,23 +103,3 @@ def test_a_waiver_covers_its_own_cases_and_fails_once_stale(monkeypatch):
     assert known_differences.stale(
         "sum", "float32", {"differs": {"one": 1}, "unspecified": {}}
     ) == ["two"]
-
-
-def test_only_torchs_own_refusal_or_wrong_answer_excuses_a_size():
-    def is_beyond(function, length):
-        program = captured.capture(Function(function), (torch.ones(4),), (({0: "n"},),))
-        x = torch.ones(length)
-        return captured.is_beyond(program, [x], lambda found: not torch.equal(found, function(x)))
-
-    assert is_beyond(lambda x: x * 2 if x.shape[0] > 3 else x, 2)
-    assert not is_beyond(lambda x: x * 2, 2)
-    # Neither a failed capture nor an error of another kind says anything about the size.
-    assert not is_beyond(lambda x: x if x.sum() > 0 else -x, 2)
-    assert not is_beyond(lambda x: x.index_select(0, torch.tensor([3])), 2)
-
-
-def test_the_judges_capture_under_no_patch_of_ours(monkeypatch):
-    monkeypatch.setattr("onnxscript_nanfix.capture.patching._LOCK", None)
-    sample = Sample(lambda x: x.chunk(3), ((torch.ones(6),), {}))
-    x = torch.ones(4)
-    assert judge._is_beyond_the_capture(sample, [x], contract.arrays(sample(x)))

@@ -113,3 +113,11 @@ def test_a_target_that_was_seen_to_be_sound_gets_no_shield(export):
 def test_each_witness_shows_its_rewrite(rewrite):
     with measurement.bench(get_runtime(OnnxRuntime().__call__)) as on:
         assert not on.is_sound(rewrite)
+
+
+def test_a_channels_last_image_can_be_shrunk_bicubically(export):
+    def shrunk(x):
+        image = x.permute(0, 3, 1, 2)
+        return torch.nn.functional.interpolate(image, (2, 3), mode="bicubic").permute(0, 2, 3, 1)
+
+    export(shrunk, noise(2, 5, 6, 7), door="export").check(ulp=16, scale=8)

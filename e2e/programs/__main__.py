@@ -10,9 +10,7 @@ import sys
 
 from e2e import harness, pages
 from e2e.programs import generator
-from e2e.programs.judge import judge
-
-OUTCOMES = ("right", "wrong", "refused", "no model", "not captured")
+from e2e.programs.judge import OUTCOMES, judge
 
 
 def judged(program):
@@ -20,7 +18,9 @@ def judged(program):
     harness.speed_up_exports()
     logging.disable(logging.CRITICAL)
     outcome = judge(program)
-    for line in program.lines[::-1] if outcome[0] not in ("right", "not captured") else ():
+    for line in (
+        program.lines[::-1] if outcome[0] not in ("right", "raises", "not captured") else ()
+    ):
         shorter = dataclasses.replace(
             program, lines=tuple(each for each in program.lines if each != line)
         )
@@ -51,7 +51,10 @@ def main():
     print(text) if arguments.count < 1000 else pages.write_section(
         "conformance.md", "programs", text
     )
-    return counts["wrong"] or counts["no model"] or counts["refused"] > arguments.count / 100
+    is_too_many = (
+        counts["refused"] > arguments.count / 100 or counts["raises"] > arguments.count / 50
+    )
+    return counts["wrong"] or counts["no model"] or is_too_many
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 DTYPES = "float32 float32 float32 float64 float16 int64 int64 int32 int16 int8 uint8 bool".split()
 # The rows and the columns of the example, and of the other runs.
 SHAPES = ((4, 6), (3, 9), (7, 2), (1, 5))
+# A program is judged at these too, where eager runs it and it stays exact.
+MORE_SHAPES = ((5, 5), (2, 1), (1, 1), (6, 12), (0, 3))
 # {a} and {b} are earlier values, {d} an axis, {k} a number, {n} a count, {s} a size, {t} a dtype.
 STEPS = """
 {a} + {b}; {a} - {b}; {a} * {b}; {a} + {k}; {k} - {a}; {a} * {k}; {a} / 2; -{a}; {a}.abs(); {a} ** 2
@@ -40,13 +42,18 @@ F.avg_pool1d({a}[None], 2, ceil_mode=True); F.interpolate({a}[None], scale_facto
 {v} = {a}.clone()@{v}[..., 0] = {k}; {v} = {a}.clone()@{v}[1:] += {k}
 {v} = {a}.clone()@{v}.mul_({b}); {v} = {a}.clone()@{v}[{b} > 0] = {k}
 {v} = {a}.clone()@{v}[..., ::2] = {b}[..., :1]; {v} = {a}.clone()@{v}.transpose(0, -1)[0].zero_()
-{v} = {a}.clone()@{v}.clamp_(min={k})
+{v} = {a}.clone()@{v}.clamp_(min={k}); {a}.squeeze({d}).sum()
 """
 STEPS = [each.strip() for line in STEPS.strip().splitlines() for each in line.split(";")]
 SIZES = """N; -(-N // 4); (N - 7) // 2; (5 - N) % 3; N % -4; max(N, 5); min(N, 3); N ** 2 // 8
 N / 4; math.ceil(N / 4); math.floor(N * 1.3); round(N / 2)
 torch.sym_int(N * -0.7); abs(N - 5); 9 // -(N + 1)"""
 SIZES = [each.strip() for line in SIZES.splitlines() for each in line.split(";")]
+# N and M are the lengths of two axes.
+CONDITIONS = """N > 5; N <= 3; N >= 8; 2 < N < 7; N == 4; N != 6; N % 2; N % 3 == 0; N % 4 > 1
+N == M; N < M; N + 2 >= M; N * M > 24; N == 1; N > 1; N == 0; N; N == 1 and M > 3; N // 2 > M"""
+CONDITIONS = [each.strip() for line in CONDITIONS.splitlines() for each in line.split(";")]
+BRANCHES = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,12 +67,14 @@ class Program:
         for name in self.dtypes:
             dtype, x = getattr(torch, name), torch.randint(-6, 7, shape, generator=generator)
             x = (x / 2 if dtype.is_floating_point else x if dtype.is_signed else x.relu()).to(dtype)
-            for value in (math.nan, math.inf, -math.inf) * (
-                self.plants and dtype.is_floating_point
-            ):
+            plants = self.plants and dtype.is_floating_point and x.numel() > 0
+            for value in (math.nan, math.inf, -math.inf) * plants:
                 x.view(-1)[torch.randint(x.numel(), (), generator=generator)] = value
             found.append(x)
         return tuple(found)
+
+    def shapes(self):
+        return [*SHAPES, *(each for each in MORE_SHAPES if _kinds(self, [each], every=True))]
 
     def __repr__(self):
         return f"Program({self.dtypes}, {self.plants}, {self.lines})"
@@ -87,11 +96,13 @@ def _is_exact(x):
     return x.numel() < 2000 and bool(((finite * 4).frac().eq(0) & (finite.abs() <= limit)).all())
 
 
-def runs(program):
+def _kinds(program, shapes=SHAPES, *, every=False):
+    """The dtype and rank of the last value at each shape, or None unless it runs and is exact."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            return all(_is_exact(program.function()(*program.inputs(each))[-1]) for each in SHAPES)
+            results = [program.function()(*program.inputs(each)) for each in shapes]
     except (
+        ArithmeticError,
         RuntimeError,
         IndexError,
         TypeError,
@@ -100,31 +111,62 @@ def runs(program):
         NameError,
         SyntaxError,
     ):
-        return False
+        return None
+    if not all(_is_exact(x) for values in results for x in (values if every else values[-1:])):
+        return None
+    return [(values[-1].dtype, values[-1].ndim) for values in results]
+
+
+def runs(program):
+    return _kinds(program) is not None
+
+
+def _step(pick, name, values):
+    """The lines of one step."""
+    step = pick(STEPS)
+    fields = {
+        "a": lambda: pick(values[::-1]),
+        "b": lambda: pick(values),
+        "d": lambda: pick([-1, 0, 1]),
+        "k": lambda: pick([2, -3, 1, 0.5, -1.5]),
+        "n": lambda: pick([1, 2, 3]),
+        "s": lambda: f"({pick(SIZES).replace('N', pick(['x.shape[0]', 'y.shape[1]']))})",
+        "t": lambda: f"torch.{pick(DTYPES)}",
+    }
+    text = step.format(v=name, **{k: make() for k, make in fields.items() if f"{{{k}}}" in step})
+    return text.split("@", 1) if "{v}" in step else [f"{name} = {text}"]
+
+
+def _longer(program, lines):
+    return dataclasses.replace(program, lines=(*program.lines, *lines))
+
+
+def _branch(pick, program, line, values):
+    """A step with another for its alternative. Both give one dtype and rank, as a file must."""
+    name, _, first = line.partition(" = ")
+    kinds = _kinds(_longer(program, [line]))
+    for _ in range(12):
+        other = _step(pick, name, values)
+        if len(other) == 1 and _kinds(_longer(program, other)) == kinds:
+            axes = pick([("x.shape[0]", "y.shape[1]"), ("x.shape[1]", "x.shape[0]")])
+            condition = pick(CONDITIONS).replace("N", axes[0]).replace("M", axes[1])
+            return f"{name} = ({first}) if {condition} else ({other[0].partition(' = ')[2]})"
+    return line
 
 
 def build(pick, steps=8):
     """A program, with each choice made by `pick`. A step that eager rejects is drawn again."""
     program, values = Program((pick(DTYPES), pick(DTYPES)), pick([False, True]), ()), ["x", "y"]
+    branching = [pick(range(steps)) for _ in range(BRANCHES)]
     for _ in range(steps * 3):
-        name, step = f"v{len(values) - 2}", pick(STEPS)
-        fields = {
-            "a": lambda: pick(values[::-1]),  # noqa: B023
-            "b": lambda: pick(values),  # noqa: B023
-            "d": lambda: pick([-1, 0, 1]),
-            "k": lambda: pick([2, -3, 1, 0.5, -1.5]),
-            "n": lambda: pick([1, 2, 3]),
-            "s": lambda: f"({pick(SIZES).replace('N', pick(['x.shape[0]', 'y.shape[1]']))})",
-            "t": lambda: f"torch.{pick(DTYPES)}",
-        }
-        text = step.format(
-            v=name, **{k: make() for k, make in fields.items() if f"{{{k}}}" in step}
-        )
-        lines = text.split("@", 1) if "{v}" in step else [f"{name} = {text}"]
-        longer = dataclasses.replace(program, lines=(*program.lines, *lines))
-        if runs(longer):
-            program, values = longer, [*values, name]
-        if len(values) - 2 == steps:
+        number = len(values) - 2
+        lines = _step(pick, f"v{number}", values)
+        if not runs(_longer(program, lines)):
+            continue
+        if number in branching and len(lines) == 1:
+            lines = [_branch(pick, program, lines[0], values)]
+        program, values = _longer(program, lines), [*values, f"v{number}"]
+        if number + 1 == steps:
             break
     return program if program.lines else dataclasses.replace(program, lines=("v0 = x.clone()",))
 

@@ -1,17 +1,17 @@
 """Export one random program with dynamic axes, and compare it with eager at each shape."""
 
 import contextlib
-import functools
 import io
 import warnings
 
 import torch
 
-from e2e import captured, contract, harness
+from e2e import contract, harness
 from e2e.programs.generator import SHAPES
 from onnxscript_nanfix._errors import first_line, root_cause
 from onnxscript_nanfix.refusals import Refusal
 
+OUTCOMES = ("right", "raises", "wrong", "refused", "no model", "not captured")
 AXES = (({0: "rows", 1: "columns"},) * 2,)
 
 
@@ -21,13 +21,6 @@ def _difference(expected, outputs):
         return f"{len(actual)} outputs, not {len(expected)}"
     pairs = enumerate(zip(actual, expected, strict=True))
     return next((f"v{i}: {d}" for i, pair in pairs if (d := contract.difference(*pair))), None)
-
-
-def _problem(session, inputs, expected):
-    try:
-        return _difference(expected, harness.run_session(session, inputs))
-    except Exception as error:
-        return first_line(error)
 
 
 def _judge(program, provider):
@@ -45,18 +38,22 @@ def _judge(program, provider):
         sessions = [harness.open_session(serialized, provider, level) for level in ("off", "on")]
     except Exception as error:
         return "no model", first_line(error)
-    for inputs in map(program.inputs, SHAPES):
-        expected = contract.arrays(model(*inputs))
+    outcome = "right", None
+    for inputs in map(program.inputs, program.shapes()):
+        expected, shape = contract.arrays(model(*inputs)), list(inputs[0].shape)
         for session in sessions:
-            if problem := _problem(session, inputs, expected):
-                # torch.export may have assumed something of the sizes, and its program says so.
-                own = captured.capture(model, example, AXES)
-                if not captured.is_beyond(own, inputs, functools.partial(_difference, expected)):
-                    return "wrong", f"at {list(inputs[0].shape)}, {problem}"
-    return "right", None
+            try:
+                problem = _difference(expected, harness.run_session(session, inputs))
+            except Exception as error:
+                problem = first_line(error)
+                if harness.is_size_check(error):
+                    outcome, problem = ("raises", f"at {shape}, {problem}"), None
+            if problem:
+                return "wrong", f"at {shape}, {problem}"
+    return outcome
 
 
 def judge(program, provider="CPUExecutionProvider"):
-    """One of "right", "wrong", "refused", "no model" and "not captured", and the reason."""
+    """One of `OUTCOMES`, and the reason. A file "raises" if it stops at its own check of sizes."""
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
         return _judge(program, provider)

@@ -17,4 +17,4 @@ from e2e.programs.judge import judge
 def test_random_programs(provider, program):
     outcome, reason = judge(program, provider)
     hypothesis.assume(outcome != "not captured")
-    assert outcome == "right", reason
+    assert outcome in ("right", "raises"), reason

@@ -1,5 +1,6 @@
 """Each shipped target, and the portable one, on the runtimes themselves."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -64,3 +65,34 @@ def test_check_runs_on_it(name):
     assert nanfix.check(model, torch.ones(2, 3), runtime=name, target=name).ok
     finding, *_ = nanfix.check(model, torch.ones(2, 3), runtime=name, only=[]).findings
     assert finding.op in ("aten.amax.default", "aten.relu.default")
+
+
+@pytest.mark.filterwarnings("ignore:The ONNX model raises")
+@pytest.mark.parametrize("name", [*SHIPPED, "onnxslim"])
+def test_a_check_of_sizes_raises_or_gives_nan(name):
+    function = harness.Function(lambda x: x[0] * 2 if x.shape[0] > 8 else x * 2)
+    axes = (({0: "n"},),)
+    model = harness.export_program(function, (torch.ones(3, 4),), "export", dynamic_shapes=axes)
+    proto = model.model_proto
+    if name == "onnxslim":
+        import onnxslim
+
+        name, proto = "onnxruntime", onnxslim.slim(proto)
+    run = get_runtime(name).load(proto)
+    assert (run({"args_0": np.ones((8, 4), np.float32)})[0] == 2).all()
+    refused = {"args_0": np.ones((9, 4), np.float32)}
+    if name == "tvm":
+        assert np.isnan(run(refused)[0]).all()
+    else:
+        with pytest.raises(Exception, match=r"(?i)gather|not exported for|^\d+$"):
+            run(refused)
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_paths_are_followed(name):
+    function = harness.Function(lambda x: (x * 2 if x.shape[0] % 2 else x + 5).abs())
+    axes = (({0: "n"},),)
+    model = harness.export_program(function, (torch.ones(3, 4),), "export", dynamic_shapes=axes)
+    run = get_runtime(name).load(model.model_proto)
+    for x in (torch.ones(5, 4), torch.ones(6, 4)):
+        np.testing.assert_array_equal(run({"args_0": x.numpy()})[0], function(x))

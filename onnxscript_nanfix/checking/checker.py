@@ -171,7 +171,7 @@ def _distinct(*groups: Iterable[Call]) -> Iterator[Call]:
 def _beyond_the_bounds(
     candidate: Candidate, bounds: Mapping[Axis, Bounds], tally: Tally
 ) -> Iterator[str]:
-    """A bound that only the capture has set is a condition, whose other side may have been tried."""
+    """A bound that only the capture has set is a condition, and its other side may be tried."""
     is_open = "" if size_checks(candidate.model) else " The ONNX model doesn't refuse other sizes."
     for (position, axis), ends in bounds.items():
         is_kept = all(n < 2 or ends.low <= n <= ends.high for n in tally.sizes[position, axis])

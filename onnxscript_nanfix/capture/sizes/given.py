@@ -13,13 +13,13 @@ from typing import Any
 
 import sympy
 import torch
-from torch.export import ExportedProgram, _unlift
+from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv
 
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix.capture import programs
 from onnxscript_nanfix.capture.calls import pytree
-from onnxscript_nanfix.capture.inputs import Axis, Call, signature_of
+from onnxscript_nanfix.capture.inputs import Axis, Call
 from onnxscript_nanfix.capture.sizes import search, tracing
 from onnxscript_nanfix.capture.sizes.conditions import Condition, in_variables, variable
 from onnxscript_nanfix.capture.sizes.paths import Gap, Leaf, Path, Plan
@@ -28,6 +28,8 @@ from onnxscript_nanfix.capture.sizes.trials import Outcome, Trials
 
 _TORCH = pathlib.Path(torch.__file__).parent
 _OURS = pathlib.Path(programs.__file__).parent
+# Such as L['batch'].ids[0], before a call of size().
+_ARGUMENT = re.compile(r"\bL((?:\[[^]]*\]|\.\w+\b(?!\())+)")
 _GAP = Gap("an ExportedProgram has only the path that it was captured on")
 
 
@@ -84,16 +86,20 @@ def _from_code(
         return types.SimpleNamespace(size=lambda: sizes)
 
     leaves = [stand_in(position, leaf) for position, leaf in enumerate(example.leaves)]
-    paths = _unlift._get_input_paths((example.args, example.kwargs), signature_of(program))
+    positions = {node.name: n for n, node in enumerate(programs.user_inputs(program))}
+    positions |= {f"flat_args_{n}": n for n in range(len(leaves))}
+
+    def in_leaves(argument: re.Match[str]) -> str:
+        """torch names an input after the words of its path."""
+        name = "_".join(re.findall(r"\w+", argument[1])).lower()
+        return f"leaves[{positions.get(name, positions.get(name.removeprefix('kwargs_')))}]"
+
     extremes = {"max": torch.sym_max, "min": torch.sym_min}
     scope = {**SYMPY_INTERP, **extremes, "math": math, "torch": torch, "leaves": leaves}
     for code in program._guards_code:
-        for position, path in enumerate(paths):
-            for name in (f"L{pytree.keystr(path)}", f"L['flat_args'][{position}]"):
-                code = code.replace(name, f"leaves[{position}]")
         # One that speaks of strides, or joins comparisons, comes from an operator's own checks.
-        with contextlib.suppress(AttributeError, NameError, RuntimeError):
-            yield Condition(eval(code, scope).node.expr.xreplace(names))
+        with contextlib.suppress(AttributeError, RuntimeError, TypeError):
+            yield Condition(eval(_ARGUMENT.sub(in_leaves, code), scope).node.expr.xreplace(names))
 
 
 def _from_graph(program: ExportedProgram) -> Iterator[Condition]:

@@ -1,0 +1,456 @@
+"""What Python decides from a size is in the file: as another path, or as a check that raises."""
+
+import io
+import random
+import warnings
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+import sympy
+import torch
+import torch.nn.functional as F
+from torch.export import Dim
+from torch.utils._sympy import functions
+
+import onnxscript_nanfix as nanfix
+from e2e import contract, harness
+from e2e.capture.models import Holding, last_64
+from e2e.harness import Function, noise
+from onnxscript_nanfix.capture.sizes import search
+from onnxscript_nanfix.capture.sizes.conditions import Condition, value_at, variable
+from onnxscript_nanfix.capture.sizes.predicates import Predicates
+
+LENGTH, BOTH, ROWS = ({1: "t"},), ({0: "b", 1: "t"},), ({0: "n"}, {0: "m"})
+thorough = pytest.mark.thorough
+
+
+class File:
+    """A model's export, with the warnings that it gave."""
+
+    def __init__(self, model, shapes, axes, provider, program=None, **options):
+        self.model = model if isinstance(model, torch.nn.Module) else Function(model)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            if program is None:
+                options |= {"args": self.inputs(shapes), "dynamic_shapes": (axes,)}
+            fixes = harness.fixes_for(provider)
+            self.program = nanfix.export(program or self.model, verbose=False, **fixes, **options)
+        said = (str(each.message) for each in caught if each.category is UserWarning)
+        self.warnings = [each for each in said if "axis name" not in each]
+        self.run = harness.load(self.program.model_proto, provider)
+
+    @staticmethod
+    def inputs(shapes):
+        return tuple(noise(*shape, seed=seed) for seed, shape in enumerate(shapes))
+
+    def count(self, op_type):
+        return [node.op_type for node in self.program.model.graph.all_nodes()].count(op_type)
+
+    def check(self, shapes, scale=1):
+        args = tuple(each * scale for each in self.inputs(shapes))
+        for actual, expected in zip(
+            self.run(args), contract.arrays(self.model(*args)), strict=True
+        ):
+            np.testing.assert_allclose(actual, expected, 1e-5, 1e-5, strict=True)
+
+    def error(self, shapes):
+        with pytest.raises(Exception, match="This model was not exported for") as caught:
+            self.run(self.inputs(shapes))
+        return str(caught.value)
+
+
+def lengths(*sizes):
+    return [[(2, size)] for size in sizes]
+
+
+def rows(*pairs):
+    return [[(n, 4), (m, 4)] for n, m in pairs]
+
+
+def pairs_of_columns(x):
+    x = F.pad(x, (0, 1)) if x.shape[1] % 2 else x
+    return x.reshape(x.shape[0], -1, 2).sum(-1)
+
+
+def with_positions(model, x):
+    fits = x.shape[1] == model.table.shape[2]
+    return x + (model.table if fits else F.interpolate(model.table, x.shape[1], mode="linear"))[0]
+
+
+def behind_an_assertion(x):
+    if x.shape[1] > 64:
+        assert x.shape[1] % 100 == 37
+        return x * 2
+    return x + 1
+
+
+def by_columns(x):
+    return sum(x[:, column] * column for column in range(x.shape[1]))
+
+
+def scaled_sum(x, y):
+    return (x + y) * y.shape[0]
+
+
+# The model, its axes, and the shapes of the example and of the other inputs.
+BRANCHING = {
+    "bound": (last_64, LENGTH, lengths(16, 1, 64, 65, 100)),
+    "named Dim": (last_64, ({1: Dim("t")},), lengths(100, 3, 64, 65)),
+    "remainder": (pairs_of_columns, LENGTH, lengths(6, 7, 1)),
+    "example of 1": (lambda x: x - x.mean(1, True) if x.shape[1] > 1 else x, LENGTH, lengths(1, 5)),
+    "empty example": (lambda x: x.sum(1) if x.numel() else x.new_ones(2), LENGTH, lengths(0, 1, 4)),
+    "max with 1": (lambda x: x.sum(1) / max(x.shape[1], 1), LENGTH, lengths(4, 0, 1)),
+    "broadcast": (scaled_sum, ROWS, rows((3, 3), (3, 1), (1, 3), (1, 1))),
+    "equality": (Holding(with_positions, table=noise(1, 2, 6)), LENGTH, lengths(6, 9, 1)),
+    "nested at 1": (
+        lambda x: x * 2 if x.shape[1] == 1 and x.shape[0] > 40 else x + 0,
+        BOTH,
+        [[(2, 4)], [(2, 1)], [(50, 1)], [(50, 2)]],
+    ),
+}
+MORE_BRANCHING = {
+    "broadcast example": (scaled_sum, ROWS, rows((3, 1), (3, 3), (1, 3))),
+    "two ties": (
+        lambda x, y: y.expand_as(x + y).sum(0),
+        ({0: Dim.AUTO, 1: Dim.AUTO},) * 2,
+        [[(3, 4), (3, 4)], [(3, 4), (1, 4)], [(1, 4), (3, 1)]],
+    ),
+    "behind an assertion": (behind_an_assertion, LENGTH, lengths(4, 137)),
+    "far away": (
+        lambda x: x.amin(1) if x.shape[1] < 10**6 else x.amax(1),
+        LENGTH,
+        lengths(4, 10**6),
+    ),
+    "bounded loop": (by_columns, ({1: Dim("t", min=1, max=6)},), lengths(4, 1, 2, 3, 5, 6)),
+    "len": (lambda x: x.view(len(x), -1) * 2, ({0: "b"},), [[(2, 3, 2)], [(700, 3, 2)]]),
+    "first piece": (lambda x: x.split(3, 1)[0] * 2, LENGTH, lengths(6, 1, 2, 3, 20)),
+    "root": (lambda x: x * 2 if x.shape[1] ** 0.5 < 3 else x, LENGTH, lengths(4, 9, 8)),
+    "squeeze and sum": (lambda x: x.squeeze().sum(0).sum(), LENGTH, lengths(4, 1)),
+    "squeeze last": (lambda x: x.squeeze() * 2, LENGTH, lengths(4, 1)),
+    "returned input": (lambda x: (x, x * 2) if x.shape[1] > 5 else (-x, x), LENGTH, lengths(4, 9)),
+    "data-dependent": (lambda x: x[x > 0] if x.shape[1] > 5 else x[x < 0], LENGTH, lengths(4, 9)),
+    "cond": (
+        lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 3 if x.shape[1] > 8 else -x,)),
+        LENGTH,
+        lengths(4, 5, 9, 10, 11),
+    ),
+    "derived Dim": (
+        lambda x, y: x * 2 if y.shape[0] > 9 else x + y.sum(),
+        ({0: (_half := Dim("half"))}, {0: 2 * _half}),
+        rows((3, 6), (5, 10)),
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("model", "axes", "shapes"),
+    [pytest.param(*case, id=name) for name, case in BRANCHING.items()]
+    + [pytest.param(*case, id=name, marks=thorough) for name, case in MORE_BRANCHING.items()],
+)
+def test_right_on_every_side(provider, model, axes, shapes):
+    file = File(model, shapes[0], axes, provider)
+    assert not file.warnings
+    for each in shapes:
+        file.check(each)
+
+
+@thorough
+@pytest.mark.parametrize(
+    "options", [{"optimize": False}, {"opset_version": 23}, {"opset_version": 13}]
+)
+def test_paths_under_other_options(provider, options):
+    file = File(last_64, [(2, 16)], LENGTH, provider, **options)
+    for each in lengths(16, 100):
+        file.check(each)
+
+
+@thorough
+def test_a_number_as_an_input(provider):
+    model = Function(lambda x, k: x * k if k > 2 else x - k)
+    program = nanfix.export(model, (noise(3), 5), dynamic_shapes=((None, Dim.DYNAMIC),))
+    run = harness.load(program.model_proto, provider)
+    for k in (5, 3, 2, 0):
+        assert run((noise(3), torch.tensor(k)))[0].tolist() == model(noise(3), k).tolist()
+
+
+@pytest.mark.parametrize(
+    ("model", "axes"),
+    [
+        (last_64, ({1: Dim("t", max=64)},)),
+        (lambda x: x.cumsum(1) if x.shape[1] > 1 else x, LENGTH),
+        pytest.param(last_64, ({1: Dim.DYNAMIC(max=64)},), marks=thorough),
+        pytest.param(behind_an_assertion, ({1: Dim("t", max=136)},), marks=thorough),
+    ],
+)
+def test_a_condition_that_doesnt_matter_adds_nothing(provider, model, axes):
+    file = File(model, [(2, 16)], axes, provider)
+    assert (file.count("If"), file.count("GatherElements"), file.warnings) == (0, 0, [])
+    for each in lengths(1, 64):
+        file.check(each)
+
+
+@thorough
+def test_a_broadcast_that_the_flat_graph_serves_adds_nothing(provider):
+    file = File(lambda x, y: (x + y).relu() - y, rows((3, 3))[0], ROWS, provider)
+    assert [str(each.shape) for each in file.program.model.graph.inputs] == ["[n,4]", "[m,4]"]
+    assert not file.count("If")
+    for each in rows((3, 1), (1, 3), (2, 2)):
+        file.check(each)
+
+
+def test_a_path_that_differs_only_on_unusual_values(provider):
+    def model(x):
+        return x.clamp(-1e4, 1e4) if x.shape[1] == 1 else x + 0
+
+    File(model, [(2, 4)], LENGTH, provider).check([(2, 1)], scale=1e6)
+
+
+def test_only_what_differs_is_in_the_branches(provider):
+    def forward(model, x):
+        x = model.first(x)
+        x = x.relu() if x.shape[0] % 2 else x.tanh()
+        x = model.second(x)
+        return model.third(x[-8:] if x.shape[0] > 8 else x)
+
+    layers = {name: torch.nn.Linear(40, 40) for name in ("first", "second", "third")}
+    with torch.no_grad():
+        file = File(Holding(forward, **layers), [(4, 40)], ({0: "n"},), provider)
+        graph = file.program.model.graph
+        assert [node.op_type for node in graph].count("Gemm") == file.count("Gemm") == 3
+        assert file.count("If") == 2
+        assert sum(each.const_value.size == 1600 for each in graph.initializers.values()) == 3
+
+        file.model.second.weight.mul_(3)
+        file.program.apply_weights({"second.weight": file.model.second.weight})
+        file.run = harness.load(file.program.model_proto, provider)
+        for size in (4, 5, 9, 10):
+            file.check([(size, 40)])
+
+
+@thorough
+def test_sixteen_paths(provider):
+    def model(x):
+        x = x * 2 if x.shape[1] % 2 else x + 1
+        x = x.tanh() if x.shape[1] > 8 else x.sin()
+        x = -x if x.shape[0] > 3 else x
+        return x - 5 if x.shape[0] % 2 else x
+
+    file = File(model, [(2, 4)], BOTH, provider)
+    assert (file.count("If"), file.warnings) == (4, [])
+    for shape in ((b, t) for b in (2, 3, 4, 5) for t in (4, 5, 9, 10)):
+        file.check([shape])
+
+
+@thorough
+def test_noise_is_drawn_once(provider):
+    def model(x):
+        drawn = torch.rand_like(x) if x.shape[1] > 5 else x
+        middle = (drawn * 2).sin()
+        return (drawn * 2).sin() - middle + (drawn - drawn if x.shape[1] > 5 else x * 0)
+
+    file = File(model, [(2, 4)], LENGTH, provider)
+    assert file.count("RandomUniformLike") == 1
+    file.check([(2, 9)])
+
+
+@thorough
+def test_ranges_are_proved_across_an_if(provider):
+    def count(function):
+        ids = torch.arange(8).reshape(2, 4)
+        model = Holding(function, embed=torch.nn.Embedding(8, 3))
+        program = nanfix.export(model, (ids,), dynamic_shapes=(LENGTH,), verbose=False)
+        return [node.op_type for node in program.model.graph].count("IsNaN")
+
+    def either(model, ids):
+        return (model.embed(ids).sin() if ids.shape[1] > 5 else model.embed(ids) * 2).amax(1)
+
+    def one_unsafe(model, ids):
+        return (model.embed(ids).log() if ids.shape[1] > 5 else model.embed(ids) * 2).amax(1)
+
+    assert (count(either), count(one_unsafe)) == (0, 1)
+
+
+def test_another_rank_raises_with_the_condition_and_the_line(provider):
+    def model(x):
+        return x[:, 0] if x.shape[1] > 64 else x
+
+    file, line = File(model, [(2, 4)], LENGTH, provider), model.__code__.co_firstlineno + 1
+    (warning,) = file.warnings
+    assert f"t > 64, at {__file__}:{line}" in warning
+    assert 'Dim("t", max=64)' in warning
+    assert f"t > 64, at test_sizes.py:{line}" in file.error([(2, 65)])
+    file.check([(2, 64)])
+
+
+@thorough
+@pytest.mark.parametrize(
+    ("model", "sizes", "refused", "advice"),
+    [
+        (lambda x: x.squeeze(1), (4, 2), 1, 'Dim("t", min=2)'),
+        (lambda x: x.squeeze(1), (1,), 4, "rewrite"),
+        (lambda x: (x > 0).squeeze(1), (4,), 1, "another rank"),
+        (by_columns, (4, 1, 2, 3, 5, 6, 7, 8), 9, "more than 8 paths"),
+        (lambda x: x if x.shape[1] < 6 or x.sum() > 0 else -x, (4, 5), 6, "torch.export stops"),
+        (lambda x: (x + torch.ones(6))[0] if x.shape[1] == 6 else x, (6,), 7, "another rank"),
+    ],
+)
+def test_what_cant_be_joined_raises(provider, model, sizes, refused, advice):
+    file = File(model, [(2, sizes[0])], LENGTH, provider)
+    assert [advice in each for each in file.warnings] == [True]
+    file.error([(2, refused)])
+    for each in lengths(*sizes):
+        file.check(each)
+
+
+def test_the_check_survives_other_tools(provider):
+    file = File(lambda x: (x * 2).squeeze(1), [(2, 4)], LENGTH, provider, optimize=False)
+    file.program.optimize()
+    model = file.program.model_proto
+    halved = nanfix.to_float16(model, [{"args_0": noise(2, 4).numpy()}])
+    for each in (model, nanfix.repair(model, target="portable"), halved):
+        file.run = harness.load(getattr(each, "model", each), provider)
+        assert file.run((noise(2, 3),))[0].shape == (2, 3)
+        assert "t == 1" in file.error([(2, 1)])
+
+
+@thorough
+def test_an_axis_that_a_layer_fixes_is_named(provider):
+    model = Holding(lambda model, x: model.layer(x), layer=torch.nn.Linear(4, 2))
+    file = File(model, [(2, 4)], BOTH, provider)
+    assert str(file.program.model.graph.inputs[0].shape) == "[b,4]"
+    assert ["t came out fixed" in each for each in file.warnings] == [True]
+
+
+def test_trying_sizes_leaves_no_trace_and_runs_nothing_large(provider):
+    lengths_run = []
+
+    def forward(model, x):
+        if not torch.compiler.is_exporting():
+            lengths_run.append(x.shape[1])
+        model.steps.add_(1)
+        model.calls += 1
+        model.history.append(random.random())
+        x = x + 0 * torch.rand(())
+        return x if x.shape[1] == 1 or x.shape[1] < 10**7 else x[:, :1].expand(-1, 2)
+
+    model = Holding(forward, steps=torch.zeros(()))
+    model.calls, model.history = 0, []
+    before = torch.get_rng_state()
+    File(model, [(2, 4)], LENGTH, provider)
+    assert (model.steps, model.calls, model.history) == (0, 0, [])
+    assert torch.get_rng_state().equal(before)
+    assert 0 < max(lengths_run) < 100
+
+
+@thorough
+def test_too_large_to_try(provider):
+    file = File(lambda x: x if x.shape[1] < 10**10 else -x, [(2, 4)], LENGTH, provider)
+    assert ["too large to try" in each for each in file.warnings] == [True]
+    file.check([(2, 9)])
+
+
+@thorough
+def test_a_model_without_weights_gets_its_paths(provider):
+    def forward(model, x):
+        return model.layer(x[-2:] if x.shape[0] > 5 else x)
+
+    real = Holding(forward, layer=torch.nn.Linear(3, 3))
+    with torch.device("meta"):
+        blank = Holding(forward, layer=torch.nn.Linear(3, 3))
+        program = nanfix.export(blank, (torch.ones(4, 3),), dynamic_shapes=(({0: "n"},),))
+    program.apply_weights(real.state_dict())
+    (actual,) = harness.load(program.model_proto, provider)((noise(7, 3),))
+    np.testing.assert_allclose(actual, real(noise(7, 3)).detach(), 1e-5, 1e-6)
+
+
+def captured(model, shapes, axes, how):
+    options = {
+        "strict": how == "strict",
+        "prefer_deferred_runtime_asserts_over_guards": how == "deferred",
+    }
+    program = torch.export.export(
+        Function(model), File.inputs(shapes), dynamic_shapes=(axes,), **options
+    )
+    if how == "saved":
+        torch.export.save(program, stream := io.BytesIO())
+        stream.seek(0)
+        return torch.export.load(stream)
+    return program
+
+
+@pytest.mark.parametrize(
+    "how",
+    ["plain", *(pytest.param(each, marks=thorough) for each in ("strict", "deferred", "saved"))],
+)
+@pytest.mark.parametrize(
+    ("model", "axes", "shapes"),
+    [
+        (last_64, ({1: Dim.AUTO},), lengths(16, 64, 1, 65)),
+        pytest.param(pairs_of_columns, ({1: Dim.AUTO},), lengths(6, 8, 7), marks=thorough),
+        pytest.param(
+            scaled_sum, ({0: Dim.AUTO},) * 2, rows((3, 3), (5, 5), (3, 1)), marks=thorough
+        ),
+    ],
+)
+def test_an_exported_program_raises_beyond_its_conditions(provider, model, axes, shapes, how):
+    file = File(model, None, None, provider, captured(model, shapes[0], axes, how))
+    assert len(file.warnings) == 1
+    for each in shapes[:-1]:
+        file.check(each)
+    file.error(shapes[-1])
+
+
+@thorough
+@pytest.mark.parametrize("how", ["plain", "strict", "deferred"])
+def test_an_exported_program_gets_no_check_for_what_a_dim_says(provider, how):
+    def model(x, y):
+        return x + y if x.shape[0] <= 64 else x
+
+    program = captured(model, rows((3, 3))[0], ({0: Dim("n", max=64)},) * 2, how)
+    file = File(model, None, None, provider, program)
+    assert (file.count("GatherElements"), file.warnings) == (0, [])
+    file.check(rows((1, 1))[0])
+
+
+A, B = variable("a"), variable("b")
+_HALF = functions.IntTrueDiv(A, 2)
+EXPRESSIONS = [
+    *(functions.FloorDiv(A - 7, B + 1), functions.PythonMod(A - 7, B + 2), A * B - 3, A**2),
+    *(functions.Max(A, B, 3), functions.Min(A - B, 2), functions.PowByNatural(2, B)),
+    *(functions.TruncToInt(_HALF - 2), functions.CeilToInt(_HALF), functions.FloorToInt(_HALF)),
+    *(functions.RoundToInt(_HALF), functions.FloatPow(functions.ToFloat(A), 0.5) > 2.0),
+    *(sympy.Eq(A, B), sympy.Ne(A, 3), A >= B, A < 4, (A > 2) & (B <= 1), (A > 8) | sympy.Eq(B, 0)),
+]
+
+
+def test_onnx_computes_a_condition_as_python_does(provider):
+    inputs = [ir.val(name, ir.DataType.INT64, []) for name in "ab"]
+    predicates = Predicates({each.name: (each, None) for each in inputs})
+    outputs = [predicates.write(each) for each in EXPRESSIONS]
+    graph = ir.Graph(inputs, outputs, nodes=predicates.nodes, opset_imports={"": 18}, name="g")
+    model = ir.to_proto(ir.Model(graph, ir_version=10))
+    onnx.checker.check_model(model, full_check=True)
+    run = harness.load(model, provider)
+    for a, b in ((a, b) for a in (0, 1, 3, 4, 5, 9, 2**31 + 1) for b in (0, 1, 3, 9)):
+        expected = [value_at(each, {"a": a, "b": b}) for each in EXPRESSIONS]
+        assert [each.item() for each in run((torch.tensor(a), torch.tensor(b)))] == expected
+
+
+@pytest.mark.parametrize(
+    ("condition", "region"),
+    [
+        (sympy.Ne(functions.Mod(A, 1000), 7), [A > 500]),
+        (sympy.Ne(A * 3, 370371), []),
+        (A * B < 10**9, [B < 3]),
+        ((A < 20) | (B < 30), []),
+        (sympy.Ne(A, 1), [sympy.Eq(A + 4, B)]),
+    ],
+)
+def test_the_search_finds_the_other_side(condition, region):
+    condition, region = Condition(condition), list(map(Condition, region))
+    points = search.beyond(condition, {"a": 4, "b": 8}, region, ())
+    assert points
+    assert all(not condition.holds(p) and all(c.holds(p) for c in region) for p in points)
+    assert not search.beyond(condition, {"a": 4, "b": 8}, [*region, condition], ())

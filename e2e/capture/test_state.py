@@ -1,0 +1,129 @@
+"""What a call changes, and a later call can see, goes out of the file and comes back in."""
+
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import onnxscript_nanfix as nanfix
+from e2e import harness
+from e2e.capture.models import Holding, running_total
+from e2e.harness import noise
+
+thorough = pytest.mark.thorough
+
+
+def streaming(model, x):
+    window = torch.cat([model.cache, x])
+    model.cache = window[-2:]
+    return window.sum(0)
+
+
+def delayed(model, x):
+    result = x + model.total
+    model.total.copy_(model.cache[0])
+    model.cache.add_(x[0])
+    return result
+
+
+def on_two_paths(model, x):
+    if x.shape[0] > 3:
+        return x + model.total
+    model.total.add_(1)
+    return x * 2
+
+
+def counting(model, x):
+    model.total += 1
+    return x * 2
+
+
+def overwriting(model, x):
+    model.total.copy_(x[0])
+    return model.total * 2
+
+
+def holding(function):
+    return Holding(function, total=torch.ones(3), cache=torch.ones(2, 3))
+
+
+def exported(model, args, **options):
+    with warnings.catch_warnings(record=True) as caught, torch.no_grad():
+        warnings.simplefilter("always")
+        program = nanfix.export(model, args, verbose=False, **options)
+    return program, [str(each.message) for each in caught if "keeps state" in str(each.message)]
+
+
+def names(values):
+    return [each.name for each in values]
+
+
+@pytest.mark.parametrize(
+    ("function", "state"),
+    [
+        (running_total, ["total"]),
+        pytest.param(streaming, ["cache"], marks=thorough),
+        pytest.param(delayed, ["total", "cache"], marks=thorough),
+        pytest.param(on_two_paths, ["total"], marks=thorough),
+    ],
+)
+def test_a_buffer_is_carried_from_call_to_call(provider, function, state):
+    model = holding(function)
+    options = {"dynamic_shapes": (({0: "n"},),), "input_names": ["x"], "output_names": ["y"]}
+    program, (warning,) = exported(model, (noise(2, 3),), **options)
+    assert names(program.model.graph.inputs) == ["x", *state]
+    assert names(program.model.graph.outputs) == ["y", *(f"{name}.next" for name in state)]
+    assert all(f"'{name}.next' to '{name}'" in warning for name in state)
+    session = harness.open_session(program.model_proto.SerializeToString(), provider, "on")
+    fed = {}
+    for x in (noise(2, 3), noise(1, 3), noise(5, 3), noise(4, 3)):
+        y, *new = session.run(None, {"x": x.numpy(), **fed})
+        fed = dict(zip(state, new, strict=True))
+        np.testing.assert_allclose(y, model(x), 1e-5, 1e-6)
+
+
+def test_an_input_that_is_changed_in_place_is_returned(provider):
+    def forward(x, cache):
+        cache[0] += x
+        return cache.sum(0)
+
+    args = (noise(3), noise(2, 3))
+    program, _ = exported(harness.Function(forward), args, input_names=["x", "cache"])
+    assert program.model.graph.outputs[-1].name == "cache.next"
+    total, cache = harness.load(program.model_proto, provider)(args)
+    np.testing.assert_allclose(total, forward(*args), 1e-6)
+    np.testing.assert_array_equal(cache, args[1])
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        holding(counting),
+        torch.nn.BatchNorm1d(3).train(),
+        pytest.param(holding(overwriting), marks=thorough),
+        pytest.param(harness.Function(lambda x: x.relu_() * 2), marks=thorough),
+        pytest.param(harness.Function(lambda x: x.mul_(2)), marks=thorough),
+    ],
+)
+def test_an_update_that_no_later_output_shows_adds_nothing(model):
+    program, said = exported(model, (noise(2, 3),))
+    assert (len(program.model.graph.inputs), len(program.model.graph.outputs), said) == (1, 1, [])
+
+
+@thorough
+def test_state_beside_open_weights(tmp_path):
+    path = tmp_path / "model.onnx"
+    exported(holding(running_total), (noise(2, 3),), f=path, keep_initializers_as_inputs=True)
+    assert names(onnx.load(path).graph.input) == ["args_0", "total"]
+
+
+@thorough
+def test_a_buffer_that_grows_is_refused():
+    def growing(model, x):
+        model.cache = torch.cat([model.cache, x])
+        return model.cache.sum(0)
+
+    with pytest.raises(torch.onnx.OnnxExporterError, match=r"'cache' goes from the shape \[0, 3\]"):
+        exported(Holding(growing, cache=torch.ones(0, 3)), (noise(1, 3),))
