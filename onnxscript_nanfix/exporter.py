@@ -26,7 +26,7 @@ from onnxscript_nanfix.ops import _binding, complex_numbers
 from onnxscript_nanfix.passes.dtypes import MendDtypesPass
 from onnxscript_nanfix.passes.guard import GuardPass, warn_of_faults_left
 from onnxscript_nanfix.passes.last_axis import CountFromEndPass
-from onnxscript_nanfix.passes.naming import NamePass, check_names
+from onnxscript_nanfix.passes.naming import NamePass, UniqueNamesPass, check_names
 from onnxscript_nanfix.passes.open_weights import OpenWeights
 from onnxscript_nanfix.passes.optimizer import FoldAfterPass, OptimizePass
 from onnxscript_nanfix.passes.ranges import ASSUME_FINITE, Ranges
@@ -141,6 +141,7 @@ def _finish(
         MendDtypesPass(target),
         ShieldPass(target),
         common.NameFixPass(),
+        UniqueNamesPass(),
         weights.restoring(drops_unused=form.is_optimized, stands_alone=form.has_open_weights),
         NamePass(session.input_names, session.output_names),
     )(program.model)

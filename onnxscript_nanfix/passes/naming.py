@@ -12,17 +12,14 @@ import onnx_ir as ir
 _ORIGINAL_NAME = "pkg.torch.onnx.original_node_name"
 
 
+def _values(graph: ir.Graph) -> list[ir.Value]:
+    computed = (output for node in graph for output in node.outputs)
+    return list(dict.fromkeys((*graph.inputs, *graph.initializers.values(), *computed)))
+
+
 def rename(model: ir.Model, names: Mapping[ir.Value, str]) -> None:
     """Any other value that has one of these names gets a new one."""
-    values = [
-        value
-        for graph in model.graphs()
-        for value in (
-            *graph.inputs,
-            *graph.initializers.values(),
-            *(output for node in graph for output in node.outputs),
-        )
-    ]
+    values = [value for graph in model.graphs() for value in _values(graph)]
     wanted = set(names.values())
     taken = wanted | {value.name for value in values}
     for value in values:
@@ -55,6 +52,25 @@ class NamePass(ir.passes.InPlacePass):
             value.metadata_props.setdefault(_ORIGINAL_NAME, str(value.name))
         rename(model, names)
         return ir.passes.PassResult(model, bool(names))
+
+
+class UniqueNamesPass(ir.passes.InPlacePass):
+    """No subgraph's value keeps a name that another graph has.
+
+    ONNX allows that of a later value, but a runtime that sorts the nodes anew then refuses it.
+    """
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        taken = {value.name for value in _values(model.graph)}
+        inner = [value for graph in model.graph.subgraphs() for value in _values(graph)]
+        reserved, modified = {value.name for value in inner}, False
+        for value in (each for each in inner if each.name):
+            if value.name in taken:
+                candidates = (f"{value.name}_{number}" for number in itertools.count(1))
+                value.name = next(x for x in candidates if x not in taken and x not in reserved)
+                modified = True
+            taken.add(value.name)
+        return ir.passes.PassResult(model, modified)
 
 
 def check_names(inputs: Sequence[str], outputs: Sequence[str]) -> None:

@@ -14,6 +14,7 @@ from onnxscript import rewriter
 
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix.passes import exact_rules, stock_rules
+from onnxscript_nanfix.passes.naming import UniqueNamesPass
 
 # onnxscript's rules are shared by the whole process, and each keeps the state of its match.
 _RULES_LOCK = threading.Lock()
@@ -49,6 +50,7 @@ def _cleaning_up() -> ir.passes.PassBase:
         common.CommonSubexpressionEliminationPass(),
         common.OutputFixPass(),
         common.NameFixPass(),
+        UniqueNamesPass(),
     )
 
 

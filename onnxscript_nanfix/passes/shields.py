@@ -134,11 +134,11 @@ def _keep_layout_of_resize(node: ir.Node) -> bool:
     x = node.inputs[0]
     if x is None or x.producer() is None:
         return False
-    # A Transpose is moved across a Sum, but not across a Reshape.
-    shape = ir.node("Shape", [x])
-    same = ir.node("Reshape", [x, shape.outputs[0]])
+    # A Transpose is moved across a Sum, and across a Reshape that changes nothing.
+    shape, flat = ir.node("Shape", [x]), ir.node("Flatten", [x])
+    same = ir.node("Reshape", [flat.outputs[0], shape.outputs[0]])
     same.outputs[0].type, same.outputs[0].shape = x.type, x.shape
-    node.prepend([shape, same])
+    node.prepend([shape, flat, same])
     node.replace_input_with(0, same.outputs[0])
     return True
 

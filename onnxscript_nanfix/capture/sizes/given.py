@@ -40,8 +40,10 @@ def _at(expression: Any, location: Any) -> Condition:
         return Condition(expression)
     if not any(map(pathlib.Path(frame.filename).is_relative_to, (_TORCH, _OURS))):
         return Condition(expression, f"{frame.filename}:{frame.lineno}", is_branch=True)
+    path = pathlib.Path(frame.filename)
+    is_branch = "_dynamo" in path.parts and path.name not in ("utils.py", "builder.py")
     line = re.search(r"# (.+:\d+) in ", location.maybe_user_loc or "")
-    return Condition(expression, line and line[1], is_branch=frame.name == "evaluate_expr")
+    return Condition(expression, line and line[1], is_branch)
 
 
 def _bounds(symbol: sympy.Symbol, ends: Any) -> dict[str, Any]:
@@ -176,8 +178,9 @@ def plan(path: Path) -> Plan:
         results = [trials.at(point) for point in points if space.fits_in_memory(point)]
         runs = [each for each in results if each.outcome is not Outcome.FAILS]
         is_wrong = any(each.outcome is Outcome.WRONG or each.false_sizes for each in runs)
-        # With no line it may be a branch, which matters unless the program fails by itself.
-        may_be_branch = is_saved and (runs or len(results) < len(points))
+        # With no line it may be a branch. A least size at which the program fails is a layer's.
+        is_least = isinstance(condition.expression, sympy.Ge | sympy.Gt) and not runs
+        may_be_branch = is_saved and not is_least
         if points and (condition.is_branch or may_be_branch or is_wrong):
             leaves.append(Leaf([*region, ~condition], _GAP))
             region.append(condition)

@@ -247,9 +247,10 @@ class Explorer:
             # Not all sizes can have a path, so those near the example's come first.
             start = self._space.start
             points.sort(key=lambda p: (0 in p.values(), sum(abs(p[n] - start[n]) for n in p)))
-        accepted = (each for each in points if self._trials[side.before].eager_accepts(each))
-        point = next(accepted, points[0])
-        accepts = self._trials[side.before].eager_accepts(point)
+        trials, required = self._trials[side.before], [*self._space.given, *side.region]
+        others = search.scattered(points[0], required, 2 if self._is_large else 20)
+        point = next(filter(trials.eager_accepts, itertools.chain(points, others)), points[0])
+        accepts = trials.eager_accepts(point)
         most = FEWER_PATHS if self._is_large or side.region[-1].is_number else MOST_PATHS
         past_the_limit = Gap(f"the model has more than {most} paths")
         is_full = self._paths >= most and not side.is_like_before

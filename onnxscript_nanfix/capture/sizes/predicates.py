@@ -75,6 +75,8 @@ class Predicates:
             return self._number(int(expression))
         if expression.is_Number:
             return self._number(float(expression), DOUBLE)
+        if expression.is_Pow and expression.is_integer and expression.exp.is_Integer:
+            return self._apply("Mul", [self.write(expression.base)] * int(expression.exp), True)
         operands = [self.write(each) for each in expression.args]
         if any(each.dtype == DOUBLE for each in operands):
             operands = [

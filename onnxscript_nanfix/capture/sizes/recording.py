@@ -37,6 +37,7 @@ _ARITHMETIC = {
     *("torch", "torch.fx.experimental.sym_node", "torch.fx.experimental.symbolic_shapes"),
     *("torch.fx.experimental.recording", f"{_PACKAGE}.capture.patching", __name__),
 }
+_DYNAMOS_OWN = ("torch._dynamo.utils", "torch._dynamo.variables.builder")
 _EXTREMES = (torch.sym_max, torch.sym_min)
 
 
@@ -69,7 +70,7 @@ def _is_branch() -> bool:
             # Dynamo interprets the model's Python, and runs each operator in `run_node`.
             target = getattr(frame.f_locals.get("node"), "target", None)
             is_comparison = getattr(target, "__name__", None) in COMPARISONS
-            return is_comparison or module.startswith("torch._dynamo.variables")
+            return is_comparison or module not in _DYNAMOS_OWN
         return not is_in_library(frame)
     return False
 

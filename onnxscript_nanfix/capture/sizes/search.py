@@ -128,6 +128,15 @@ def _at_random(
             yield found
 
 
+def scattered(start: Point, region: Sequence[Condition], count: int) -> Iterator[Point]:
+    """Small points of a region, those with a 1 first: at 1, shapes that clash elsewhere broadcast."""
+    source = random.Random(0)
+    ones = [{**start, name: 1} for name in start]
+    drawn = [{name: source.randint(1, 12) for name in start} for _ in range(count)]
+    found = (mended(each, (), region, ()) for each in (dict.fromkeys(start, 1), *ones, *drawn))
+    return itertools.islice(filter(None, found), count)
+
+
 def beyond(
     condition: Condition, start: Point, region: Sequence[Condition], wished: Sequence[Condition]
 ) -> list[Point]:
@@ -140,6 +149,7 @@ def beyond(
         return []
     required = [~condition, *region]
     wished = [each for each in wished if each != condition]
+    start = mended(start, (), region, ()) or start
     found = [start] if all_hold(required, start) else []
     for name in condition.names:
         found += _along(name, start, required, wished)

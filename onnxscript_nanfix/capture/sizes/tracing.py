@@ -69,7 +69,10 @@ class Tracer:
     ) -> list[Condition]:
         assert session.captured is not None
         symbols = programs.axis_symbols(session.captured)
-        return merged([*self._space.conditions(recorded(session), symbols, point), *fixed])
+        # To sympy every size is positive, so operators assume as much with no guard.
+        filled = [at_least(name, 1) for name in symbols.values()]
+        found = self._space.conditions([*recorded(session), *filled], symbols, point)
+        return merged([*found, *fixed])
 
     def at(self, point: Point, fixing: Sequence[Condition] = ()) -> Trace:
         """With the empty axes static, which torch can't follow, and those of some conditions."""
