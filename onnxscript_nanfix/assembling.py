@@ -19,6 +19,7 @@ from onnxscript_nanfix.capture.sizes.conditions import with_names
 from onnxscript_nanfix.capture.sizes.paths import Leaf, Path, Plan
 from onnxscript_nanfix.capture.sizes.predicates import Predicates
 from onnxscript_nanfix.graphs import joining
+from onnxscript_nanfix.graphs.typing import declare_size
 from onnxscript_nanfix.passes import naming
 from onnxscript_nanfix.passes.size_checks import CheckSizesPass, SizeCheck
 
@@ -74,6 +75,10 @@ def _declare_true_sizes(model: ir.Model, path: Path, plan: Plan) -> None:
             return dim
         return None if dim.value in path.false_sizes else with_names(dim.value, names)
 
+    for axis, (position, _) in _input_axes(plan).items():
+        # One that torch fixed without need.
+        if dict(symbols).get(axis) in path.false_sizes and not plan.space.is_number(axis):
+            declare_size(model.graph.inputs[position], axis[1], None)
     graphs = [*model.graphs(), *(function.graph for function in model.functions.values())]
     for graph in graphs:
         for value in (*graph.inputs, *(each for node in graph for each in node.outputs)):
@@ -90,7 +95,7 @@ def _name_free_axes(model: ir.Model, plan: Plan) -> None:
         assert value.shape is not None
         dim = value.shape[axis]
         if not isinstance(dim, int) and (dim.value is None or joining.is_joined_size(dim.value)):
-            value.shape = ir.Shape([*value.shape[:axis], name, *value.shape[axis + 1 :]])
+            declare_size(value, axis, name)
 
 
 def _tree(

@@ -45,6 +45,11 @@ def share_dtypes(sources: Sequence[ir.Value | None], values: Sequence[ir.Value])
             value.type = source.type
 
 
+def declare_size(value: ir.Value, axis: int, name: str | None) -> None:
+    assert value.shape is not None
+    value.shape = ir.Shape([*value.shape[:axis], name, *value.shape[axis + 1 :]])
+
+
 def infer_types(node: ir.Node, opsets: Mapping[str, int]) -> None:
     given = [value for value in node.inputs if value is not None]
     if all(value.type for value in node.outputs) or not all(value.type for value in given):

@@ -13,7 +13,7 @@ import onnx.reference
 import onnx_ir as ir
 
 from onnxscript_nanfix.graphs.joining import Predicate
-from onnxscript_nanfix.graphs.typing import float_dtype
+from onnxscript_nanfix.graphs.typing import declare_size, float_dtype
 
 BOOL, INT64 = ir.DataType.BOOL, ir.DataType.INT64
 # A runtime's error has the name of the node that failed, so that name is the message.
@@ -68,9 +68,7 @@ class CheckSizesPass(ir.passes.InPlacePass):
             return ir.passes.PassResult(model, False)
         graph = self._graph = model.graph
         for (position, axis), name in self._axes.items():
-            shape = graph.inputs[position].shape
-            assert shape is not None
-            graph.inputs[position].shape = ir.Shape([*shape[:axis], name, *shape[axis + 1 :]])
+            declare_size(graph.inputs[position], axis, name)
         one, refusals = self._constant([1], INT64), []
         for check in self._checks:
             nodes, is_refused = check.is_refused(graph.inputs)

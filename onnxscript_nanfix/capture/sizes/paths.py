@@ -15,13 +15,13 @@ from onnxscript_nanfix.capture import programs, steps
 from onnxscript_nanfix.capture.patching import Session
 from onnxscript_nanfix.capture.sizes import search, tracing
 from onnxscript_nanfix.capture.sizes.conditions import Condition, Point
-from onnxscript_nanfix.capture.sizes.space import EXTREME, ORDINARY, Space
+from onnxscript_nanfix.capture.sizes.space import EXTREME, FURTHER, ORDINARY, Space, Values
 from onnxscript_nanfix.capture.sizes.tracing import Trace
 from onnxscript_nanfix.capture.sizes.trials import Outcome, Result, Trials
 
 # Each path costs an export, so a large model gets fewer.
 MOST_PATHS, FEWER_PATHS = 16, 8
-_CAPTURES_A_PATH = 4
+_CAPTURES_A_PATH, _FEW_ELEMENTS = 4, 16
 
 
 def _is_large(program: torch.export.ExportedProgram) -> bool:
@@ -206,10 +206,13 @@ class Explorer:
             return self._beyond_an_operator(side)
         if not self._is_narrow(side):
             return side
-        draws = ORDINARY if self._is_large else (*ORDINARY, *EXTREME)
+        points = self._varied(side, conditions)
+        draws: Sequence[Values] = ORDINARY if self._is_large else (*ORDINARY, *EXTREME)
+        if not self._is_large and 0 < max(map(self._space.elements, points)) < _FEW_ELEMENTS:
+            draws = (*draws, *FURTHER)
         has_filled = any(0 not in each.values() for each in side.points)
         outcomes = set()
-        for point, values in itertools.product(self._varied(side, conditions), draws):
+        for point, values in itertools.product(points, draws):
             result = self._trials[side.before].at(point, values)
             if result.outcome is Outcome.FAILS and has_filled and 0 in point.values():
                 continue

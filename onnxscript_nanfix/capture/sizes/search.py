@@ -129,7 +129,7 @@ def _at_random(
 
 
 def scattered(start: Point, region: Sequence[Condition], count: int) -> Iterator[Point]:
-    """Small points of a region, those with a 1 first: at 1, shapes that clash elsewhere broadcast."""
+    """Small points of a region, those with a 1 first: shapes that clash elsewhere broadcast."""
     source = random.Random(0)
     ones = [{**start, name: 1} for name in start]
     drawn = [{name: source.randint(1, 12) for name in start} for _ in range(count)]

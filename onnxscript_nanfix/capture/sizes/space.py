@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,8 @@ from onnxscript_nanfix.capture.sizes.conditions import Condition, Point, merged,
 Values = float | None
 ORDINARY = (None, 1.0)
 EXTREME = (1e9, -1e9, 1e3, 1e-9, math.inf, math.nan)
+# For inputs of so few elements that one draw may miss a difference.
+FURTHER = tuple(1.5**power for power in range(-8, 17) if power)
 _MOST_ELEMENTS = 2**28
 
 
@@ -28,10 +31,12 @@ def _size(leaf: Any, axis: int) -> int:
     return int(leaf.shape[axis] if torch.is_tensor(leaf) else leaf)
 
 
-def _drawn(x: torch.Tensor, values: Values) -> torch.Tensor:
-    generator = torch.Generator().manual_seed(x.numel())
+def _drawn(x: torch.Tensor, values: Values, position: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{values} {position}".encode()))
+    if x.dtype == torch.bool:
+        return torch.randint(2, x.shape, generator=generator).to(x)
     if not (x.is_floating_point() or x.is_complex()):
-        low, high = (0, int(x.max()) + 2) if values in ORDINARY else (-9, 100)
+        low, high = (0, int(x.max()) + 2) if values in ORDINARY else (-9, 10)
         return torch.randint(low, high, x.shape, generator=generator).to(x)
     if values is None:
         return torch.rand(x.shape, generator=generator).to(x)
@@ -160,9 +165,11 @@ class Space:
             if torch.is_tensor(leaf)
         }
 
+    def elements(self, point: Point) -> int:
+        return sum(map(math.prod, self._shapes(point).values()))
+
     def fits_in_memory(self, point: Point) -> bool:
-        count, usual = (sum(map(math.prod, self._shapes(p).values())) for p in (point, self.start))
-        return count <= max(_MOST_ELEMENTS, 4 * usual)
+        return self.elements(point) <= max(_MOST_ELEMENTS, 4 * self.elements(self.start))
 
     def is_near(self, point: Point) -> bool:
         """Whether no axis is so long that an unknown path could take all memory."""
@@ -197,5 +204,5 @@ class Space:
             # An example of zeros would show no difference between any two paths.
             is_blank = is_float and bool((x == x.flatten()[:1]).all()) if x.numel() else False
             is_drawn = is_blank or values not in ORDINARY or (values is not None and not is_mask)
-            tensors[position] = _drawn(x, values) if is_drawn and x.numel() else x
+            tensors[position] = _drawn(x, values, position) if is_drawn and x.numel() else x
         return self._call(point, tensors)

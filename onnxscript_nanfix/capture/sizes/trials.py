@@ -60,8 +60,9 @@ class _Run(torch.fx.Interpreter):
     def __init__(self, program: ExportedProgram, sizes: Point) -> None:
         super().__init__(program.graph_module)
         self.extra_traceback = False
-        self._sizes, self._fixed = sizes, programs.specialized_sizes(program).keys()
-        self.false_sizes: set[str] = set()
+        fixed = programs.specialized_sizes(program)
+        self._sizes, self._fixed = sizes, fixed.keys()
+        self.false_sizes = {name for name, size in fixed.items() if sizes.get(name, size) != size}
 
     def run_node(self, n: Node) -> Any:
         value, declared = super().run_node(n), value_of(n)
