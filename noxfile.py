@@ -205,6 +205,7 @@ def bench(session):
     parts = session.posargs or (
         "operators",
         "models",
+        "sizes",
         "checking",
         "repairing",
         "float16",

@@ -47,6 +47,10 @@ def resnet():
     return FirstOutput(model), (noise(1, 3, 224, 224),)
 
 
+def dinov2():
+    return FirstOutput(_load("AutoModel", "facebook/dinov2-small"))
+
+
 def whisper_encoder():
     return FirstOutput(_load("AutoModel", "openai/whisper-tiny").encoder), (noise(1, 80, 3000),)
 

@@ -8,8 +8,17 @@ import pytest
 import torch
 
 import onnxscript_nanfix as nanfix
-from e2e.harness import load
-from e2e.pretrained import GPT2, MINILM, Hidden, resnet, text_example, tokens, with_dynamic_shapes
+from e2e.harness import load, noise
+from e2e.pretrained import (
+    GPT2,
+    MINILM,
+    Hidden,
+    dinov2,
+    resnet,
+    text_example,
+    tokens,
+    with_dynamic_shapes,
+)
 
 pytestmark = pytest.mark.models
 
@@ -28,6 +37,19 @@ def test_left_padding_and_an_all_padding_row(export, name, door):
     ]
     print(f"{name} through {door}: largest error {max(errors):.2g}")
     assert [error <= 1e-3 for error in errors] == [door != "stock"] * len(errors)
+
+
+@torch.no_grad()
+def test_dinov2_at_other_resolutions_than_its_own(provider):
+    model = dinov2()
+    axes = ({0: "batch", 2: "height", 3: "width"},)
+    program = nanfix.export(model, (noise(1, 3, 518, 518),), dynamic_shapes=axes, verbose=False)
+    weights = sum(each.const_value.size for each in program.model.graph.initializers.values())
+    assert weights < 1.05 * sum(each.numel() for each in model.parameters())
+    run = load(program.model_proto, provider)
+    for shape in ((1, 3, 518, 518), (2, 3, 224, 224), (1, 3, 225, 301), (1, 3, 14, 700)):
+        x = noise(*shape)
+        np.testing.assert_allclose(run((x,))[0], model(x), 0, 2e-3)
 
 
 def test_check_finds_the_masked_row_in_stock_minilm():

@@ -48,7 +48,7 @@ def _of_gap(plan: Plan, leaf: Leaf) -> str:
         rewrite = "rewrite that line so that it does the same at every size"
     cure = f"give {bound} in dynamic_shapes, or " if (bound := _bound(plan, leaf)) else ""
     return (
-        f"Where {assembling.refused(plan, leaf)}, at {last.source or 'an unknown line'}, since "
+        f"Where {assembling.refused(plan, leaf)}, at {leaf.source}, since "
         f"{leaf.outcome.reason}. To remove the check, {cure}{rewrite}."
     )
 

@@ -182,7 +182,7 @@ def checks(plan: Plan) -> CheckSizesPass:
     found, names = [], set[str]()
     for leaf in plan.gaps:
         is_refused = sympy.And(*(each.expression for each in leaf.region))
-        line = printable(os.path.basename(leaf.region[-1].source or "an unknown line"))
+        line = printable(os.path.basename(leaf.source))
         text = f"{refused(plan, leaf)}, at {line}"
         found.append(SizeCheck(functools.partial(_predicate, plan, is_refused), text))
         names.update(name for each in leaf.region for name in each.names)

@@ -17,7 +17,7 @@ from onnx_ir.passes import common
 from onnxscript_nanfix import _upstream, advice, assembling, choice, ops, refusals
 from onnxscript_nanfix.capture import steps, torchlib
 from onnxscript_nanfix.capture.complex_nodes import ComplexCall
-from onnxscript_nanfix.capture.patching import Session
+from onnxscript_nanfix.capture.patching import LOCK, Session
 from onnxscript_nanfix.capture.sizes import planning
 from onnxscript_nanfix.capture.sizes.paths import Plan
 from onnxscript_nanfix.files import saving
@@ -98,7 +98,9 @@ def export(
         state = assembling.state_of(plan)
         translated = assembling.joined(plan, state, settings.translator)
         _finish(translated, session, plan, state, settings, form)
-    advice.warn(plan, translated.model, state)
+    # An export in another thread may have switched warnings off while it tries sizes.
+    with LOCK:
+        advice.warn(plan, translated.model, state)
     rebuild = functools.partial(_build_again, session, plan, state, settings)
     program = Program(translated, form, rebuild, plan.space.specs if plan.space else {})
 

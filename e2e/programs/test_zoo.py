@@ -7,6 +7,7 @@ import torch
 from e2e import contract, harness
 from e2e.harness import noise
 from e2e.pretrained import tokens
+from onnxscript_nanfix.passes.size_checks import size_checks
 
 pytestmark = pytest.mark.zoo
 
@@ -42,6 +43,10 @@ OWN = {
 }
 
 
+# By the length that the other kinds have.
+RESOLUTIONS = {8: (64, 64), 4: (32, 96), 11: (75, 67), 6: (96, 128)}
+
+
 class Wrapped(torch.nn.Module):
     def __init__(self, name, kind):
         import transformers
@@ -74,10 +79,12 @@ class Wrapped(torch.nn.Module):
 
 def inputs(name, model, dtype, batch, length):
     """The arguments, and their dynamic axes."""
+    if name in ("vit", "deit"):
+        return (noise(batch, 3, 32, 32, dtype=dtype),), ({0: "batch"},)
     if model.kind == "vision":
-        size = 32 if "image_size" in OWN.get(name, ()) else 8 * length
-        axes = {0: "batch"} | ({2: "height"} if name in ("resnet", "convnext", "regnet") else {})
-        return (noise(batch, 3, size if 2 in axes else 32, 32, dtype=dtype),), (axes,)
+        # DINOv2 is exported at its own resolution.
+        size = (32, 32) if (name, length) == ("dinov2", 8) else RESOLUTIONS[length]
+        return (noise(batch, 3, *size, dtype=dtype),), ({0: "batch", 2: "height", 3: "width"},)
     if name == "whisper":
         return (noise(batch, 8, 40, dtype=dtype),), ({0: "batch"},)
     if model.kind == "audio":
@@ -116,8 +123,16 @@ def test_architecture(provider, name, kind, dtype):
     example, axes = inputs(name, model, dtype, 2, 8)
     program = harness.export_program(model, example, "export", dynamic_shapes=axes)
     run = harness.load(program.model_proto, provider)
+    if kind != "vision":
+        assert not size_checks(program.model)
+        assert "If" not in {node.op_type for node in program.model.graph}
     for shape in ((1, 4), (3, 11), (5, 6)):
         args = inputs(name, model, dtype, *shape)[0]
+        if (name, shape[1]) == ("mobilenet_v2", 11):
+            # Each stage pads by the parity of both axes, which makes 1,024 paths.
+            with pytest.raises(Exception, match="not exported for"):
+                run(args)
+            continue
         for actual, expected in zip(run(args), contract.arrays(model(*args)), strict=True):
             scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
             bound = scale * (1e-4 if dtype == torch.float32 else 2e-2)

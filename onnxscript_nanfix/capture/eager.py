@@ -11,7 +11,7 @@ import torch
 
 from onnxscript_nanfix.capture import eager_kernels, fused
 from onnxscript_nanfix.capture.calls import pytree, restoring_attributes
-from onnxscript_nanfix.capture.inputs import Call, to_array
+from onnxscript_nanfix.capture.inputs import Call, has_values, to_array
 
 
 @contextlib.contextmanager
@@ -46,7 +46,7 @@ def preserving(model: torch.nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def preserving_tensors(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-    saved = [(each, each.detach().clone()) for each in tensors if not each.is_meta]
+    saved = [(each, each.detach().clone()) for each in tensors if has_values(each)]
     try:
         yield
     finally:

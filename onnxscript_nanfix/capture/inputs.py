@@ -14,6 +14,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.export import dynamic_shapes as shapes_module
 
 from onnxscript_nanfix._upstream import required
@@ -39,11 +40,18 @@ def to_tensor(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
+def has_values(x: Any) -> bool:
+    """False for a tensor that has only a shape."""
+    return not (torch.is_tensor(x) and (x.is_meta or is_fake(x)))
+
+
 def mask_values(name: str, x: torch.Tensor) -> list[float]:
     """The values that may mean "padding" if x is a mask; none if it isn't one."""
     named = "mask" in name.lower() or "pad" in name.lower()
     if x.dtype == torch.bool:
         return [False, True]  # torch's own modules use both conventions.
+    if not has_values(x):
+        return [0] if named or not x.is_floating_point() else []
     zeros_and_ones = bool(((x == 0) | (x == 1)).all() and (x == 1).any())
     if not x.is_floating_point():
         # Were these token ids or indices, 0 would be a valid one too.

@@ -34,7 +34,7 @@ from onnxscript_nanfix.capture.sizes import recording
 
 aten = torch.ops.aten
 # torch's exporter keeps its own state in globals too, so exports take turns.
-_LOCK = threading.RLock()
+LOCK = threading.RLock()
 # They report each operator that refuses a size, and each export's missing packages.
 _LOGGERS = """torch._subclasses.fake_tensor torch._export.non_strict_utils torch._guards
     torch.export._trace
@@ -201,7 +201,7 @@ def quietly() -> Iterator[None]:
     def is_of_another_thread(record: logging.LogRecord) -> bool:
         return record.thread != thread
 
-    with _LOCK, warnings.catch_warnings(), contextlib.ExitStack() as undo:
+    with LOCK, warnings.catch_warnings(), contextlib.ExitStack() as undo:
         warnings.simplefilter("ignore")
         for logger in map(logging.getLogger, _LOGGERS):
             logger.addFilter(is_of_another_thread)
@@ -212,7 +212,7 @@ def quietly() -> Iterator[None]:
 @contextlib.contextmanager
 def patched(session: Session) -> Iterator[None]:
     """torch as an export needs it. All is restored, also if a patch finds nothing to hold."""
-    with _LOCK, contextlib.ExitStack() as undo:
+    with LOCK, contextlib.ExitStack() as undo:
         with required():
             promotion = type_promotion._TypePromotionInterpreter
             _wrap(undo, promotion, "_maybe_promote_node", _promote_if_possible)

@@ -62,6 +62,11 @@ class Leaf:
     # None where eager raises.
     outcome: Path | Gap | None
 
+    @property
+    def source(self) -> str:
+        """The line of the last decision that has one."""
+        return next((c.source for c in reversed(self.region) if c.source), "an unknown line")
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -174,7 +179,8 @@ class Explorer:
         is_mask = self._is_large and self._space.ties_a_mask(condition)
         false_sizes: set[str] = set()
         faulty = []
-        for point in side.points:
+        # Empty axes have a condition of their own.
+        for point in [each for each in side.points if 0 not in each.values()] or side.points:
             result = trials.at(point)
             if result.outcome is Outcome.FAILS:
                 # The file fails by itself. That is enough where eager may well fail too, and
@@ -196,7 +202,8 @@ class Explorer:
     def _may_mislead(result: Result, side: _Side) -> bool:
         """After torch has taken two axes for one, a branch on either reads the same one."""
         *before, last = side.region
-        is_read = any(each.is_branch and set(each.names) & set(last.names) for each in before)
+        tied = set(last.names) if len(last.names) > 1 else set()
+        is_read = any(each.is_branch and tied.intersection(each.names) for each in before)
         return bool(result.false_sizes) and (is_read or result.outcome is not Outcome.RIGHT)
 
     def _beyond_a_branch(self, side: _Side, conditions: Sequence[Condition]) -> _Side | None:

@@ -10,7 +10,8 @@ import numpy as np
 import onnx_ir as ir
 import sympy
 
-BOOL, DOUBLE, INT64 = ir.DataType.BOOL, ir.DataType.DOUBLE, ir.DataType.INT64
+BOOL, DOUBLE = ir.DataType.BOOL, ir.DataType.DOUBLE
+INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
 # By the name of sympy's or torch's class. Each list of operands is folded from the left.
 _FOLDED = {"Add": "Add", "Mul": "Mul", "And": "And", "Or": "Or"}
 _COMPARED = {"Equality": "Equal", "StrictLessThan": "Less", "StrictGreaterThan": "Greater"}
@@ -51,7 +52,11 @@ class Predicates:
         value, axis = self._sizes[name]
         if axis is None:
             return value
-        return self.op("Gather", INT64, self.op("Shape", INT64, value), self._number(axis))
+        # tract and TVM keep a shape symbolic until it is cast, and tract then misjudges `==`.
+        # OpenVINO would round a float.
+        sizes = self._cast(self.op("Shape", INT64, value), INT32)
+        sizes.shape = None
+        return self._cast(self.op("Gather", INT32, sizes, self._number(axis)), INT64)
 
     def _divisor(self, x: ir.Value) -> ir.Value:
         """A division of integers by 0 may end the process. The model never gets that far."""

@@ -20,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from onnxscript_nanfix.capture import eager, eager_kernels, programs
 from onnxscript_nanfix.capture.calls import packet_name
-from onnxscript_nanfix.capture.inputs import Call, to_array
+from onnxscript_nanfix.capture.inputs import Call, has_values, to_array
 from onnxscript_nanfix.capture.programs import value_of
 from onnxscript_nanfix.capture.sizes.conditions import Point, value_at
 from onnxscript_nanfix.capture.sizes.space import ORDINARY, Space, Values
@@ -144,7 +144,7 @@ class Trials:
     def can_run(self, point: Point) -> bool:
         """Whether there are weights, and the work is small."""
         tensors = itertools.chain(self._weights.values(), self._space.example.leaves)
-        if any(getattr(each, "is_meta", False) for each in tensors):
+        if not all(map(has_values, tensors)):
             return False
         sizes = self._space.sizes(self._program, point)
         return self._space.is_near(point) and work(self._program, sizes) <= MOST_WORK
