@@ -127,6 +127,11 @@ def operators(program: torch.export.ExportedProgram) -> list[Node]:
     return [node for node in calls if torch.is_tensor(value_of(node))]
 
 
+def is_large(program: torch.export.ExportedProgram) -> bool:
+    """From about one layer of a Transformer up, where a second capture shows in the time."""
+    return len(operators(program)) + 4 * len(program.graph_signature.parameters) > 100
+
+
 def updated_parameters(program: torch.export.ExportedProgram) -> list[torch.Tensor]:
     specs = program.graph_signature.output_specs
     names = (str(each.target) for each in specs if each.kind.name == "PARAMETER_MUTATION")

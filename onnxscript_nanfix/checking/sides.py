@@ -15,7 +15,7 @@ from onnxscript_nanfix.capture.inputs import Axis, Call
 from onnxscript_nanfix.capture.patching import Session
 from onnxscript_nanfix.capture.sizes import search, tracing, trials
 from onnxscript_nanfix.capture.sizes.conditions import Condition, Point
-from onnxscript_nanfix.capture.sizes.paths import MOST_PATHS
+from onnxscript_nanfix.capture.sizes.exploring import MOST_PATHS
 from onnxscript_nanfix.capture.sizes.space import Space
 
 # A path that has not been seen may take memory by the square of a length.

@@ -9,7 +9,8 @@ import torch
 from onnxscript_nanfix.capture import programs, steps
 from onnxscript_nanfix.capture.patching import Session, quietly
 from onnxscript_nanfix.capture.sizes import given, tracing
-from onnxscript_nanfix.capture.sizes.paths import Explorer, Leaf, Path, Plan
+from onnxscript_nanfix.capture.sizes.exploring import Explorer
+from onnxscript_nanfix.capture.sizes.paths import Leaf, Path, Plan
 
 
 def plan(

@@ -128,6 +128,16 @@ def _at_random(
             yield found
 
 
+def shrunk(point: Point, required: Sequence[Condition]) -> Point:
+    """With each size as small as the conditions allow, but above 1, which is special."""
+    for name in point:
+        smaller = ({**point, name: size} for size in sorted(sizes(name, required, point)))
+        tries = itertools.islice((each for each in smaller if 1 < each[name] < point[name]), 200)
+        found = (mended(each, [name], required, ()) for each in tries)
+        point = next((p for p in found if p and all(p[n] <= point[n] for n in p)), point)
+    return point
+
+
 def scattered(start: Point, region: Sequence[Condition], count: int) -> Iterator[Point]:
     """Small points of a region, those with a 1 first: shapes that clash elsewhere broadcast."""
     source = random.Random(0)

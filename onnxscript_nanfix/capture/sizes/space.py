@@ -14,6 +14,7 @@ from torch.export import Dim, ExportedProgram
 from torch.utils._sympy.functions import PythonMod
 
 from onnxscript_nanfix.capture import hints, programs
+from onnxscript_nanfix.capture.calls import pytree
 from onnxscript_nanfix.capture.inputs import Axis, Call, mask_values, resized
 from onnxscript_nanfix.capture.sizes import predicates
 from onnxscript_nanfix.capture.sizes.conditions import Condition, Point, merged, variable
@@ -25,6 +26,8 @@ EXTREME = (1e9, -1e9, 1e3, 1e-9, math.inf, math.nan)
 # For inputs of so few elements that one draw may miss a difference.
 FURTHER = tuple(1.5**power for power in range(-8, 17) if power)
 _MOST_ELEMENTS = 2**28
+# So many tensors of one shape in one argument are the keys and values of two layers.
+_CACHE = 4
 
 
 def _size(leaf: Any, axis: int) -> int:
@@ -69,6 +72,7 @@ class Space:
         self.example, self._leaf_names = example, leaf_names
         self._leaves, self.specs, self.demanded = example.leaves, specs, hints.demanded(specs)
         self.symbols = symbols or programs.axis_symbols(program)
+        self.is_large = programs.is_large(program)
         self.variables: dict[Axis, str] = {}
         self.start: dict[str, int] = {}
         # What the user calls each variable.
@@ -76,17 +80,31 @@ class Space:
         compared = {name for c in conditions if c.is_branch and not c.is_number for name in c.names}
         fixed = programs.specialized_sizes(program).keys() - compared
         groups: dict[Any, str] = {}
+        presumed = self._presumed_equal(program) if self.is_large else {}
         for axis, symbol in self.symbols.items():
             spec, leaf = specs.get(axis), self._leaves[axis[0]]
             if symbol in fixed and axis not in self.demanded:
                 continue  # `Dim.AUTO` leaves it to torch, and the file shows the size.
             label = spec if isinstance(spec, str) else getattr(spec, "__name__", None)
-            size = _size(leaf, axis[1])
-            name = self.variables[axis] = groups.setdefault((label or symbol, size), symbol)
-            self.start[name] = size
+            key = label or presumed.get(axis, symbol), _size(leaf, axis[1])
+            name = self.variables[axis] = groups.setdefault(key, symbol)
+            self.start[name] = key[1]
             place = f".shape[{axis[1]}]" if torch.is_tensor(leaf) else ""
             self.labels.setdefault(name, label or f"{leaf_names[axis[0]]}{place}")
         self.given = merged(self._promises(specs))
+
+    def _presumed_equal(self, program: ExportedProgram) -> dict[Axis, Any]:
+        """A key for axes without a name: those of a cache's tensors, and a mask's that torch tied.
+
+        No caller varies them apart, and each way to do so would be another export.
+        """
+        arguments = (*self.example.args, *self.example.kwargs.values())
+        owners = [n for n, each in enumerate(arguments) for _ in pytree.tree_leaves(each)]
+        kinds = [(n, getattr(x, "shape", None)) for n, x in zip(owners, self._leaves, strict=True)]
+        tied = {axis: str(size.node) for axis, size in programs.dynamic_sizes(program).items()}
+        of_masks = {name for axis, name in tied.items() if self._is_mask(axis[0])}
+        found: dict[Axis, Any] = {axis: name for axis, name in tied.items() if name in of_masks}
+        return found | {a: (kinds[a[0]], a[1]) for a in tied if kinds.count(kinds[a[0]]) >= _CACHE}
 
     def _promises(self, specs: Mapping[Axis, Any]) -> Iterator[Condition]:
         """The bounds of each `Dim`, and what follows from one that is derived from another."""

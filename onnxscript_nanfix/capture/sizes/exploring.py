@@ -1,0 +1,163 @@
+"""Follow each condition that matters to its other side, and capture the model there."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Callable, Sequence
+
+import torch
+
+from onnxscript_nanfix._errors import first_line, root_cause
+from onnxscript_nanfix.capture import steps
+from onnxscript_nanfix.capture.patching import Session
+from onnxscript_nanfix.capture.sizes import search, tracing
+from onnxscript_nanfix.capture.sizes.conditions import Condition, Point
+from onnxscript_nanfix.capture.sizes.judging import Judge, Side
+from onnxscript_nanfix.capture.sizes.paths import Gap, Leaf, Path, Plan
+from onnxscript_nanfix.capture.sizes.space import Space
+from onnxscript_nanfix.capture.sizes.tracing import Trace
+from onnxscript_nanfix.capture.sizes.trials import Outcome, Trials
+
+# Each path costs an export, so a large model gets fewer.
+MOST_PATHS, FEWER_PATHS = 16, 8
+_CAPTURES_A_PATH = 4
+
+
+class Explorer:
+    """Breadth first, so that the limit takes the farthest paths.
+
+    Args:
+        translate: Translates a program that a session has captured.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        space: Space,
+        first: tuple[torch.onnx.ONNXProgram, Session],
+        translate: Callable[[Session], tuple[torch.onnx.ONNXProgram, Session]],
+    ) -> None:
+        self._model, self._space, self._translate = model, space, translate
+        self._tracer = tracing.Tracer(model, space, first[1])
+        self._trials: dict[Path, Trials] = {}
+        self._first = self._path(*first, space.start)
+        self._is_large = space.is_large
+        self._sides: collections.deque[Side] = collections.deque()
+        self._leaves: list[Leaf] = []
+        self._judge = Judge(space, self._trials)
+        self._paths, self._captures = 1, 0
+
+    def _path(self, program: torch.onnx.ONNXProgram, session: Session, point: Point) -> Path:
+        assert program.exported_program is not None
+        trials = Trials(self._model, program.exported_program, self._space, point)
+        path = Path(program, session)
+        self._trials[path] = trials
+        return path
+
+    def plan(self) -> Plan:
+        start = self._space.start
+        conditions = self._tracer.conditions(self._first.session, start)
+        broken = [each for each in conditions if not each.holds(start)]
+        if broken and self._trials[self._first].at(start).outcome in (Outcome.WRONG, Outcome.FAILS):
+            # torch assumed what isn't so even in the example, such as that no axis is empty.
+            trace = self._tracer.at(start, fixing=broken)
+            if trace.session is not None:
+                self._first = self._path(*self._translate(trace.session), start)
+                conditions = self._tracer.conditions(self._first.session, start, trace.fixed)
+        self._follow(conditions, self._first, [], start)
+        while self._sides:
+            side = self._sides.popleft()
+            if gap := self._enter(side):
+                self._leaves.append(Leaf(side.region, gap))
+        return Plan(self._space, self._first, self._leaves)
+
+    def _follow(
+        self,
+        conditions: Sequence[Condition],
+        path: Path,
+        region: list[Condition],
+        point: Point,
+        *,
+        is_rejected: bool = False,
+    ) -> None:
+        """Split a region by each condition beyond which the path doesn't hold."""
+        for condition in conditions:
+            if is_rejected and not (condition.is_branch and condition.holds(point)):
+                continue
+            other = [*region, ~condition]
+            points = search.beyond(condition, point, [*self._space.given, *region], conditions)
+            if not points:
+                continue
+            side: Side | None = Side(other, points, path)
+            if not is_rejected:
+                side = self._judge.to_capture(Side(other, points, path), conditions)
+            if side is not None:
+                self._sides.append(side)
+                region = [*region, condition]
+        self._leaves.append(Leaf(region, None if is_rejected else path))
+
+    def _enter(self, side: Side) -> Gap | None:
+        points = [each for each in side.points if self._space.fits_in_memory(each)]
+        if not points:
+            return Gap("those sizes are too large to try")
+        if side.region[-1].is_number:
+            # Not all sizes can have a path, so those near the example's come first.
+            start = self._space.start
+            points.sort(key=lambda p: (0 in p.values(), sum(abs(p[n] - start[n]) for n in p)))
+        trials, required = self._trials[side.before], [*self._space.given, *side.region]
+        others = search.scattered(points[0], required, 2 if self._is_large else 20)
+        point = next(filter(trials.eager_accepts, itertools.chain(points, others)), points[0])
+        accepts = trials.eager_accepts(point)
+        most = FEWER_PATHS if self._is_large or side.region[-1].is_number else MOST_PATHS
+        past_the_limit = Gap(f"the model has more than {most} paths")
+        is_full = self._paths >= most and not side.is_like_before
+        if (is_full and accepts) or self._captures >= _CAPTURES_A_PATH * MOST_PATHS:
+            return past_the_limit
+        self._captures += 1
+
+        trace = self._tracer.at(point)
+        if unmet := self._contradictions(trace, side.region, point):
+            if accepts is False:
+                self._follow(trace.conditions, side.before, side.region, point, is_rejected=True)
+                return None
+            trace = self._tracer.at(point, fixing=unmet)
+            if self._contradictions(trace, side.region, point):
+                return Gap("torch.export can't capture the model there")
+        if side.is_like_before:
+            self._follow(trace.conditions, side.before, side.region, point)
+            return None
+        if trace.session is None and accepts is not False and not unmet:
+            # Such as `n > 1 and causal`, which hands on a symbol only where it is false.
+            ones = [name for name, size in point.items() if size == 1]
+            is_final = trace.error is not None and tracing.is_refusal(trace.error)
+            unmet = [] if is_final else [tracing.at_least(name, 2) for name in ones]
+            trace = self._tracer.at(point, fixing=unmet) if unmet else trace
+        if trace.session is None:
+            assert trace.error is not None
+            if accepts or (accepts is None and not tracing.is_refusal(trace.error)):
+                return Gap(f"torch.export stops there ({first_line(root_cause(trace.error))})")
+            asked = [each for each in trace.conditions if not (unmet and each in trace.fixed)]
+            self._follow(asked, side.before, side.region, point, is_rejected=True)
+            return None
+        return past_the_limit if is_full else self._add(trace, side.region, point)
+
+    def _contradictions(
+        self, trace: Trace, region: list[Condition], point: Point
+    ) -> list[Condition]:
+        """The conditions of a capture that hold nowhere in the region that it was made for."""
+        required = [*self._space.given, *region]
+        unmet = (each for each in trace.conditions if not each.holds(point))
+        return [each for each in unmet if not search.beyond(~each, point, required, ())]
+
+    def _add(self, trace: Trace, region: list[Condition], point: Point) -> Gap | None:
+        assert trace.session is not None
+        try:
+            path = self._path(*self._translate(trace.session), point)
+        except (steps.Untranslatable, torch.onnx.OnnxExporterError) as error:
+            return Gap(f"the model can't be translated there ({first_line(root_cause(error))})")
+        if path.signature != self._first.signature:
+            return Gap("the outputs there have another rank, dtype or number")
+        self._paths += 1
+        self._follow(self._tracer.conditions(path.session, point, trace.fixed), path, region, point)
+        return None
