@@ -72,8 +72,8 @@ class Sides:
                 points = search.beyond(condition, start, [*self._space.given, *region], conditions)
                 small = [each for each in points if self._is_small(each)]
                 accepted = [p for p in small if eager.accepts(self._model, self._space.call(p))]
-                yield from (self._call(each, condition) for each in accepted)
-                if not (condition.is_branch and points):
+                yield from (self._call(each) for each in accepted)
+                if not (condition.is_branch and self._may_branch_again(condition, points)):
                     continue
                 region = [*region, condition]
                 if not small:
@@ -91,8 +91,16 @@ class Sides:
         work, usual = (trials.work(self._program, each) for each in sizes)
         return is_short and work <= max(10 * trials.MOST_WORK, 4 * usual)
 
-    def _call(self, point: Point, condition: Condition) -> Call:
-        is_extreme = 0 in point.values() or self._space.ties_a_mask(condition)
+    def _may_branch_again(self, condition: Condition, points: Sequence[Point]) -> bool:
+        """A large model is not captured again for a size of 0 or 1, or a mask that doesn't fit."""
+        if not self._space.is_large:
+            return bool(points)
+        is_wide = any(min(point[name] for name in condition.names) > 1 for point in points)
+        return is_wide and not self._space.ties_a_mask(condition)
+
+    def _call(self, point: Point) -> Call:
+        broken = (each for each in self._conditions if not each.holds(point))
+        is_extreme = 0 in point.values() or any(map(self._space.ties_a_mask, broken))
         return dataclasses.replace(self._space.call(point), kind="shapes", is_extreme=is_extreme)
 
     def _leave_out(self, condition: Condition, reason: str) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -24,8 +23,14 @@ MOST_PATHS, FEWER_PATHS = 16, 8
 _CAPTURES_A_PATH = 4
 
 
+def _urgency(side: Side) -> tuple[bool, ...]:
+    """The limit is to take the paths that are least likely to be wanted."""
+    condition, is_empty = side.region[-1], 0 in side.points[0].values()
+    return condition.is_number, not condition.is_branch, is_empty
+
+
 class Explorer:
-    """Breadth first, so that the limit takes the farthest paths.
+    """Breadth first, and the model's own branches before all else.
 
     Args:
         translate: Translates a program that a session has captured.
@@ -43,7 +48,7 @@ class Explorer:
         self._trials: dict[Path, Trials] = {}
         self._first = self._path(*first, space.start)
         self._is_large = space.is_large
-        self._sides: collections.deque[Side] = collections.deque()
+        self._sides: list[Side] = []
         self._leaves: list[Leaf] = []
         self._judge = Judge(space, self._trials)
         self._paths, self._captures = 1, 0
@@ -67,7 +72,7 @@ class Explorer:
                 conditions = self._tracer.conditions(self._first.session, start, trace.fixed)
         self._follow(conditions, self._first, [], start)
         while self._sides:
-            side = self._sides.popleft()
+            self._sides.remove(side := min(self._sides, key=_urgency))
             if gap := self._enter(side):
                 self._leaves.append(Leaf(side.region, gap))
         return Plan(self._space, self._first, self._leaves)
