@@ -132,7 +132,7 @@ def run_check(
         resized = resizer.calls(bounds, functools.partial(eager.accepts, module))
         derived: Iterable[Call] = itertools.chain(
             edges.edge_calls(example, candidate.names, settings.seed),
-            _distinct(resized, sides.calls()),
+            map(sides.marked, _distinct(resized, sides.calls())),
         )
         if ASSUME_FINITE in candidate.model.metadata_props:
             derived = filter(edges.is_finite, derived)

@@ -99,9 +99,15 @@ class Sides:
         return is_wide and not self._space.ties_a_mask(condition)
 
     def _call(self, point: Point) -> Call:
+        call = self._space.call(point)
+        return dataclasses.replace(call, kind="shapes", is_extreme=0 in point.values())
+
+    def marked(self, call: Call) -> Call:
+        """As extreme, if it has a mask that doesn't fit. Eager may be lenient about that."""
+        point = self._space.point_of(call) if self._conditions else {}
         broken = (each for each in self._conditions if not each.holds(point))
-        is_extreme = 0 in point.values() or any(map(self._space.ties_a_mask, broken))
-        return dataclasses.replace(self._space.call(point), kind="shapes", is_extreme=is_extreme)
+        is_unfit = any(self._space.ties_a_mask(each) for each in broken)
+        return dataclasses.replace(call, is_extreme=True) if is_unfit else call
 
     def _leave_out(self, condition: Condition, reason: str) -> None:
         place = condition.source or "an unknown line"
