@@ -128,9 +128,8 @@ def _translated(
     opset = max(each.model.opset_imports[""] for each in found.values())
     for path, program in found.items():
         if program.model.opset_imports[""] != opset:
-            found[path] = translator.again(dataclasses.replace(path.session, opset=opset), carried)[
-                0
-            ]
+            newer = dataclasses.replace(path.session, opset=opset)
+            found[path], _ = translator.again(newer, carried)
     return found
 
 

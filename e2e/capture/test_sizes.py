@@ -347,6 +347,17 @@ def test_trying_sizes_leaves_no_trace_and_runs_nothing_large(provider):
     assert 0 < max(lengths_run) < 100
 
 
+def test_trying_an_empty_axis_doesnt_end_the_process(provider):
+    model = Holding(
+        lambda model, *args: model.bags(*args), bags=torch.nn.EmbeddingBag(5, 3, mode="max")
+    )
+    args, axes = (torch.tensor([0, 1, 2, 4, 3]), torch.tensor([0, 2, 3])), ({0: "n"}, {0: "bags"})
+    program = nanfix.export(model, args, dynamic_shapes=(axes,), verbose=False)
+    args = (torch.tensor([4, 1, 2]), torch.tensor([0, 1]))
+    (actual,) = harness.load(program.model_proto, provider)(args)
+    np.testing.assert_array_equal(actual, model(*args).detach())
+
+
 @thorough
 def test_too_large_to_try(provider):
     file = File(lambda x: x if x.shape[1] < 10**10 else -x, [(2, 4)], LENGTH, provider)

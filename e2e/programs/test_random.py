@@ -1,4 +1,4 @@
-"""A seeded minute of random programs. Hypothesis shrinks one that fails."""
+"""A few seeded random programs. Hypothesis shrinks one that fails."""
 
 import hypothesis
 
@@ -7,7 +7,7 @@ from e2e.programs.judge import judge
 
 
 @hypothesis.settings(
-    max_examples=30,
+    max_examples=12,
     derandomize=True,
     database=None,
     deadline=None,

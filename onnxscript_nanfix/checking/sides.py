@@ -13,7 +13,7 @@ from onnxscript_nanfix._errors import first_line
 from onnxscript_nanfix.capture import eager, steps
 from onnxscript_nanfix.capture.inputs import Axis, Call
 from onnxscript_nanfix.capture.patching import Session
-from onnxscript_nanfix.capture.sizes import search, tracing, trials
+from onnxscript_nanfix.capture.sizes import caution, search, tracing, trials
 from onnxscript_nanfix.capture.sizes.conditions import Condition, Point
 from onnxscript_nanfix.capture.sizes.exploring import MOST_PATHS
 from onnxscript_nanfix.capture.sizes.space import Space
@@ -71,7 +71,7 @@ class Sides:
                 other = [*region, ~condition]
                 points = search.beyond(condition, start, [*self._space.given, *region], conditions)
                 small = [each for each in points if self._is_small(each)]
-                accepted = [p for p in small if eager.accepts(self._model, self._space.call(p))]
+                accepted = list(filter(self._accepts, small))
                 yield from (self._call(each) for each in accepted)
                 if not (condition.is_branch and self._may_branch_again(condition, points)):
                     continue
@@ -83,6 +83,11 @@ class Sides:
                 else:
                     point, captures = (accepted or small)[0], captures + 1
                     pending.append((self._tracer.at(point).conditions, other, point))
+
+    def _accepts(self, point: Point) -> bool:
+        call = self._space.call(point)
+        with caution.for_program(self._program, call.leaves):
+            return eager.accepts(self._model, call)
 
     def _is_small(self, point: Point) -> bool:
         space = self._space

@@ -171,7 +171,7 @@ def _only_moves_to_outputs(node: torch.fx.Node) -> bool:
 def of_squeezes(program: torch.export.ExportedProgram) -> Iterator[Condition]:
     """The rules in `ranks.py` settle which axes a `squeeze` drops, with no guard."""
     for node in program.graph.nodes:
-        if packet_name(node.target) not in ("squeeze", "squeeze_"):
+        if packet_name(node.target) not in ("squeeze", "squeeze_", "squeeze_copy"):
             continue
         x, dim = value_of(node.args[0]), (*node.args[1:], node.kwargs.get("dim"))[0]
         if not x.ndim or (dim is None and _only_moves_to_outputs(node)):

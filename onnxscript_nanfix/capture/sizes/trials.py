@@ -22,6 +22,7 @@ from onnxscript_nanfix.capture import eager, eager_kernels, programs
 from onnxscript_nanfix.capture.calls import packet_name
 from onnxscript_nanfix.capture.inputs import Call, has_values, to_array
 from onnxscript_nanfix.capture.programs import value_of
+from onnxscript_nanfix.capture.sizes import caution
 from onnxscript_nanfix.capture.sizes.conditions import Point, value_at
 from onnxscript_nanfix.capture.sizes.space import ORDINARY, Space, Values
 from onnxscript_nanfix.comparing.equality import compare
@@ -119,13 +120,6 @@ def _allowed(expected: np.ndarray, values: Values) -> Any:
     return Tolerance() if values in ORDINARY else own_rounding(expected, sums=False, rtol=None)
 
 
-@contextlib.contextmanager
-def _seeded() -> Iterator[None]:
-    with eager.preserving_random_state():
-        torch.default_generator.manual_seed(0)
-        yield
-
-
 class Trials:
     """Of one decomposed program.
 
@@ -140,6 +134,13 @@ class Trials:
         self._weights = {**program.state_dict, **program.constants}
         self._results: dict[Any, Result] = {}
         self._expected: dict[Any, list[np.ndarray] | None] = {}
+
+    @contextlib.contextmanager
+    def _running(self, call: Call) -> Iterator[None]:
+        """Eager and the program draw the same noise."""
+        with eager.preserving_random_state(), caution.for_program(self._program, call.leaves):
+            torch.default_generator.manual_seed(0)
+            yield
 
     def can_run(self, point: Point) -> bool:
         """Whether there are weights, and the work is small."""
@@ -158,8 +159,10 @@ class Trials:
         if (key := (*point.items(), values)) not in self._expected:
             count, self._expected[key] = len(programs.user_outputs(self._program)), None
             updated = programs.updated_parameters(self._program)
-            with contextlib.suppress(Exception), _seeded(), eager.preserving_tensors(updated):
-                self._expected[key] = eager.run(self._model, self._space.call(point, values), count)
+            with contextlib.suppress(Exception), eager.preserving_tensors(updated):
+                call = self._space.call(point, values)
+                with self._running(call):
+                    self._expected[key] = eager.run(self._model, call, count)
         return self._expected[key]
 
     def at(self, point: Point, values: Values = None) -> Result:
@@ -175,7 +178,10 @@ class Trials:
         if self._model is not None and expected is None:
             return Result(Outcome.REJECTED)
         call = self._space.call(point, values)
-        with _seeded(), eager_kernels.fast_products([*call.leaves, *self._weights.values()]):
+        with (
+            self._running(call),
+            eager_kernels.fast_products([*call.leaves, *self._weights.values()]),
+        ):
             result, outputs = self._run(point, call, self._weights)
         if result.outcome is not Outcome.PLAUSIBLE or expected is None:
             return result
