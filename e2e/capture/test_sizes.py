@@ -126,7 +126,11 @@ MORE_BRANCHING = {
     "bounded loop": (by_columns, ({1: Dim("t", min=1, max=6)},), lengths(4, 1, 2, 3, 5, 6)),
     "len": (lambda x: x.view(len(x), -1) * 2, ({0: "b"},), [[(2, 3, 2)], [(700, 3, 2)]]),
     "first piece": (lambda x: x.split(3, 1)[0] * 2, LENGTH, lengths(6, 1, 2, 3, 20)),
-    "first row": (lambda x: x.split(1, 0)[0] * 2, ({0: "b"},), [[(4, 2)], [(3, 2)], [(9, 2)]]),
+    "first row": (
+        lambda x: x.split(1, 0)[0] * 2,
+        ({0: Dim.DYNAMIC(min=1)},),
+        [[(4, 2)], [(3, 2)], [(9, 2)]],
+    ),
     "empty slice": (lambda x: torch.ones_like(x[:, -1:]).cumsum(0), LENGTH, lengths(4, 1, 0)),
     "only at 1": (lambda x: x.repeat(1, 3) + x if x.shape[1] < 4 else x, LENGTH, lengths(6, 1)),
     "root": (lambda x: x * 2 if x.shape[1] ** 0.5 < 3 else x, LENGTH, lengths(4, 9, 8)),
