@@ -81,7 +81,9 @@ class Condition:
         return dataclasses.replace(self, expression=sympy.Not(self.expression))
 
     def text(self, names: Mapping[str, str]) -> str:
-        return with_names(_python(self.expression), names)
+        # torch prints a difference as a sum.
+        plain = re.sub(r"\+ \(\(-1\)\*(\w+)\)", r"- \1", _python(self.expression))
+        return with_names(plain, names)
 
 
 def all_hold(conditions: Iterable[Condition], point: Point) -> bool:
