@@ -183,6 +183,9 @@ def judge(name, dtype, door, target, provider):
     result = empty_result()
     # An export costs far more than a sample, so samples go alone only after a failure.
     pending = [samples] if samples else []
+    if dtype == "dynamic" and any(len(each.tensors) > 8 for each in samples.values()):
+        # The ways in which their axes can broadcast would multiply.
+        pending = [{number: sample} for number, sample in samples.items()]
     while pending:
         group = pending.pop(0)
         try:
