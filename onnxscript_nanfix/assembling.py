@@ -75,9 +75,10 @@ def _declare_true_sizes(model: ir.Model, path: Path, plan: Plan) -> None:
             return dim
         return None if dim.value in path.false_sizes else with_names(dim.value, names)
 
+    declared = {a: str(size.node) for a, size in programs.dynamic_sizes(_exported(path)).items()}
     for axis, (position, _) in _input_axes(plan).items():
         # One that torch fixed without need.
-        if dict(symbols).get(axis) in path.false_sizes and not plan.space.is_number(axis):
+        if declared.get(axis) in path.false_sizes and not plan.space.is_number(axis):
             declare_size(model.graph.inputs[position], axis[1], None)
     graphs = [*model.graphs(), *(function.graph for function in model.functions.values())]
     for graph in graphs:

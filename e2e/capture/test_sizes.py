@@ -133,6 +133,11 @@ MORE_BRANCHING = {
     ),
     "empty slice": (lambda x: torch.ones_like(x[:, -1:]).cumsum(0), LENGTH, lengths(4, 1, 0)),
     "only at 1": (lambda x: x.repeat(1, 3) + x if x.shape[1] < 4 else x, LENGTH, lengths(6, 1)),
+    "fixed and tied": (
+        lambda x, y: (y.split(1, 0)[0], y.masked_fill(x > 0, 1)),
+        ({0: Dim.DYNAMIC(min=1)},) * 2,
+        rows((4, 4), (9, 9)),
+    ),
     "root": (lambda x: x * 2 if x.shape[1] ** 0.5 < 3 else x, LENGTH, lengths(4, 9, 8)),
     "squeeze and sum": (lambda x: x.squeeze().sum(0).sum(), LENGTH, lengths(4, 1)),
     "squeeze last": (lambda x: x.squeeze() * 2, LENGTH, lengths(4, 1)),

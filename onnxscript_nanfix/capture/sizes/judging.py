@@ -48,9 +48,10 @@ class Judge:
             tried = self._affordable(point, side, conditions)
             result = trials.at(tried)
             if result.outcome is Outcome.FAILS:
-                # The file fails by itself. That is enough where eager may well fail too, and
-                # for a mask that doesn't fit or an empty axis.
-                is_faulty = trials.can_run(tried) and not is_mask and 0 not in point.values()
+                # The file fails by itself. That is enough where eager may well fail too, and in a
+                # large model for a mask that doesn't fit or an empty axis.
+                is_empty = self._is_large and 0 in point.values()
+                is_faulty = trials.can_run(tried) and not is_mask and not is_empty
             elif result.outcome is Outcome.PLAUSIBLE:
                 is_faulty = condition.is_number
             else:
@@ -97,11 +98,11 @@ class Judge:
         draws: Sequence[Values] = ORDINARY if self._is_large else (*ORDINARY, *EXTREME)
         if not self._is_large and 0 < max(map(self._space.elements, points)) < _FEW_ELEMENTS:
             draws = (*draws, *FURTHER)
-        has_filled = any(0 not in each.values() for each in side.points)
+        may_fail_empty = self._is_large and any(0 not in each.values() for each in side.points)
         outcomes = set()
         for point, values in itertools.product(points, draws):
             result = self._trials[side.before].at(point, values)
-            if result.outcome is Outcome.FAILS and has_filled and 0 in point.values():
+            if result.outcome is Outcome.FAILS and may_fail_empty and 0 in point.values():
                 continue
             if result.false_sizes or result.outcome not in (Outcome.RIGHT, Outcome.REJECTED):
                 return side
