@@ -1,4 +1,4 @@
-"""What `export()` tells the user about sizes and state."""
+"""What `export()` tells the user about sizes, values and state."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from onnxscript_nanfix import assembling
 from onnxscript_nanfix.capture.sizes import search
 from onnxscript_nanfix.capture.sizes.conditions import all_hold
 from onnxscript_nanfix.capture.sizes.paths import Gap, Leaf, Plan
+from onnxscript_nanfix.capture.values.deciding import Decision
 from onnxscript_nanfix.passes.state import next_values
+from onnxscript_nanfix.ways import ValueChecks
 
 _MOST_LISTED = 3
 
@@ -53,12 +55,31 @@ def _of_gap(plan: Plan, leaf: Leaf) -> str:
     )
 
 
-def warn(plan: Plan, model: ir.Model, state: Sequence[str]) -> None:
+def _of_values(source: str, found: tuple[Decision, str]) -> str:
+    decision, reason = found
+    if decision.is_branch:
+        return (
+            f"Where the branch at {source} goes the other way, since {reason}. To remove the "
+            "check, write it with torch.where or torch.cond."
+        )
+    return (
+        f"Where the value at {source} is not {decision.answer}, since {reason}. To remove the "
+        "check, keep it a tensor, or take it with .item() and don't loop over it."
+    )
+
+
+def _listed(sentences: Sequence[str]) -> str:
+    left = len(sentences) - _MOST_LISTED
+    return " ".join([*sentences[:_MOST_LISTED], *([f"There are {left} more."] if left > 0 else [])])
+
+
+def warn(plan: Plan, model: ir.Model, state: Sequence[str], checked: ValueChecks) -> None:
     if gaps := plan.gaps:
-        listed = [_of_gap(plan, leaf) for leaf in gaps[:_MOST_LISTED]]
-        more = [f"There are {len(gaps) - len(listed)} more."] if len(gaps) > len(listed) else []
-        message = " ".join(["The ONNX model raises at some sizes.", *listed, *more])
-        warnings.warn(message, stacklevel=3)
+        listed = _listed([_of_gap(plan, leaf) for leaf in gaps])
+        warnings.warn(f"The ONNX model raises at some sizes. {listed}", stacklevel=3)
+    if reasons := checked.reasons:
+        listed = _listed([_of_values(*each) for each in reasons.items()])
+        warnings.warn(f"The ONNX model raises on some values. {listed}", stacklevel=3)
     if fixed := assembling.fixed_axes(plan, model):
         warnings.warn(
             f"The model takes only the example's size there, so {', '.join(fixed)} came out fixed.",

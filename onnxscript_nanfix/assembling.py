@@ -12,6 +12,7 @@ import onnx_ir as ir
 import sympy
 import torch
 
+from onnxscript_nanfix import ways
 from onnxscript_nanfix._errors import printable
 from onnxscript_nanfix.capture import programs, state, steps
 from onnxscript_nanfix.capture.inputs import Axis
@@ -22,22 +23,18 @@ from onnxscript_nanfix.graphs import joining
 from onnxscript_nanfix.graphs.typing import declare_size
 from onnxscript_nanfix.passes import naming
 from onnxscript_nanfix.passes.size_checks import CheckSizesPass, SizeCheck
+from onnxscript_nanfix.ways import ValueChecks
 
 _LONGEST_CONDITION = 300
 
 
-def _exported(path: Path) -> torch.export.ExportedProgram:
-    assert path.program.exported_program is not None
-    return path.program.exported_program
-
-
 def state_of(plan: Plan) -> list[str]:
-    return state.carried([_exported(path) for path in plan.paths])
+    return state.carried([way.exported for way in plan.ways])
 
 
 def _input_axes(plan: Plan) -> dict[Axis, Axis]:
     """For each variable axis of a call, that of the ONNX model, which takes no constants."""
-    values = map(programs.value_of, programs.user_inputs(_exported(plan.first)))
+    values = map(programs.value_of, programs.user_inputs(plan.first.exported))
     taken = [n for n, value in enumerate(values) if isinstance(value, torch.Tensor | torch.SymInt)]
     variables = plan.space.variables if plan.space else ()
     return {axis: (taken.index(axis[0]), axis[1]) for axis in variables}
@@ -65,7 +62,7 @@ def _own_names(plan: Plan) -> dict[Axis, str]:
 def _declare_true_sizes(model: ir.Model, path: Path, plan: Plan) -> None:
     """In the symbols of the first capture, and without those that a trial has found false."""
     assert plan.space is not None
-    symbols = programs.axis_symbols(_exported(path)).items()
+    symbols = programs.axis_symbols(path.exported).items()
     names = {name: plan.space.symbols.get(axis, name) for axis, name in reversed(symbols)}
     if not path.false_sizes and all(old == new for old, new in names.items()):
         return
@@ -75,7 +72,7 @@ def _declare_true_sizes(model: ir.Model, path: Path, plan: Plan) -> None:
             return dim
         return None if dim.value in path.false_sizes else with_names(dim.value, names)
 
-    declared = {a: str(size.node) for a, size in programs.dynamic_sizes(_exported(path)).items()}
+    declared = {a: str(size.node) for a, size in programs.dynamic_sizes(path.exported).items()}
     for axis, (position, _) in _input_axes(plan).items():
         # One that torch fixed without need.
         if declared.get(axis) in path.false_sizes and not plan.space.is_number(axis):
@@ -123,7 +120,7 @@ def _translated(
 ) -> dict[Path, torch.onnx.ONNXProgram]:
     found = {
         path: translator.again(path.session, carried)[0] if anew or carried else path.program
-        for path in plan.paths
+        for path in plan.ways
     }
     # Where torch can't convert a path to an old opset, it leaves it at a newer one.
     opset = max(each.model.opset_imports[""] for each in found.values())
@@ -135,23 +132,34 @@ def _translated(
 
 
 def joined(
-    plan: Plan, carried: Sequence[str], translator: steps.Translator, *, anew: bool = False
+    plan: Plan,
+    carried: Sequence[str],
+    checked: ValueChecks,
+    translator: steps.Translator,
+    *,
+    anew: bool = False,
 ) -> torch.onnx.ONNXProgram:
-    """All paths as one program, with the new values of its state. It uses up their translations."""
+    """All paths as one program. It uses up their translations.
+
+    After the model's own outputs come the new values of its state, and then whether the values
+    fail each of their checks.
+    """
     translated = _translated(plan, carried, translator, anew)
     program = translated[plan.first]
-    if plan.space is None:
-        return program
-    models = {path: each.model for path, each in translated.items()}
-    for path, model in models.items():
-        _declare_true_sizes(model, path, plan)
+    models = {way: each.model for way, each in translated.items()}
+    for way, model in models.items():
+        checked.add_outputs(way, model)
+        if plan.space is not None:
+            _declare_true_sizes(model, way, plan)
     names = [str(value.name) for value in program.model.graph.outputs]
-    weights = {*_exported(plan.first).state_dict, *carried}
-    model = _tree(plan, plan.leaves, 0, models, weights) or program.model
+    weights = {*plan.first.exported.state_dict, *carried}
+    models = {path: ways.joined(path.ways, models, weights) for path in plan.paths}
+    model = _tree(plan, plan.leaves, 0, models, weights) or models[plan.first]
     if model is not program.model:
-        _name_free_axes(model, plan)
+        if plan.space is not None:
+            _name_free_axes(model, plan)
         taken = {value.name for value in (*model.graph.inputs, *model.graph.initializers.values())}
-        for value, name in zip(model.graph.outputs, names, strict=True):
+        for value, name in zip(model.graph.outputs, names, strict=False):
             if name not in taken:
                 naming.rename(model, {value: name})
                 taken.add(name)
@@ -178,7 +186,7 @@ def fixed_axes(plan: Plan, model: ir.Model) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def checks(plan: Plan) -> CheckSizesPass:
+def checks(plan: Plan, checked: ValueChecks) -> CheckSizesPass:
     found, names = [], set[str]()
     for leaf in plan.gaps:
         is_refused = sympy.And(*(each.expression for each in leaf.region))
@@ -188,4 +196,6 @@ def checks(plan: Plan) -> CheckSizesPass:
         names.update(name for each in leaf.region for name in each.names)
     variables = plan.space.variables if plan.space else {}
     read = {own for axis, own in _input_axes(plan).items() if variables[axis] in names}
-    return CheckSizesPass(found, {a: name for a, name in _own_names(plan).items() if a in read})
+    return CheckSizesPass(
+        found, {a: name for a, name in _own_names(plan).items() if a in read}, checked.texts
+    )

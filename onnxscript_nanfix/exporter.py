@@ -36,6 +36,7 @@ from onnxscript_nanfix.passes.sinking import SinkRowFactorsPass
 from onnxscript_nanfix.passes.state import CarryStatePass
 from onnxscript_nanfix.program import Form, Program, open_weight_names
 from onnxscript_nanfix.targets import Target, TargetLike, get_target
+from onnxscript_nanfix.ways import ValueChecks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,11 +97,12 @@ def export(
         check_names(session.input_names, session.output_names)
         plan = planning.plan(model, (translated, session), settings.translator)
         state = assembling.state_of(plan)
-        translated = assembling.joined(plan, state, settings.translator)
-        _finish(translated, session, plan, state, settings, form)
+        checked = ValueChecks(plan, state, trusts_weights=not form.has_open_weights)
+        translated = assembling.joined(plan, state, checked, settings.translator)
+        _finish(translated, session, plan, state, checked, settings, form)
     # An export in another thread may have switched warnings off while it tries sizes.
     with LOCK:
-        advice.warn(plan, translated.model, state)
+        advice.warn(plan, translated.model, state, checked)
     rebuild = functools.partial(_build_again, session, plan, state, settings)
     program = Program(translated, form, rebuild, plan.space.specs if plan.space else {})
 
@@ -118,6 +120,7 @@ def _finish(
     session: Session,
     plan: Plan,
     state: Sequence[str],
+    checked: ValueChecks,
     settings: _Settings,
     form: Form,
 ) -> None:
@@ -139,7 +142,7 @@ def _finish(
         common.InlinePass(),
         MendDtypesPass(target),
         *(optimized if form.is_optimized else [guards]),
-        assembling.checks(plan),
+        assembling.checks(plan, checked),
         MendDtypesPass(target),
         ShieldPass(target),
         common.NameFixPass(),
@@ -163,9 +166,10 @@ def _build_again(
     form: Form,
     weights: dict[str, torch.Tensor],
 ) -> ir.Model:
-    program = assembling.joined(plan, state, settings.translator, anew=True)
+    checked = ValueChecks(plan, state, trusts_weights=not (form.has_open_weights or weights))
+    program = assembling.joined(plan, state, checked, settings.translator, anew=True)
     program.apply_weights(weights)
-    _finish(program, session, plan, state, settings, form)
+    _finish(program, session, plan, state, checked, settings, form)
     return program.model
 
 

@@ -41,6 +41,17 @@ def mutates(target: Any) -> bool:
     )
 
 
+def written(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments that a call may change."""
+    if not mutates(target):
+        return []
+    given = named_arguments(target, args, kwargs)
+    declared = [each.name for each in target._schema.arguments if each.is_write]
+    return pytree.tree_leaves(
+        [given[name] for name in declared or given if declared or "running" in name]
+    )
+
+
 def _contents(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 

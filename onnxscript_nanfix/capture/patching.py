@@ -22,6 +22,7 @@ from torch.onnx._internal.exporter import (
     _core,
     _dispatching,
     _dynamic_shapes,
+    _fx_passes,
     _ir_passes,
 )
 from torch.onnx._internal.fx.passes import type_promotion
@@ -31,6 +32,7 @@ from onnxscript_nanfix.capture import complex_nodes, fused, hints, kernels, rank
 from onnxscript_nanfix.capture.calls import restoring_attributes
 from onnxscript_nanfix.capture.inputs import Call
 from onnxscript_nanfix.capture.sizes import recording
+from onnxscript_nanfix.capture.values import deciding, markers
 
 aten = torch.ops.aten
 # torch's exporter keeps its own state in globals too, so exports take turns.
@@ -59,6 +61,7 @@ class Session:
     state: Sequence[str] = ()
 
     recorder: recording.Recorder = dataclasses.field(default_factory=recording.Recorder)
+    decider: deciding.Decider = dataclasses.field(default_factory=deciding.Decider)
     # The arguments and the dynamic shapes, once the exporter has put them in order.
     example: Call | None = None
     dynamic_shapes: Any = None
@@ -78,24 +81,38 @@ class Session:
         return original(dynamic_shapes)
 
     def _capture(self, original: Any, strategy: Any, model: Any, *given: Any) -> ExportedProgram:
-        """Dynamo gets a turn if an axis is fixed only since Python wanted a number, as in `len`."""
         args, kwargs, shapes = given
-        self.example = Call("the example", args, kwargs)
+        self.example = Call("the example", args, kwargs or {})
         self.is_strict = isinstance(strategy, _capture_strategies.TorchExportStrictStrategy)
-        self.recorder.is_capturing = True
+        self.decider.decisions, self.recorder.is_capturing = [], True
+        following = self.decider.following(model, self.example)
         try:
             # torch leaves its stand-ins for tensors in attributes that the model has assigned.
-            with restoring_attributes(model):
+            with (
+                restoring_attributes(model),
+                contextlib.nullcontext() if self.is_strict else following,
+            ):
                 program = original(strategy, model, args, kwargs, hints.lenient(shapes))
         finally:
             self.recorder.is_capturing = False
-        demanded = hints.demanded(self.example.axis_specs(model, shapes))
-        if not self.is_strict and (lost := self.recorder.fixed_as_numbers(program, demanded)):
-            with quietly():
-                other = _capture_strategies.TorchExportStrictStrategy()(model, *given)
-            found = other.exported_program
-            self.is_strict = bool(found and self.recorder.fixed_as_numbers(found, demanded) < lost)
-            program = found if self.is_strict else program
+        return program if self.is_strict else self._with_dynamo(program, model, *given)
+
+    def _with_dynamo(self, program: ExportedProgram, model: Any, *given: Any) -> ExportedProgram:
+        """It gets a turn if Python has wanted a plain number, as in `len(x)` or `int(x.max())`."""
+        assert self.example is not None
+        demanded = hints.demanded(self.example.axis_specs(model, given[-1]))
+        lost = self.recorder.fixed_as_numbers(program, demanded)
+        is_read = any(not (each.is_branch or each.is_known) for each in self.decider.decisions)
+        if not (lost or is_read) or self.decider.is_guessing:
+            return program
+        decisions = self.decider.decisions
+        with quietly():
+            found = _capture_strategies.TorchExportStrictStrategy()(model, *given).exported_program
+        if found is not None:
+            still_lost = self.recorder.fixed_as_numbers(found, demanded)
+            if still_lost < lost or (is_read and still_lost == lost):
+                return found
+        self.is_strict, self.decider.decisions = False, decisions
         return program
 
     def _convert(self, original: Any, program: ExportedProgram, **options: Any) -> Any:
@@ -103,6 +120,7 @@ class Session:
             converted = original(program, **options)
         if self.state:
             state.arrange_outputs(converted.model, program, self.state)
+        markers.add_outputs(converted.model, program)
         return converted
 
     def _prepare(self, original: Any, program: ExportedProgram, **options: Any) -> ExportedProgram:
@@ -181,8 +199,6 @@ def _swap_kernels(undo: contextlib.ExitStack, *, is_dynamic: bool) -> None:
 
 def _record_conditions(undo: contextlib.ExitStack, session: Session) -> None:
     _wrap(undo, _dynamic_shapes, "convert_str_to_export_dim", session._note_shapes)
-    _wrap(undo, _capture_strategies.TorchExportNonStrictStrategy, "_capture", session._capture)
-    _wrap(undo, _capture_strategies.TorchExportStrictStrategy, "_capture", session._capture)
     refine = "refine_dynamic_shapes_from_suggested_fixes"
     _wrap(undo, torch.export.dynamic_shapes, refine, hints.without_promises)
     _wrap(undo, fake_impls, "infer_size", ranks.broadcast_as_in_example)
@@ -191,6 +207,14 @@ def _record_conditions(undo: contextlib.ExitStack, session: Session) -> None:
         _wrap(undo, SymNode, name, session.recorder.decision)
     for name, true in recording.COMPARISONS.items():
         _wrap(undo, SymNode, name, functools.partial(session.recorder.comparison, true))
+
+
+def _follow_values(undo: contextlib.ExitStack, session: Session) -> None:
+    _wrap(undo, _capture_strategies.TorchExportNonStrictStrategy, "_capture", session._capture)
+    _wrap(undo, _capture_strategies.TorchExportStrictStrategy, "_capture", session._capture)
+    _wrap(undo, _fx_passes, "remove_assertion_nodes", markers.note)
+    for name, kind in deciding.QUESTIONS.items():
+        _wrap(undo, SymNode, name, functools.partial(session.decider.answer, kind))
 
 
 @contextlib.contextmanager
@@ -229,4 +253,5 @@ def patched(session: Session) -> Iterator[None]:
             _swap_kernels(undo, is_dynamic=session.is_dynamic)
             if session.is_dynamic:
                 _record_conditions(undo, session)
+            _follow_values(undo, session)
         yield

@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from onnxscript_nanfix.capture import programs
 from onnxscript_nanfix.capture.calls import named_arguments, packet_name
+from onnxscript_nanfix.capture.values import markers
 
 # They read no more of their first operand than its shape.
 _READING_SHAPES = ("copy", "fill", "zero", "sym_size", "sym_numel", "sym_stride")
@@ -64,7 +65,7 @@ def _operands(node: Node) -> list[Node]:
     return node.all_input_nodes
 
 
-def _sources(program: ExportedProgram, ends: Iterable[Node]) -> set[str]:
+def sources(program: ExportedProgram, ends: Iterable[Node]) -> set[str]:
     """The buffers and inputs that some values depend on."""
     pending = list(ends)
     visited = set(pending)
@@ -94,15 +95,16 @@ def carried(paths: Sequence[ExportedProgram]) -> list[str]:
         inputs, outputs = programs.user_inputs(program), programs.user_outputs(program)
         for name, node in _updates(program).items():
             is_returned = name in (each.name for each in inputs) and node in outputs
-            is_settled = _settles(node) and _sources(program, [node]) >= {name}
+            is_settled = _settles(node) and sources(program, [node]) >= {name}
             if not (is_returned or is_settled):
                 updates.setdefault(name, []).append((program, node))
     if not updates:
         return []
-    read = set().union(*(_sources(each, programs.user_outputs(each)) for each in paths))
+    ends = ((each, [*programs.user_outputs(each), *markers.conditions(each)]) for each in paths)
+    read = set().union(*(sources(*each) for each in ends))
     for _ in updates:
         feeding = (pair for name in read & updates.keys() for pair in updates[name])
-        read = read.union(*(_sources(program, [node]) for program, node in feeding))
+        read = read.union(*(sources(program, [node]) for program, node in feeding))
     return [name for name in updates if name in read]
 
 

@@ -21,6 +21,7 @@ from onnxscript_nanfix.capture import programs
 from onnxscript_nanfix.capture.complex_nodes import ComplexCall
 from onnxscript_nanfix.capture.inputs import Call
 from onnxscript_nanfix.capture.patching import Session, patched, quietly
+from onnxscript_nanfix.capture.values import markers
 
 
 class Untranslatable(Exception):
@@ -68,7 +69,8 @@ class Translator:
         """Translate what an earlier session has captured, with the new values of `state`."""
         options = {"opset_version": earlier.opset, "verbose": False}
         with torch.set_grad_enabled(earlier.is_grad_enabled), quietly():
-            return self(earlier.captured, (), options, recorder=earlier.recorder, state=state)
+            known = {"recorder": earlier.recorder, "decider": earlier.decider, "state": state}
+            return self(earlier.captured, (), options, **known)
 
 
 def _has_dynamic_axes(model: Any, args: Any, options: Mapping[str, Any]) -> bool:
@@ -92,8 +94,9 @@ def _require_traces(
     calls = [n for n in program.exported_program.graph.nodes if str(n.target).startswith("aten.")]
     found = {
         "the step that decomposes": session.captured is not None,
-        "the step that captures": (
-            session.example is not None or not session.is_dynamic or is_given
+        "the step that captures": session.example is not None or is_given,
+        "the step that removes assertions": (
+            len(markers.conditions(program.exported_program)) >= len(session.decider.decisions)
         ),
         "the step that picks a translation": session.node is not None or not calls,
         "the origin of an FX node": any("from_node" in node.meta for node in calls) or not calls,

@@ -25,7 +25,7 @@ from onnxscript_nanfix.checking.tally import Tally
 from onnxscript_nanfix.comparing.report import Report
 from onnxscript_nanfix.comparing.tolerances import Tolerance
 from onnxscript_nanfix.passes.ranges import ASSUME_FINITE
-from onnxscript_nanfix.passes.size_checks import size_checks
+from onnxscript_nanfix.passes.size_checks import OF_VALUES, size_checks
 from onnxscript_nanfix.runtimes import Runner, Runtime
 from onnxscript_nanfix.runtimes.registry import get_runtime
 
@@ -195,7 +195,8 @@ def _survey(candidate: Candidate, example: Call, asked: Mapping[Axis, Any], tall
             (tally.notes if axes.may_be_fixed(spec) else effects).append(text)
     tally.findings |= {effect: findings.plain(effect, example, candidate) for effect in effects}
     for text in size_checks(candidate.model).values():
-        tally.not_examined.append(f"Sizes where {text}: the ONNX model is built to raise there.")
+        inputs = f"V{text[1:]}" if text.startswith(OF_VALUES) else f"Sizes where {text}"
+        tally.not_examined.append(f"{inputs}: the ONNX model is built to raise there.")
     if not candidate.dynamic_axes:
         tally.not_examined.append("Other shapes: the ONNX model has no dynamic axis.")
     if names := edges.unvaried(example, candidate.names):

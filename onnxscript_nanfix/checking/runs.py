@@ -61,9 +61,20 @@ def run_both(
         return Runs(call, f"Skipped, since eager rejects it ({first_line(error)})")
     if refused := size_checks.refusal(candidate.model, feeds):
         return Runs(call, f"Skipped, since the ONNX model is built to raise where {refused}")
+
+    def refused_values() -> Runs | None:
+        text = size_checks.refused_values(candidate.model, feeds, candidate.plain_runtime)
+        return (
+            Runs(call, f"Skipped, since the ONNX model is built to raise on {text}")
+            if text
+            else None
+        )
+
     try:
         actual = candidate.run(feeds)
     except Exception as error:
+        if skipped := refused_values():
+            return skipped
         if call.is_extreme:
             return Runs(
                 call, "Skipped, since the runtime refuses an axis that is empty or may be tied"
@@ -81,6 +92,9 @@ def run_both(
 
     notes = []
     differences = compare_all(actual, expected, tolerance)
+    # A runtime that can't raise gives NaN.
+    if differences and (skipped := refused_values()):
+        return skipped
     if differences and (
         random := list(compare_all(eager.run(model, call, count), expected, tolerance))
     ):

@@ -49,7 +49,7 @@ class Sides:
         found = tracing.recorded(session)
         self._space = Space(call, call.names(model), specs, session.captured, found)
         self._tracer = tracing.Tracer(model, self._space, session)
-        self._conditions = self._tracer.conditions(session, self._space.start)
+        self._conditions = self._tracer.conditions([session], self._space.start)
 
     def broken(self, call: Call) -> Condition | None:
         """The first condition of the example's path that an input doesn't meet."""

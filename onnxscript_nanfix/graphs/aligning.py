@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import hashlib
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -104,21 +104,46 @@ def _signature(node: ir.Node, constants: Constants) -> Hashable:
     )
 
 
-def matches(a: ir.Graph, b: ir.Graph, constants: Constants) -> dict[ir.Node, ir.Node]:
-    """Pairs of nodes in the order of both graphs, as a diff finds the common lines of two texts."""
-    nodes = [[node for node in graph if node.op_type != "Constant"] for graph in (a, b)]
+def ancestors(values: Iterable[ir.Value]) -> set[ir.Node]:
+    pending, found = list(values), set()
+    while pending:
+        node = pending.pop().producer()
+        if node is not None and node not in found:
+            found.add(node)
+            pending += filter(None, operands(node))
+    return found
+
+
+def _common(
+    nodes: Sequence[Sequence[ir.Node]], constants: Constants
+) -> Iterator[tuple[ir.Node, ir.Node]]:
+    """As a diff finds the common lines of two texts."""
     numbers: dict[Hashable, int] = {}
     texts = [
         [numbers.setdefault(_signature(node, constants), len(numbers)) for node in each]
         for each in nodes
     ]
     blocks = difflib.SequenceMatcher(None, texts[0], texts[1], autojunk=False).get_matching_blocks()
-    pairs = ((i + step, j + step) for i, j, length in blocks for step in range(length))
+    for i, j, length in blocks:
+        yield from zip(nodes[0][i : i + length], nodes[1][j : j + length], strict=True)
+
+
+def matches(
+    a: ir.Graph, b: ir.Graph, constants: Constants, early: Collection[ir.Node] = ()
+) -> dict[ir.Node, ir.Node]:
+    """Pairs of nodes in the order of both graphs.
+
+    Args:
+        early: Nodes that run before it is known which graph holds. They are paired with each other.
+    """
+    nodes = [[node for node in graph if node.op_type != "Constant"] for graph in (a, b)]
+    first = [[node for node in each if node in early] for each in nodes]
+    rest = [[node for node in each if node not in early] for each in nodes]
     found: dict[ir.Node, ir.Node] = {}
-    for ours, theirs in ((nodes[0][i], nodes[1][j]) for i, j in pairs):
+    for ours, theirs in (*_common(first, constants), *_common(rest, constants)):
         given = zip(operands(ours), operands(theirs), strict=True)
         # A value that an If chooses needs a type, and is not worth a copy for its shape alone.
-        may_choose = ours.op_type not in ("Shape", "Size")
+        may_choose = ours.op_type not in ("Shape", "Size") and ours not in early
         if all(
             _is_shared(x, y, found) or (may_choose and x.type is not None and x.type == y.type)
             for x, y in given
@@ -128,7 +153,7 @@ def matches(a: ir.Graph, b: ir.Graph, constants: Constants) -> dict[ir.Node, ir.
     alone = {*nodes[0], *nodes[1]} - {*found, *found.values()}
     # A node outside the pairs may be copied into two branches, and noise must be drawn once.
     is_random = any(each.op_type in _RANDOM for node in alone for each in _with_inner(node))
-    return {} if is_random else found
+    return {ours: theirs for ours, theirs in found.items() if ours in early or not is_random}
 
 
 def _with_inner(node: ir.Node) -> Iterator[ir.Node]:

@@ -88,11 +88,14 @@ def _copied(node: ir.Node, operands: Iterable[ir.Value | None]) -> ir.Node:
 
 class _Joiner:
     def __init__(
-        self, a: ir.Graph, b: ir.Graph, predicate: Predicate, weights: Collection[str]
+        self, a: ir.Graph, b: ir.Graph, choice: Predicate | int, weights: Collection[str]
     ) -> None:
-        self._sides, self._predicate = (a, b), predicate
+        self._sides, self._choice = (a, b), choice
+        # The outputs from here on are conditions, and both paths have the nodes behind them.
+        self._own = len(a.outputs) - (choice if isinstance(choice, int) else 0)
+        self._early = aligning.ancestors([*a.outputs[self._own :], *b.outputs[self._own :]])
         self._constants = aligning.Constants(weights)
-        self._matches = aligning.matches(a, b, self._constants)
+        self._matches = aligning.matches(a, b, self._constants, self._early)
         self._matched = {*self._matches, *self._matches.values()}
         self._order = {node: n for graph in (a, b) for n, node in enumerate(graph)}
         self._size_names: dict[tuple[str, str], str] = {}
@@ -149,6 +152,9 @@ class _Joiner:
             self._stored[key] = new
         return self._stored[key]
 
+    def _outside(self, value: ir.Value) -> ir.Value:
+        return self._constant(value) if self._constants.key(value) else self._stands_for[value]
+
     def _known(self, pair: _Pair) -> ir.Value | None:
         if self._constants.are_same(*pair):
             return self._constant(pair[0])
@@ -173,9 +179,7 @@ class _Joiner:
         branch, own = ir.Graph([], [], nodes=[], name=name), dict[ir.Value, ir.Value]()
 
         def find(value: ir.Value) -> ir.Value:
-            if self._constants.key(value):
-                return self._constant(value)
-            return own.get(value) or self._stands_for[value]
+            return own.get(value) or self._outside(value)
 
         for node in self._needed(values) or ():
             branch.append(copy := _copied(node, (x and find(x) for x in aligning.operands(node))))
@@ -193,7 +197,9 @@ class _Joiner:
 
     @functools.cached_property
     def _condition(self) -> ir.Value:
-        nodes, condition = self._predicate(self.graph.inputs)
+        if isinstance(self._choice, int):
+            return self._outside(self._sides[0].outputs[-1])
+        nodes, condition = self._choice(self.graph.inputs)
         self.graph.extend(nodes)
         return condition
 
@@ -210,17 +216,28 @@ class _Joiner:
             output.name, output.type = pair[0].name, pair[0].type
             self._record(pair, output)
 
+    def _share(self, ours: ir.Node, given: Iterable[ir.Value | None]) -> None:
+        self.graph.append(copy := _copied(ours, given))
+        if ours not in self._matches:
+            self._stands_for |= zip(ours.outputs, copy.outputs, strict=True)
+            return
+        for x, y, new in zip(ours.outputs, self._matches[ours].outputs, copy.outputs, strict=True):
+            self._record((x, y), new)
+
     def join(self) -> ir.Graph:
         a, b = self._sides
         for pair in zip(a.inputs, b.inputs, strict=True):
             self.graph.inputs.append(self._record(pair, _like(pair[0], None)))
         for value in (*a.initializers.values(), *b.initializers.values()):
             self._constant(value)
+        for node in (each for each in a if each in self._early and each.op_type != "Constant"):
+            self._share(node, [x and self._outside(x) for x in aligning.operands(node)])
         steps = [
             (ours, list(zip(aligning.operands(ours), aligning.operands(theirs), strict=True)))
             for ours, theirs in self._matches.items()
+            if ours not in self._early
         ]
-        outputs = list(zip(a.outputs, b.outputs, strict=True))
+        outputs = list(zip(a.outputs, b.outputs, strict=True))[: self._own]
         wanted = [(x, y) for _, pairs in steps for x, y in pairs if x and y] + outputs
 
         def value_of(pair: _Pair) -> ir.Value:
@@ -231,26 +248,24 @@ class _Joiner:
             return found
 
         for ours, pairs in steps:
-            given = [value_of((x, y)) if x and y else None for x, y in pairs]
-            self.graph.append(copy := _copied(ours, given))
-            for x, y, new in zip(
-                ours.outputs, self._matches[ours].outputs, copy.outputs, strict=True
-            ):
-                self._record((x, y), new)
+            self._share(ours, [value_of((x, y)) if x and y else None for x, y in pairs])
         self.graph.outputs.extend([value_of(pair) for pair in outputs])
+        self.graph.outputs.extend([self._outside(each) for each in a.outputs[self._own : -1]])
         return self.graph
 
 
 def join(
-    when: ir.Model, otherwise: ir.Model, predicate: Predicate, weights: Collection[str]
+    when: ir.Model, otherwise: ir.Model, choice: Predicate | int, weights: Collection[str]
 ) -> ir.Model:
-    """A new model that is `when` where the predicate holds. It has the names of that model.
+    """A new model that is `when` where a condition holds. It has the names of that model.
 
     Args:
+        choice: The condition. Or how many last outputs both models compute before they part: the
+            very last of `when` is then the condition, and is no output of the result.
         weights: The names of the initializers that are the same in both.
     """
     model, other = _prepared(when), _prepared(otherwise)
-    graph = _Joiner(model.graph, other.graph, predicate, weights).join()
+    graph = _Joiner(model.graph, other.graph, choice, weights).join()
     graph.opset_imports.update({**other.opset_imports, **model.opset_imports})
     model.graph = graph
     ir.passes.Sequential(common.OutputFixPass(), common.NameFixPass())(model)

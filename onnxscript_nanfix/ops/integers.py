@@ -36,7 +36,7 @@ INTEGERS = declare(
             for side in ("left", "right")
             for pair in ("x.long(), y.long()", "x.long(), 2", "-9, y.long()")
         ),
-        *("x.long() << 2", "x.long() >> 1"),
+        *("x.long() << 2", "x.long() >> 1", "x.long() << y.long()", "x.long() >> y.long()"),
         *("x.floor()", "x.ceil()", "x.round()", "x.trunc()", "x.isnan()", "x.abs()"),
         *("torch.stack([x, y.long(), x > 0])", "torch.cat([y > 0, x], -1)", "x.long() ** 19"),
         *(
@@ -133,7 +133,8 @@ def _shifted(self: Any, other: Any, *, left: bool) -> Tensor:
 
 for _side in ("left", "right"):
     _kinds = ("Tensor", "Tensor_Scalar", "Scalar_Tensor")
-    _names = (*(f"bitwise_{_side}_shift.{each}" for each in _kinds), f"__{_side[0]}shift__.Scalar")
+    _operators = [f"__{_side[0]}shift__.{each}" for each in ("Scalar", "Tensor")]
+    _names = (*(f"bitwise_{_side}_shift.{each}" for each in _kinds), *_operators)
     translates(INTEGERS, *_names)(functools.partial(_shifted, left=_side == "left"))
 
 
@@ -142,8 +143,13 @@ TRUTH = declare(
     "any of an empty tensor is true, and any and all fail on a 0-d tensor with a dim.",
     Witness("x[:0].any()", {"x": [1.0, 2.0]}),
     ulp=0,
-    cases=tuple(
-        f"(x > 1).{name}({how})" for name in ("any", "all") for how in ("", "0", "(0, -1), True")
+    cases=(
+        *(
+            f"(x > 1).{name}({how})"
+            for name in ("any", "all")
+            for how in ("", "0", "(0, -1), True")
+        ),
+        *("torch._is_any_true(x > 1)", "torch._is_all_true(x > -9)"),
     ),
 )
 
@@ -168,5 +174,6 @@ def aten_any(
     return cast(found, self.dtype if self.dtype == ir.DataType.UINT8 else BOOL)
 
 
-translates(TRUTH, "any", "any.dim", "any.dims")(aten_any)
-translates(TRUTH, "all", "all.dim", "all.dims")(functools.partial(aten_any, negated=True))
+_ALL = ("all", "all.dim", "all.dims", "_is_all_true")
+translates(TRUTH, "any", "any.dim", "any.dims", "_is_any_true")(aten_any)
+translates(TRUTH, *_ALL)(functools.partial(aten_any, negated=True))

@@ -1,11 +1,12 @@
-"""Make a model raise at sizes for which it doesn't hold. ONNX has no Assert."""
+"""Make a model raise at sizes or values for which it doesn't hold. ONNX has no Assert."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,13 @@ import onnx_ir as ir
 
 from onnxscript_nanfix.graphs.joining import Predicate
 from onnxscript_nanfix.graphs.typing import declare_size, float_dtype
+from onnxscript_nanfix.runtimes import Feeds, Loaded, Runtime
 
 BOOL, INT64 = ir.DataType.BOOL, ir.DataType.INT64
 # A runtime's error has the name of the node that failed, so that name is the message.
 _MESSAGE = re.compile(r"<<This model was not exported for (.*?)>>")
+# How the text of a check of values begins.
+OF_VALUES = "values "
 
 
 def refused_sizes(text: str) -> str | None:
@@ -31,15 +35,32 @@ def size_checks(model: ir.Model) -> dict[ir.Node, str]:
     return {node: text for node, text in found.items() if text}
 
 
-def refusal(model: ir.Model, feeds: Mapping[str, np.ndarray]) -> str | None:
-    """The check that these inputs fail. Not every runtime's error has its name."""
+def _reference(model: ir.Model) -> Loaded:
+    evaluator = onnx.reference.ReferenceEvaluator(ir.to_proto(model))
+    return lambda feeds: evaluator.run(None, dict(feeds))  # type: ignore[return-value]
+
+
+def _fails(
+    model: ir.Model, check: ir.Node, feeds: Feeds, load: Callable[[ir.Model], Loaded]
+) -> bool:
+    index = check.inputs[1]
+    assert index is not None
+    part = ir.convenience.extract(model.graph, inputs=list(model.graph.inputs), outputs=[index])
+    return bool(load(ir.Model(part, ir_version=model.ir_version))(feeds)[0].any())
+
+
+def refusal(model: ir.Model, feeds: Feeds) -> str | None:
+    """The check of sizes that these inputs fail. Not every runtime's error has its name."""
+    checks = (each for each in size_checks(model).items() if not each[1].startswith(OF_VALUES))
+    return next((text for node, text in checks if _fails(model, node, feeds, _reference)), None)
+
+
+def refused_values(model: ir.Model, feeds: Feeds, runtime: Runtime) -> str | None:
+    """The same for values. That runs the model up to each check."""
     for node, text in size_checks(model).items():
-        index = node.inputs[1]
-        assert index is not None
-        part = ir.convenience.extract(model.graph, inputs=list(model.graph.inputs), outputs=[index])
-        proto = ir.to_proto(ir.Model(part, ir_version=model.ir_version))
-        if onnx.reference.ReferenceEvaluator(proto).run(None, dict(feeds))[0].any():  # type: ignore[index]
-            return text
+        with contextlib.suppress(Exception):
+            if text.startswith(OF_VALUES) and _fails(model, node, feeds, runtime.load):
+                return text
     return None
 
 
@@ -58,26 +79,35 @@ class CheckSizesPass(ir.passes.InPlacePass):
 
     Args:
         axes: By the position of an input and its axis, a name that ties it to nothing.
+        computed: The texts of checks whose failure the model's last outputs tell. Those go.
     """
 
-    def __init__(self, checks: Sequence[SizeCheck], axes: dict[tuple[int, int], str]) -> None:
-        self._checks, self._axes = checks, axes
+    def __init__(
+        self,
+        checks: Sequence[SizeCheck],
+        axes: dict[tuple[int, int], str],
+        computed: Sequence[str] = (),
+    ) -> None:
+        self._checks, self._axes, self._computed = checks, axes, computed
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
-        if not self._checks:
+        if not (self._checks or self._computed):
             return ir.passes.PassResult(model, False)
         graph = self._graph = model.graph
         for (position, axis), name in self._axes.items():
             declare_size(graph.inputs[position], axis, name)
-        one, refusals = self._constant([1], INT64), []
+        one, refusals, texts = self._constant([1], INT64), [], []
         for check in self._checks:
             nodes, is_refused = check.is_refused(graph.inputs)
             graph.extend(nodes)
             refusals.append(is_refused)
+            texts.append(check.text)
+        refusals += reversed([graph.outputs.pop() for _ in self._computed])
+        for is_refused, text in zip(refusals, [*texts, *self._computed], strict=True):
             index = self._op("Cast", INT64, is_refused, to=INT64)
             index = self._op("Reshape", INT64, index, self._constant([1], INT64))
             one = self._op("GatherElements", INT64, one, index)
-            one.producer().name = f"<<This model was not exported for {check.text}>>"  # type: ignore[union-attr]
+            one.producer().name = f"<<This model was not exported for {text}>>"  # type: ignore[union-attr]
         one = self._op("Reshape", INT64, one, self._constant([], INT64))
         is_refused = refusals[0]
         for other in refusals[1:]:

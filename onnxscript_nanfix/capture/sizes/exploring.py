@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from onnxscript_nanfix._errors import first_line, root_cause
-from onnxscript_nanfix.capture import steps
-from onnxscript_nanfix.capture.patching import Session
-from onnxscript_nanfix.capture.sizes import search, tracing
-from onnxscript_nanfix.capture.sizes.conditions import Condition, Point
+from onnxscript_nanfix.capture import frames
+from onnxscript_nanfix.capture.sizes import paths, search, tracing
+from onnxscript_nanfix.capture.sizes.conditions import Condition, Point, merged
 from onnxscript_nanfix.capture.sizes.judging import Judge, Side
-from onnxscript_nanfix.capture.sizes.paths import Gap, Leaf, Path, Plan
+from onnxscript_nanfix.capture.sizes.paths import Gap, Leaf, Path, Plan, Translate
 from onnxscript_nanfix.capture.sizes.space import Space
 from onnxscript_nanfix.capture.sizes.tracing import Trace
-from onnxscript_nanfix.capture.sizes.trials import Outcome, Trials
+from onnxscript_nanfix.capture.sizes.trials import Outcome, Trials, TrialsOfWays
 
 # Each path costs an export, so a large model gets fewer.
 MOST_PATHS, FEWER_PATHS = 16, 8
 _CAPTURES_A_PATH = 4
+# Of the other ways that values take, in all the paths of a small model.
+_WAYS_IN_ALL = 24
 
 
 def _urgency(side: Side) -> tuple[bool, ...]:
@@ -30,46 +31,50 @@ def _urgency(side: Side) -> tuple[bool, ...]:
 
 
 class Explorer:
-    """Breadth first, and the model's own branches before all else.
-
-    Args:
-        translate: Translates a program that a session has captured.
-    """
+    """Breadth first, and the model's own branches before all else."""
 
     def __init__(
-        self,
-        model: torch.nn.Module,
-        space: Space,
-        first: tuple[torch.onnx.ONNXProgram, Session],
-        translate: Callable[[Session], tuple[torch.onnx.ONNXProgram, Session]],
+        self, model: torch.nn.Module, space: Space, first: Path, translate: Translate
     ) -> None:
         self._model, self._space, self._translate = model, space, translate
-        self._tracer = tracing.Tracer(model, space, first[1])
-        self._trials: dict[Path, Trials] = {}
-        self._first = self._path(*first, space.start)
+        self._tracer = tracing.Tracer(model, space, first.session)
+        self._trials: dict[Path, TrialsOfWays] = {}
         self._is_large = space.is_large
         self._sides: list[Side] = []
         self._leaves: list[Leaf] = []
         self._judge = Judge(space, self._trials)
-        self._paths, self._captures = 1, 0
+        self._paths, self._captures, self._other_ways = 1, 0, 0
+        self._first = first
 
-    def _path(self, program: torch.onnx.ONNXProgram, session: Session, point: Point) -> Path:
-        assert program.exported_program is not None
-        trials = Trials(self._model, program.exported_program, self._space, point)
-        path = Path(program, session)
-        self._trials[path] = trials
+    def _enlist(self, path: Path, point: Point, fixed: Sequence[Condition] = ()) -> list[Condition]:
+        """Returns its conditions."""
+        found = [self._tracer.conditions([way.session], point, fixed) for way in path.ways]
+        branches = [{each for each in conditions if each.is_branch} for conditions in found]
+        are_alike = self._is_large and all(each <= branches[0] for each in branches)
+        trials = [Trials(self._model, way.exported, self._space, point) for way in path.ways]
+        self._trials[path] = TrialsOfWays(trials, is_one_enough=are_alike)
+        self._other_ways += len(path.others)
+        return merged(itertools.chain(*found))
+
+    def _path(self, trace: Trace) -> Path | Gap:
+        assert trace.ways is not None
+        path = paths.translated(trace.ways.sessions[0], self._translate, self._first)
+        if isinstance(path, Path):
+            most = FEWER_PATHS if self._is_large else _WAYS_IN_ALL
+            path.add_ways(trace.ways, self._translate, most - self._other_ways)
         return path
 
     def plan(self) -> Plan:
         start = self._space.start
-        conditions = self._tracer.conditions(self._first.session, start)
+        conditions = self._enlist(self._first, start)
         broken = [each for each in conditions if not each.holds(start)]
         if broken and self._trials[self._first].at(start).outcome in (Outcome.WRONG, Outcome.FAILS):
             # torch assumed what isn't so even in the example, such as that no axis is empty.
             trace = self._tracer.at(start, fixing=broken)
-            if trace.session is not None:
-                self._first = self._path(*self._translate(trace.session), start)
-                conditions = self._tracer.conditions(self._first.session, start, trace.fixed)
+            if trace.ways is not None:
+                self._first, self._other_ways = Path(*self._translate(trace.ways.sessions[0])), 0
+                self._first.add_ways(trace.ways, self._translate, FEWER_PATHS)
+                conditions = self._enlist(self._first, start, trace.fixed)
         self._follow(conditions, self._first, [], start)
         while self._sides:
             self._sides.remove(side := min(self._sides, key=_urgency))
@@ -132,15 +137,15 @@ class Explorer:
         if side.is_like_before:
             self._follow(trace.conditions, side.before, side.region, point)
             return None
-        if trace.session is None and accepts is not False and not unmet:
+        if trace.ways is None and accepts is not False and not unmet:
             # Such as `n > 1 and causal`, which hands on a symbol only where it is false.
             ones = [name for name, size in point.items() if size == 1]
-            is_final = trace.error is not None and tracing.is_refusal(trace.error)
+            is_final = trace.error is not None and frames.is_refusal(trace.error)
             unmet = [] if is_final else [tracing.at_least(name, 2) for name in ones]
             trace = self._tracer.at(point, fixing=unmet) if unmet else trace
-        if trace.session is None:
+        if trace.ways is None:
             assert trace.error is not None
-            if accepts or (accepts is None and not tracing.is_refusal(trace.error)):
+            if accepts or (accepts is None and not frames.is_refusal(trace.error)):
                 return Gap(f"torch.export stops there ({first_line(root_cause(trace.error))})")
             asked = [each for each in trace.conditions if not (unmet and each in trace.fixed)]
             self._follow(asked, side.before, side.region, point, is_rejected=True)
@@ -156,13 +161,8 @@ class Explorer:
         return [each for each in unmet if not search.beyond(~each, point, required, ())]
 
     def _add(self, trace: Trace, region: list[Condition], point: Point) -> Gap | None:
-        assert trace.session is not None
-        try:
-            path = self._path(*self._translate(trace.session), point)
-        except (steps.Untranslatable, torch.onnx.OnnxExporterError) as error:
-            return Gap(f"the model can't be translated there ({first_line(root_cause(error))})")
-        if path.signature != self._first.signature:
-            return Gap("the outputs there have another rank, dtype or number")
+        if isinstance(path := self._path(trace), Gap):
+            return path
         self._paths += 1
-        self._follow(self._tracer.conditions(path.session, point, trace.fixed), path, region, point)
+        self._follow(self._enlist(path, point, trace.fixed), path, region, point)
         return None

@@ -10,7 +10,7 @@ from onnxscript_nanfix.capture.sizes import search, tracing
 from onnxscript_nanfix.capture.sizes.conditions import Condition, Point
 from onnxscript_nanfix.capture.sizes.paths import Path
 from onnxscript_nanfix.capture.sizes.space import EXTREME, FURTHER, ORDINARY, Space, Values
-from onnxscript_nanfix.capture.sizes.trials import Outcome, Result, Trials
+from onnxscript_nanfix.capture.sizes.trials import Outcome, Result, TrialsOfWays
 
 _FEW_ELEMENTS = 16
 
@@ -27,7 +27,7 @@ class Side:
 
 
 class Judge:
-    def __init__(self, space: Space, trials: Mapping[Path, Trials]) -> None:
+    def __init__(self, space: Space, trials: Mapping[Path, TrialsOfWays]) -> None:
         self._space, self._trials, self._is_large = space, trials, space.is_large
         self._lines_on_masks: set[str | None] = set()
 

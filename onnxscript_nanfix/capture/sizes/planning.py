@@ -11,6 +11,7 @@ from onnxscript_nanfix.capture.patching import Session, quietly
 from onnxscript_nanfix.capture.sizes import given, tracing
 from onnxscript_nanfix.capture.sizes.exploring import Explorer
 from onnxscript_nanfix.capture.sizes.paths import Leaf, Path, Plan
+from onnxscript_nanfix.capture.values.exploring import MOST_WAYS, Attempt, explore
 
 
 def plan(
@@ -18,9 +19,12 @@ def plan(
 ) -> Plan:
     path, session = Path(*first), first[1]
     assert session.captured is not None
-    if not programs.dynamic_sizes(session.captured):
-        return Plan(None, path, [Leaf([], path)])
     with quietly():
+        if session.example is not None and session.decider.decisions:
+            capture = tracing.capturer(model, session.example, session.dynamic_shapes, session)
+            path.add_ways(explore(Attempt(session), capture), translator.again, MOST_WAYS)
+        if not programs.dynamic_sizes(session.captured):
+            return Plan(None, path, [Leaf([], path)])
         if isinstance(model, torch.export.ExportedProgram):
             return given.plan(path)
-        return Explorer(model, tracing.space_of(model, session), first, translator.again).plan()
+        return Explorer(model, tracing.space_of(model, session), path, translator.again).plan()

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import collections
-import inspect
-import sys
 import types
 from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 import sympy
 import torch
-from torch._guards import TracingContext
 from torch.utils._sympy.functions import Max, Min
 
 from onnxscript_nanfix import _upstream
-from onnxscript_nanfix.capture import programs
+from onnxscript_nanfix.capture import frames, programs
 from onnxscript_nanfix.capture.calls import packet_name
 from onnxscript_nanfix.capture.inputs import Axis
 from onnxscript_nanfix.capture.programs import size_in_example, value_of
@@ -30,28 +27,14 @@ COMPARISONS = {
 # Those that turn it into a plain one.
 DECISIONS = ("guard_bool", "guard_int", "guard_float", "expect_true")
 
-_PACKAGE = __name__.partition(".")[0]
-_LIBRARIES = {"torch", "sympy", *sys.stdlib_module_names}
 # What lies between `if n > 8` and the shape environment.
 _ARITHMETIC = {
     *("torch", "torch.fx.experimental.sym_node", "torch.fx.experimental.symbolic_shapes"),
-    *("torch.fx.experimental.recording", f"{_PACKAGE}.capture.patching", __name__),
+    *("torch.fx.experimental.recording", __name__),
+    *(f"{frames.PACKAGE}.capture.{each}" for each in ("patching", "frames", "values.deciding")),
 }
 _DYNAMOS_OWN = ("torch._dynamo.utils", "torch._dynamo.variables.builder")
 _EXTREMES = (torch.sym_max, torch.sym_min)
-
-
-def _frames() -> Iterator[tuple[types.FrameType, str]]:
-    frame = inspect.currentframe()
-    while frame is not None:
-        yield frame, frame.f_globals.get("__name__") or ""
-        frame = frame.f_back
-
-
-def is_in_library(frame: types.FrameType) -> bool:
-    module = frame.f_globals.get("__name__") or ""
-    is_generated = frame.f_code.co_filename.startswith("<eval_with_key>")
-    return is_generated or module.partition(".")[0] in (*_LIBRARIES, _PACKAGE)
 
 
 def _passes_on(frame: types.FrameType) -> bool:
@@ -63,7 +46,7 @@ def _passes_on(frame: types.FrameType) -> bool:
 
 
 def _is_branch() -> bool:
-    for frame, module in _frames():
+    for frame, module in frames.stack():
         if module in _ARITHMETIC or _passes_on(frame):
             continue
         if module.startswith("torch._dynamo"):
@@ -71,19 +54,8 @@ def _is_branch() -> bool:
             target = getattr(frame.f_locals.get("node"), "target", None)
             is_comparison = getattr(target, "__name__", None) in COMPARISONS
             return is_comparison or module not in _DYNAMOS_OWN
-        return not is_in_library(frame)
+        return not frames.is_in_library(frame)
     return False
-
-
-def _source() -> str | None:
-    if interpreted := TracingContext.extract_stack():
-        return _upstream.source_line("".join(interpreted.format()))
-    for frame, module in _frames():
-        if module == f"{_PACKAGE}.capture.steps":
-            break
-        if not is_in_library(frame):
-            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-    return None
 
 
 class TooLong(BaseException):
@@ -117,7 +89,7 @@ class Recorder:
         found = self._found[environment]
         known = found.get(expression)
         if known is None or (kind.get("is_branch") and not known.is_branch):
-            source = _source() if self.is_capturing else None
+            source = frames.source() if self.is_capturing else None
             found[expression] = Condition(in_variables(expression), source, **kind)
 
     def guard(self, original: Any, environment: Any, prefix: str, guard: Any, **rest: Any) -> Any:

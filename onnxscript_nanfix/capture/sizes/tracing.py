@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-import dis
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import sympy
 import torch
 
-from onnxscript_nanfix._errors import root_cause
 from onnxscript_nanfix.capture import eager, programs, steps
+from onnxscript_nanfix.capture.inputs import Call
 from onnxscript_nanfix.capture.patching import Session
 from onnxscript_nanfix.capture.sizes import recording
 from onnxscript_nanfix.capture.sizes.conditions import Condition, Point, merged, variable
 from onnxscript_nanfix.capture.sizes.space import Space
+from onnxscript_nanfix.capture.values import exploring
+from onnxscript_nanfix.capture.values.deciding import Decider, Script
+from onnxscript_nanfix.capture.values.exploring import Attempt, Ways
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Trace:
     conditions: list[Condition]
     # Those of them that say that an axis was captured as static.
     fixed: list[Condition]
-    session: Session | None = None
+    ways: Ways | None = None
     error: BaseException | None = None
 
 
@@ -47,17 +50,25 @@ def space_of(model: torch.nn.Module, session: Session) -> Space:
     return Space(example, example.names(model), specs, program, recorded(session))
 
 
-def is_refusal(error: BaseException) -> bool:
-    """Whether a capture stopped at a `raise`, an `assert` or a check that eager has too."""
-    last = root_cause(error).__traceback__
-    while last is not None and last.tb_next is not None:
-        last = last.tb_next
-    if last is None:
-        return False
-    code = last.tb_frame.f_code
-    is_raised = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    is_models = not recording.is_in_library(last.tb_frame)
-    return is_raised and (is_models or code.co_name == "_check_with")
+def capturer(
+    model: torch.nn.Module, call: Call, shapes: Any, like: Session, **limits: Any
+) -> Callable[[Script], Attempt]:
+    """What captures a model on a call whose values it doesn't read, given the first answers."""
+
+    def capture(script: Script) -> Attempt:
+        session = Session(
+            like.is_dynamic, like.overloads, opset=like.opset, is_strict=like.is_strict
+        )
+        session.recorder = recording.Recorder(**limits)
+        session.decider = Decider(script, like.decider.decisions)
+        try:
+            with eager.preserving_random_state(), eager.preserving(model):
+                steps.capture(model, call, shapes, session)
+        except Exception as error:
+            return Attempt(session, error)
+        return Attempt(session)
+
+    return capture
 
 
 class Tracer:
@@ -65,13 +76,16 @@ class Tracer:
         self._model, self._space, self._first = model, space, first
 
     def conditions(
-        self, session: Session, point: Point, fixed: Sequence[Condition] = ()
+        self, sessions: Sequence[Session], point: Point, fixed: Sequence[Condition] = ()
     ) -> list[Condition]:
-        assert session.captured is not None
-        symbols = programs.axis_symbols(session.captured)
-        # To sympy every size is positive, so operators assume as much with no guard.
-        filled = [at_least(name, 1) for name in symbols.values()]
-        found = self._space.conditions([*recorded(session), *filled], symbols, point)
+        """Those of all the ways that values may take."""
+        found = []
+        for session in sessions:
+            assert session.captured is not None
+            symbols = programs.axis_symbols(session.captured)
+            # To sympy every size is positive, so operators assume as much with no guard.
+            filled = [at_least(name, 1) for name in symbols.values()]
+            found += self._space.conditions([*recorded(session), *filled], symbols, point)
         return merged([*found, *fixed])
 
     def at(self, point: Point, fixing: Sequence[Condition] = ()) -> Trace:
@@ -89,17 +103,13 @@ class Tracer:
         call = space.blank_call(point)
         dynamic = [axis for axis, name in space.variables.items() if name not in sources]
         shapes = call.dynamic_shapes(self._model, dynamic, torch.export.Dim.AUTO)
-        recorder = recording.Recorder(largest_number=8 * max(space.start.values()) + 256)
-        first = self._first
-        session = Session(
-            True, first.overloads, opset=first.opset, recorder=recorder, is_strict=first.is_strict
-        )
+        largest = 8 * max(space.start.values()) + 256
+        capture = capturer(self._model, call, shapes, self._first, largest_number=largest)
         try:
-            with eager.preserving_random_state(), eager.preserving(self._model):
-                steps.capture(self._model, call, shapes, session)
+            ways = exploring.explore(first := capture(()), capture)
         except recording.TooLong:
             return Trace([], [], error=ValueError("it reads a size that is too large to try"))
-        except Exception as error:
-            met = space.conditions(recorder.conditions(), space.symbols, point)
-            return Trace(merged([*met, *fixed]), fixed, error=error)
-        return Trace(self.conditions(session, point, fixed), fixed, session)
+        if not ways.sessions:
+            met = space.conditions(first.session.recorder.conditions(), space.symbols, point)
+            return Trace(merged([*met, *fixed]), fixed, error=first.error)
+        return Trace(self.conditions(ways.sessions, point, fixed), fixed, ways)

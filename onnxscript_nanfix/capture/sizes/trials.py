@@ -8,7 +8,7 @@ import enum
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from onnxscript_nanfix.capture.programs import value_of
 from onnxscript_nanfix.capture.sizes import caution
 from onnxscript_nanfix.capture.sizes.conditions import Point, value_at
 from onnxscript_nanfix.capture.sizes.space import ORDINARY, Space, Values
+from onnxscript_nanfix.capture.values import markers
 from onnxscript_nanfix.comparing.equality import compare
 from onnxscript_nanfix.comparing.tolerances import Tolerance, own_rounding
 
@@ -55,6 +56,10 @@ class _FalseShape(Exception):
     """A translation may have relied on the rank or the fixed size that turned out false."""
 
 
+class _OtherWay(Exception):
+    """These values take another way through the model."""
+
+
 class _Run(torch.fx.Interpreter):
     """Compares each value's shape with the declared one."""
 
@@ -69,6 +74,8 @@ class _Run(torch.fx.Interpreter):
         value, declared = super().run_node(n), value_of(n)
         if not (torch.is_tensor(value) and torch.is_tensor(declared)):
             return value
+        if markers.HOLDS in n.meta and has_values(value) and not value:
+            raise _OtherWay
         if value.ndim != declared.ndim:
             raise _FalseShape
         for size, true in zip(declared.shape, value.shape, strict=True):
@@ -178,11 +185,12 @@ class Trials:
         if self._model is not None and expected is None:
             return Result(Outcome.REJECTED)
         call = self._space.call(point, values)
-        with (
-            self._running(call),
-            eager_kernels.fast_products([*call.leaves, *self._weights.values()]),
-        ):
-            result, outputs = self._run(point, call, self._weights)
+        fast = eager_kernels.fast_products([*call.leaves, *self._weights.values()])
+        try:
+            with self._running(call), fast:
+                result, outputs = self._run(point, call, self._weights)
+        except _OtherWay:
+            return self._on_fakes(point)
         if result.outcome is not Outcome.PLAUSIBLE or expected is None:
             return result
         actual = [to_array(each) for each in outputs]
@@ -216,8 +224,33 @@ class Trials:
                 returned = run.run(*inputs, enable_io_processing=False)
         except _FalseShape:
             return Result(Outcome.WRONG), []
+        except _OtherWay:
+            raise
         except Exception:
             return Result(Outcome.FAILS), []
         values = dict(zip(self._program.graph.output_node().args[0], returned, strict=True))
         outputs = [values[node] for node in programs.user_outputs(self._program)]
         return Result(Outcome.PLAUSIBLE, frozenset(run.false_sizes)), outputs
+
+
+@dataclasses.dataclass(frozen=True)
+class TrialsOfWays:
+    """Of all the programs of one path. An input's values are compared on the way that they take."""
+
+    trials: Sequence[Trials]
+    # Whether the shapes of the other ways are all that must be right.
+    is_one_enough: bool
+
+    def can_run(self, point: Point) -> bool:
+        return all(each.can_run(point) for each in self.trials)
+
+    def eager_accepts(self, point: Point) -> bool | None:
+        return self.trials[0].eager_accepts(point) if self.can_run(point) else None
+
+    def at(self, point: Point, values: Values = None) -> Result:
+        results = [each.at(point, values) for each in self.trials]
+        good = [Outcome.PLAUSIBLE, Outcome.RIGHT]
+        order = [Outcome.REJECTED, Outcome.WRONG, Outcome.FAILS]
+        order += reversed(good) if self.is_one_enough else good
+        worst = min((each.outcome for each in results), key=order.index)
+        return Result(worst, frozenset().union(*(each.false_sizes for each in results)))

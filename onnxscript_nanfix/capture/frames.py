@@ -1,0 +1,76 @@
+"""Where in the user's code torch is, while it captures or when it has stopped."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+import itertools
+import sys
+import traceback
+import types
+from collections.abc import Hashable, Iterator
+
+from torch._guards import TracingContext
+
+from onnxscript_nanfix import _upstream
+from onnxscript_nanfix._errors import root_cause
+
+PACKAGE = __name__.partition(".")[0]
+_LIBRARIES = {"torch", "sympy", *sys.stdlib_module_names}
+# The parts of torch that eager runs in Python too.
+_EAGERS = ("torch.distributions", "torch.nn", "torch.ao", "torch.functional")
+
+
+def _module(frame: types.FrameType) -> str:
+    return frame.f_globals.get("__name__") or ""
+
+
+def stack() -> Iterator[tuple[types.FrameType, str]]:
+    """From the innermost frame out, each with the name of its module."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame, _module(frame)
+        frame = frame.f_back
+
+
+def is_in_library(frame: types.FrameType) -> bool:
+    is_generated = frame.f_code.co_filename.startswith("<eval_with_key>")
+    return is_generated or _module(frame).partition(".")[0] in (*_LIBRARIES, PACKAGE)
+
+
+def _of_the_model() -> Iterator[types.FrameType]:
+    inner = itertools.takewhile(lambda each: not each[1].startswith("torch.export."), stack())
+    return (frame for frame, _ in inner)
+
+
+def source() -> str | None:
+    """The user's file and line."""
+    if interpreted := TracingContext.extract_stack():
+        return _upstream.source_line("".join(interpreted.format()))
+    own = (frame for frame in _of_the_model() if not is_in_library(frame))
+    return next((f"{each.f_code.co_filename}:{each.f_lineno}" for each in own), None)
+
+
+def site() -> Hashable:
+    """The model's current instruction and its callers."""
+    eagers = (f for f in _of_the_model() if not is_in_library(f) or _module(f).startswith(_EAGERS))
+    return tuple((frame.f_code, frame.f_lasti) for frame in eagers)
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether a capture stopped at a `raise`, an `assert` or a check that eager has too."""
+    last = root_cause(error).__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None:
+        return False
+    frame, code = last.tb_frame, last.tb_frame.f_code
+    is_raised = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    is_eagers = not is_in_library(frame) or _module(frame).startswith(_EAGERS)
+    return is_raised and (is_eagers or code.co_name == "_check_with")
+
+
+def last_own_line(error: BaseException) -> traceback.FrameSummary | None:
+    """The innermost of the user's lines that an error came through."""
+    own = [pair for pair in traceback.walk_tb(error.__traceback__) if not is_in_library(pair[0])]
+    return traceback.StackSummary.extract(own[-1:])[0] if own else None
