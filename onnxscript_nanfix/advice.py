@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
@@ -92,5 +92,19 @@ def warn(plan: Plan, model: ir.Model, state: Sequence[str], checked: ValueChecks
             "The model keeps state between calls, and an ONNX model can't. It has a last output "
             f"for each new value, which the next call takes as an input: feed {', '.join(pairs)}. "
             "A buffer that is not fed has the value that it had at export.",
+            stacklevel=3,
+        )
+
+
+def warn_of_unknown_names(
+    dynamic_axes: Collection[str], model: ir.Model, own: Sequence[str]
+) -> None:
+    """`own` has the names that the inputs have in `forward`."""
+    names = [str(value.name) for value in (*model.graph.inputs, *model.graph.outputs)]
+    known = {*own, *names, *(name.partition(".")[0] for name in names)}
+    if unknown := [name for name in dynamic_axes if name not in known]:
+        warnings.warn(
+            f"dynamic_axes names {', '.join(map(repr, unknown))}, which matches no input or "
+            f"output, and so has no effect. The model has {', '.join(names)}.",
             stacklevel=3,
         )

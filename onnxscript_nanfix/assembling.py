@@ -34,8 +34,7 @@ def state_of(plan: Plan) -> list[str]:
 
 def _input_axes(plan: Plan) -> dict[Axis, Axis]:
     """For each variable axis of a call, that of the ONNX model, which takes no constants."""
-    values = map(programs.value_of, programs.user_inputs(plan.first.exported))
-    taken = [n for n, value in enumerate(values) if isinstance(value, torch.Tensor | torch.SymInt)]
+    taken = list(programs.onnx_inputs(plan.first.exported))
     variables = plan.space.variables if plan.space else ()
     return {axis: (taken.index(axis[0]), axis[1]) for axis in variables}
 

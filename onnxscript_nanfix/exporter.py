@@ -15,7 +15,7 @@ import torch
 from onnx_ir.passes import common
 
 from onnxscript_nanfix import _upstream, advice, assembling, choice, ops, refusals
-from onnxscript_nanfix.capture import steps, torchlib
+from onnxscript_nanfix.capture import arguments, failures, programs, steps, torchlib
 from onnxscript_nanfix.capture.complex_nodes import ComplexCall
 from onnxscript_nanfix.capture.patching import LOCK, Session
 from onnxscript_nanfix.capture.sizes import planning
@@ -73,7 +73,7 @@ def export(
     if not options.pop("dynamo", True):
         raise ValueError(
             "dynamo=False selects the TorchScript exporter, which takes no translation table. "
-            "The only valid choice is dynamo=True, the default."
+            f"Leave the option out, or take {failures.OLD_ROUTE}."
         )
     runtime, excluded = get_target(target), choice.fix_names(exclude, "exclude")
     entries = choice.choose(runtime, exact, only, excluded)
@@ -92,7 +92,10 @@ def export(
     }
     form = Form(options.pop("optimize", True), Form.opens_weights(**storage))
 
-    with refusals.naming_the_cause():
+    dynamic_axes = options.get("dynamic_axes")
+
+    with refusals.naming_the_cause(model):
+        args, options = arguments.arranged(model, args, options)
         translated, session = settings.translator(model, args, options)
         check_names(session.input_names, session.output_names)
         plan = planning.plan(model, (translated, session), settings.translator)
@@ -103,6 +106,8 @@ def export(
     # An export in another thread may have switched warnings off while it tries sizes.
     with LOCK:
         advice.warn(plan, translated.model, state, checked)
+        own = session.example.names(model) if dynamic_axes and session.example else []
+        advice.warn_of_unknown_names(dynamic_axes or {}, translated.model, own)
     rebuild = functools.partial(_build_again, session, plan, state, settings)
     program = Program(translated, form, rebuild, plan.space.specs if plan.space else {})
 
@@ -148,7 +153,7 @@ def _finish(
         common.NameFixPass(),
         UniqueNamesPass(),
         weights.restoring(drops_unused=form.is_optimized, stands_alone=form.has_open_weights),
-        NamePass(session.input_names, session.output_names),
+        NamePass(*_names(plan, session)),
     )(program.model)
     session.name_axes(program)
     carried(program.model)
@@ -156,6 +161,20 @@ def _finish(
         program.model.metadata_props[ASSUME_FINITE] = "true"
     warn_of_faults_left(guards.entries, "export", stacklevel=4)
     refusals.validate(program.model)
+
+
+def _names(plan: Plan, session: Session) -> list[dict[int, str]]:
+    """Of the inputs and the outputs. The user's go before a cache's own."""
+    taken = {*session.input_names, *session.output_names}
+    pairs = zip(
+        programs.default_names(plan.first.exported),
+        (session.input_names, session.output_names),
+        strict=True,
+    )
+    return [
+        {n: name for n, name in own.items() if name not in taken} | dict(enumerate(given))
+        for own, given in pairs
+    ]
 
 
 def _build_again(

@@ -12,7 +12,7 @@ import torch
 
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix._errors import first_line, root_cause
-from onnxscript_nanfix.capture import programs, state, steps
+from onnxscript_nanfix.capture import failures, programs, state, steps
 from onnxscript_nanfix.passes import validation
 
 
@@ -38,8 +38,10 @@ def _of_translation(node: torch.fx.Node, error: BaseException) -> Refusal:
 
 
 @contextlib.contextmanager
-def naming_the_cause() -> Iterator[None]:
+def naming_the_cause(model: Any) -> Iterator[None]:
     """In place of the exporter's page of advice, or of a list of passes."""
+    if reason := failures.beforehand(model):
+        raise Refusal(reason)
     try:
         yield
     except steps.Untranslatable as stop:
@@ -47,6 +49,8 @@ def naming_the_cause() -> Iterator[None]:
     except torch.onnx.OnnxExporterError as error:
         if isinstance(cause := root_cause(error), state.ChangingShape):
             raise Refusal(f"Can't export the model: {cause}.") from error
+        if reason := failures.explained(model, error):
+            raise Refusal(f"{reason}\n\ntorch's own report:\n{error}") from error
         raise
     except ir.passes.PassError as error:
         raise Refusal(f"Can't export the model: {first_line(root_cause(error))}") from error

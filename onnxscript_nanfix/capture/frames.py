@@ -34,7 +34,8 @@ def stack() -> Iterator[tuple[types.FrameType, str]]:
 
 
 def is_in_library(frame: types.FrameType) -> bool:
-    is_generated = frame.f_code.co_filename.startswith("<eval_with_key>")
+    file, is_adapter = frame.f_code.co_filename, frame.f_globals.keys() == {"fn", "__builtins__"}
+    is_generated = file.startswith("<eval_with_key>") or (file == "<string>" and is_adapter)
     return is_generated or _module(frame).partition(".")[0] in (*_LIBRARIES, PACKAGE)
 
 

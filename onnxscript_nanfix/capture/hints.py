@@ -31,3 +31,12 @@ def without_promises(original: Any, message: str, dynamic_shapes: Any) -> Any:
     if "Suggested fixes" not in message:
         return original(message, dynamic_shapes)
     return pytree.tree_map(lambda spec: Dim.AUTO if isinstance(spec, Dim) else spec, dynamic_shapes)
+
+
+def without_names(dynamic_shapes: Any) -> tuple[Any, bool]:
+    """The shapes with a hint for each name, and whether any axis has a name.
+
+    torch's own step takes a tuple of None, as for an LSTM's state, for the axes of one tensor.
+    """
+    is_named = any(isinstance(each, str | Dim) for each in pytree.tree_leaves(dynamic_shapes))
+    return pytree.tree_map_only(str, lambda _: Dim.DYNAMIC, dynamic_shapes), is_named

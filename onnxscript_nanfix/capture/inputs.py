@@ -15,9 +15,11 @@ import ml_dtypes
 import numpy as np
 import torch
 from torch._subclasses.fake_tensor import is_fake
+from torch.export import Dim
 from torch.export import dynamic_shapes as shapes_module
 
 from onnxscript_nanfix._upstream import required
+from onnxscript_nanfix.capture import caches
 from onnxscript_nanfix.capture.calls import pytree
 
 # The position of a leaf, and one of its axes. A number is its own axis 0.
@@ -89,7 +91,7 @@ def is_hint(spec: Any, hint: Any) -> bool:
 
 
 def _is_static(spec: Any) -> bool:
-    return spec is None or isinstance(spec, int) or is_hint(spec, torch.export.Dim.STATIC)
+    return spec is None or isinstance(spec, int) or is_hint(spec, Dim.STATIC)
 
 
 def leaf_names(arguments: Mapping[str, Any]) -> list[str]:
@@ -130,10 +132,12 @@ class Call:
             specs = model.graph_signature.input_specs
             return [spec.arg.name for spec in specs if spec.kind.name == "USER_INPUT"]
         bound = signature_of(model).bind_partial(*self.args).arguments
-        return leaf_names(bound) + leaf_names(self.kwargs)
+        known = caches.names((self.args, self.kwargs), caches.PAST)
+        found = leaf_names(bound) + leaf_names(self.kwargs)
+        return [known.get(position, name) for position, name in enumerate(found)]
 
     @required()
-    def _by_name(self, model: Any) -> tuple[dict[str, Any], list[int]]:
+    def _ordered(self, model: Any) -> tuple[dict[str, Any], list[int]]:
         """The arguments in the order of the signature, and the positions of their leaves."""
         counter = itertools.count()
 
@@ -153,7 +157,7 @@ class Call:
         if not dynamic_shapes:
             return {}
         arguments: Any
-        arguments, order = self._by_name(model)
+        arguments, order = self._ordered(model)
         if not isinstance(dynamic_shapes, dict):
             arguments = type(dynamic_shapes)(arguments.values())
         parts: list[Any] = []
@@ -171,20 +175,24 @@ class Call:
             specs |= {(position, axis % rank): spec for axis, spec in part.items()}
         return {axis: spec for axis, spec in specs.items() if not _is_static(spec)}
 
+    def by_name(self, model: Any) -> dict[str, Any]:
+        return self._ordered(model)[0]
+
     @required()
-    def dynamic_shapes(
-        self, model: torch.nn.Module, axes: Collection[Axis], hint: Any = torch.export.Dim.AUTO
-    ) -> Any:
-        """The `dynamic_shapes` that give these axes a hint, such as `Dim.AUTO`."""
-        arguments, order = self._by_name(model)
+    def dynamic_shapes(self, model: torch.nn.Module, specs: Mapping[Axis, Any]) -> dict[str, Any]:
+        """The `dynamic_shapes` that say this of these axes."""
+        arguments, order = self._ordered(model)
         positions = iter(order)
 
         def part(_path: Any, leaf: Any) -> Any:
             position = next(positions)
-            dims = {axis: hint for at, axis in axes if at == position}
+            dims = {axis: spec for (at, axis), spec in specs.items() if at == position}
             return (dims or None) if torch.is_tensor(leaf) else dims.get(0)
 
-        return shapes_module._tree_map_with_path(part, arguments) if axes else None
+        return dict(shapes_module._tree_map_with_path(part, arguments))
+
+    def hinted(self, model: torch.nn.Module, axes: Collection[Axis], hint: Any = Dim.AUTO) -> Any:
+        return self.dynamic_shapes(model, dict.fromkeys(axes, hint)) if axes else None
 
     def export(self, export: Callable[..., Any], model: Any, **options: Any) -> Any:
         """Call `torch.onnx.export` or its like on a copy of these arguments."""

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
-from torch._subclasses import fake_impls
+from torch._export import non_strict_utils
+from torch._subclasses import fake_impls, fake_tensor
 from torch.export import ExportedProgram, _patches
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -28,7 +29,18 @@ from torch.onnx._internal.exporter import (
 from torch.onnx._internal.fx.passes import type_promotion
 
 from onnxscript_nanfix._upstream import required
-from onnxscript_nanfix.capture import complex_nodes, fused, hints, kernels, ranks, rewrites, state
+from onnxscript_nanfix.capture import (
+    complex_nodes,
+    functions,
+    fused,
+    hints,
+    kernels,
+    programs,
+    ranks,
+    rewrites,
+    sequences,
+    state,
+)
 from onnxscript_nanfix.capture.calls import restoring_attributes
 from onnxscript_nanfix.capture.inputs import Call
 from onnxscript_nanfix.capture.sizes import recording
@@ -75,10 +87,12 @@ class Session:
     input_names: list[str] = dataclasses.field(default_factory=list)
     output_names: list[str] = dataclasses.field(default_factory=list)
     name_axes: Callable[[torch.onnx.ONNXProgram], None] = lambda _: None
+    # One entry for each input of the ONNX model. torch's count includes arguments such as flags.
+    _flat_shapes: list[dict[int, Any]] = dataclasses.field(default_factory=list)
 
-    def _note_shapes(self, original: Any, dynamic_shapes: Any) -> Any:
+    def _note_shapes(self, _original: Any, dynamic_shapes: Any) -> Any:
         self.dynamic_shapes = dynamic_shapes
-        return original(dynamic_shapes)
+        return hints.without_names(dynamic_shapes)
 
     def _capture(self, original: Any, strategy: Any, model: Any, *given: Any) -> ExportedProgram:
         args, kwargs, shapes = given
@@ -95,6 +109,11 @@ class Session:
                 program = original(strategy, model, args, kwargs, hints.lenient(shapes))
         finally:
             self.recorder.is_capturing = False
+        specs = self.example.axis_specs(model, self.dynamic_shapes)
+        self._flat_shapes = [
+            {axis: spec for (at, axis), spec in specs.items() if at == position and is_tensor}
+            for position, is_tensor in programs.onnx_inputs(program).items()
+        ]
         return program if self.is_strict else self._with_dynamo(program, model, *given)
 
     def _with_dynamo(self, program: ExportedProgram, model: Any, *given: Any) -> ExportedProgram:
@@ -145,7 +164,7 @@ class Session:
         self.output_names = list(names)
 
     def _note_axes(self, original: Any, _program: Any, dynamic_shapes: Any) -> None:
-        self.name_axes = lambda program: original(program, dynamic_shapes)
+        self.name_axes = lambda program: original(program, self._flat_shapes or dynamic_shapes)
 
 
 def _promote_if_possible(original: Any, interpreter: Any, node: torch.fx.Node, rule: Any) -> Any:
@@ -156,6 +175,14 @@ def _promote_if_possible(original: Any, interpreter: Any, node: torch.fx.Node, r
     except (RuntimeError, AssertionError):
         node.target, node.args, node.kwargs, node.meta["val"] = before
         return node
+
+
+def _cache_if_possible(original: Any, *args: Any) -> Any:
+    """torch's cache of fake results fails its own test on a dynamic axis of 1 that broadcasts."""
+    try:
+        return original(*args)
+    except AssertionError:
+        raise fake_tensor._BypassDispatchCache("the result can't be made again") from None
 
 
 def _wrap(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -246,8 +273,16 @@ def patched(session: Session) -> Iterator[None]:
             _wrap(undo, _ir_passes, "rename_inputs", session._note_inputs)
             _wrap(undo, _ir_passes, "rename_outputs", session._note_outputs)
             _wrap(undo, torch.onnx.ONNXProgram, "_rename_dynamic_axes", session._note_axes)
-            for module, forward in fused.FORWARDS.items():
+            for module, forward in (fused.FORWARDS | sequences.FORWARDS).items():
                 _wrap(undo, module, "forward", forward)
+            handler = non_strict_utils._NonStrictTorchFunctionHandler
+            _wrap(undo, handler, "_override", functions.override)
+            _wrap(
+                undo,
+                fake_tensor.FakeTensorMode,
+                "_get_output_info_for_cache_entry",
+                _cache_if_possible,
+            )
             squeeze = aten.squeeze.dims in session.overloads
             _update(undo, decomposition_table, ranks.rules(squeeze=squeeze))
             _swap_kernels(undo, is_dynamic=session.is_dynamic)

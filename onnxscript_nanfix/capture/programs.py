@@ -13,6 +13,7 @@ from torch.fx import Node
 from torch.onnx._internal.exporter import _core
 
 from onnxscript_nanfix._upstream import required, unsupported
+from onnxscript_nanfix.capture import caches
 from onnxscript_nanfix.capture.calls import is_pointwise
 from onnxscript_nanfix.capture.inputs import Axis
 
@@ -103,6 +104,25 @@ def user_inputs(program: torch.export.ExportedProgram) -> list[Node]:
     """One for each leaf of a call."""
     specs = zip(program.graph_signature.input_specs, _placeholders(program), strict=True)
     return [node for spec, node in specs if spec.kind.name == "USER_INPUT"]
+
+
+def onnx_inputs(program: torch.export.ExportedProgram) -> dict[int, bool]:
+    """By their positions, whether the leaves that the ONNX model takes are tensors or sizes."""
+    values = enumerate(map(value_of, user_inputs(program)))
+    return {n: torch.is_tensor(x) for n, x in values if isinstance(x, torch.Tensor | torch.SymInt)}
+
+
+def default_names(program: torch.export.ExportedProgram) -> list[dict[int, str]]:
+    """By the position of an ONNX input and of an output, a name that is better than torch's."""
+    inputs, outputs = caches.interface(program)
+    specs = [
+        each for each in program.graph_signature.output_specs if each.kind.name == "USER_OUTPUT"
+    ]
+    returned = [n for n, spec in enumerate(specs) if not hasattr(spec.arg, "value")]
+    return [
+        {position: found[leaf] for position, leaf in enumerate(leaves) if leaf in found}
+        for found, leaves in ((inputs, onnx_inputs(program)), (outputs, returned))
+    ]
 
 
 def _placeholders(program: torch.export.ExportedProgram) -> list[Node]:

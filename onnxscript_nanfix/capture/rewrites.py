@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
+from torch.export.graph_signature import TensorArgument
 from torch.fx import Node
 
 from onnxscript_nanfix.capture import ranks
@@ -17,6 +18,7 @@ from onnxscript_nanfix.capture.calls import argument_names, packet_name
 from onnxscript_nanfix.capture.programs import is_promotion, origin, value_of
 
 aten = torch.ops.aten
+_DTYPES: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float32}
 
 
 def _insert(reader: Node, target: Any, *args: Any, value: Any) -> Node:
@@ -155,8 +157,23 @@ def _name_returned_nodes(program: torch.export.ExportedProgram) -> None:
             spec.arg.name = node.name
 
 
+def _return_numbers_as_tensors(program: torch.export.ExportedProgram) -> None:
+    output = program.graph.output_node()
+    returned: Any = list(output.args[0])  # type: ignore[arg-type]
+    for position, spec in enumerate(program.graph_signature.output_specs):
+        if dtype := _DTYPES.get(type(number := returned[position])):
+            value = torch.empty((), dtype=dtype, device="meta")
+            node = returned[position] = _insert(
+                output, aten.scalar_tensor.default, number, value=value
+            )
+            node.update_kwarg("dtype", dtype)
+            spec.arg = TensorArgument(node.name)
+    output.args = (tuple(returned),)
+
+
 def rewrite(program: torch.export.ExportedProgram, overloads: Collection[Any]) -> None:
     """In place. `overloads` are those that we translate: any other gets its node as it is."""
+    _return_numbers_as_tensors(program)
     for module in program.graph_module.modules():
         assert isinstance(module, torch.fx.GraphModule)
         for node in [each for each in module.graph.nodes if each.op == "call_function"]:

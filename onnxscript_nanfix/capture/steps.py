@@ -8,16 +8,10 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.onnx._internal.exporter import (
-    _capture_strategies,
-    _core,
-    _dynamic_shapes,
-    _flags,
-    _registration,
-)
+from torch.onnx._internal.exporter import _capture_strategies, _core, _flags, _registration
 
 from onnxscript_nanfix import _upstream
-from onnxscript_nanfix.capture import programs
+from onnxscript_nanfix.capture import hints, programs
 from onnxscript_nanfix.capture.complex_nodes import ComplexCall
 from onnxscript_nanfix.capture.inputs import Call
 from onnxscript_nanfix.capture.patching import Session, patched, quietly
@@ -76,7 +70,7 @@ class Translator:
 def _has_dynamic_axes(model: Any, args: Any, options: Mapping[str, Any]) -> bool:
     if isinstance(model, ExportedProgram):
         return bool(model.range_constraints)
-    if options.get("dynamic_shapes") is not None or options.get("dynamic_axes"):
+    if options.get("dynamic_shapes") is not None:
         return True
     # Given no arguments, the exporter asks such a module for them and for their axes.
     has_arguments = torch.is_tensor(args) or args or options.get("kwargs")
@@ -130,7 +124,7 @@ def capture(model: torch.nn.Module, call: Call, dynamic_shapes: Any, session: Se
         if session.is_strict:
             chosen = strategies.TorchExportStrictStrategy()
         strategy = _flags.set_onnx_exporting_flag(chosen)
-        shapes, _ = _dynamic_shapes.convert_str_to_export_dim(dynamic_shapes)
+        shapes, _ = hints.without_names(dynamic_shapes)
     with patched(session), quietly():
         result = strategy(model, call.args, call.kwargs, shapes)
     if result.exported_program is None:

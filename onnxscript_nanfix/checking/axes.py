@@ -18,16 +18,10 @@ from onnxscript_nanfix.program import Program
 def asked(
     model: Any, example: Call, candidate: Candidate, options: Mapping[str, Any], exported: Any
 ) -> dict[Axis, Any]:
-    """What `dynamic_shapes` or `dynamic_axes` says of each axis that it doesn't leave static."""
+    """What `dynamic_shapes` says of each axis that it doesn't leave static."""
     specs = example.axis_specs(model, options.get("dynamic_shapes"))
     if not specs and isinstance(exported, Program):
         specs = dict(exported.axis_specs)
-    elif not specs and (named := options.get("dynamic_axes")):
-        specs = {
-            (position, axis % example.leaves[position].dim()): ""
-            for position, value in candidate.inputs.items()
-            for axis in named.get(value.name, ())
-        }
     tensors = [at for at in candidate.inputs if torch.is_tensor(example.leaves[at])]
     return {axis: spec for axis, spec in specs.items() if axis[0] in tensors}
 

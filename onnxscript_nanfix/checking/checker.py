@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from onnxscript_nanfix import exporter
-from onnxscript_nanfix.capture import eager
+from onnxscript_nanfix.capture import arguments, eager
 from onnxscript_nanfix.capture.inputs import Axis, Call
 from onnxscript_nanfix.checking import axes, edges, findings, ignoring, state
 from onnxscript_nanfix.checking.branches import PathLocator
@@ -100,7 +100,11 @@ def run_check(
             example = Call(example.label, tuple(model.example_inputs[0]), model.example_inputs[1])
     if onnx_model is not None and (unused := set(options) - {"dynamic_shapes"}):
         raise TypeError(f"{', '.join(sorted(unused))} can't be given with onnx_model.")
-    given = [example, *(call.like(example, model) for call in further)]
+    example, options = arguments.prepared(model, example, options)
+    given = [
+        example,
+        *(arguments.with_caches(model, call).like(example, model) for call in further),
+    ]
 
     with eager.preserving_random_state(), eager.preserving(module):
         if module is model and any(each.training for each in module.modules()):
@@ -120,9 +124,7 @@ def run_check(
         _survey(candidate, example, asked, tally)
 
         def shapes() -> Any:
-            return options.get("dynamic_shapes") or example.dynamic_shapes(
-                model, candidate.dynamic_axes
-            )
+            return options.get("dynamic_shapes") or example.hinted(model, candidate.dynamic_axes)
 
         programs = Programs(model, example, shapes, candidate.model, program)
         specs = {axis: asked.get(axis) or dim.value for axis, dim in candidate.dynamic_axes.items()}

@@ -37,7 +37,7 @@ class Sides:
         session, call = Session(True, [torch.ops.aten.squeeze.dims]), example.copy()
         try:
             with eager.preserving(model):
-                shapes = call.dynamic_shapes(model, specs, torch.export.Dim.DYNAMIC)
+                shapes = call.hinted(model, specs, torch.export.Dim.DYNAMIC)
                 steps.capture(model, call, shapes, session)
         except Exception as error:
             self.not_examined.append(

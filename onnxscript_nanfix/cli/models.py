@@ -54,5 +54,5 @@ def export_options(arguments: argparse.Namespace, model: Any, example: Call) -> 
             raise ValueError("--dynamic can't change a program that is exported already.")
         tensors = [(i, leaf) for i, leaf in enumerate(example.leaves) if torch.is_tensor(leaf)]
         axes = [(i, axis) for i, leaf in tensors for axis in range(leaf.dim())]
-        options["dynamic_shapes"] = example.dynamic_shapes(model, axes)
+        options["dynamic_shapes"] = example.hinted(model, axes)
     return {name: value for name, value in options.items() if value}

@@ -42,11 +42,28 @@ def _sources(inputs: Tensor, r: Tensor, b: Tensor | None, directions: int) -> Te
     return _count(_by_gate(gates, r), 3, keepdims=False)
 
 
+def _steps(x: Tensor) -> Tensor:
+    return op.Reshape(arange(_length(x, 0)), ints(-1, 1, 1, 1))
+
+
+def _last(x: Tensor, lengths: Tensor | None) -> Tensor:
+    """Each sequence's last step, on an axis of length 1."""
+    if lengths is None:
+        return sliced(x, 0, -1)
+    return op.GatherElements(x, op.Expand(op.Max(lengths - 1, 0), op.Shape(sliced(x, 0, 0, 1))))
+
+
 def _from_infinite_state(
-    op_type: str, inputs: Tensor, r: Tensor, h: Tensor, backward: list[int], resets_last: bool
+    op_type: str,
+    inputs: Tensor,
+    r: Tensor,
+    h: Tensor,
+    lengths: Tensor | None,
+    backward: list[int],
+    resets_last: bool,
 ) -> Tensor:
     """The same for an infinite initial state. If its first step makes no NaN, no later one does."""
-    ends = [sliced(inputs, 0, -1) if reverse else sliced(inputs, 0, 0, 1) for reverse in backward]
+    ends = [_last(inputs, lengths) if reverse else sliced(inputs, 0, 0, 1) for reverse in backward]
     first = op.Concat(*(sliced(end, 1, i, i + 1) for i, end in enumerate(ends)), axis=1)
     gates = _by_gate(first + _products(h, r), r)
     flags = _count(_nans(gates), 3, keepdims=False)
@@ -61,14 +78,18 @@ def _from_infinite_state(
         else:
             spoiled = _count(cast(op.And(reset, is_infinite), FLOAT), 3)
         flags = flags + spoiled + cast(op.And(update, is_infinite), FLOAT)
-    steps = op.Reshape(arange(_length(inputs, 0)), ints(-1, 1, 1, 1))
-    starts = constant(np.reshape(backward, (-1, 1, 1)), INT64) * (_length(inputs, 0) - 1)
-    return flags * cast(op.Equal(steps, starts), FLOAT)
+    last = (_length(inputs, 0) if lengths is None else lengths) - 1
+    starts = constant(np.reshape(backward, (-1, 1, 1)), INT64) * last
+    return flags * cast(op.Equal(_steps(inputs), starts), FLOAT)
 
 
 def _keeping_nan(op_type: str, *inputs: Any, **attributes: Any) -> list[Tensor]:
     given: Any = (*inputs, *[None] * 7)
-    x, w, r, b, _, h, c = given[:7]
+    x, w, r, b, lengths, h, c = given[:7]
+    inside = None
+    if lengths is not None:
+        lengths = op.Reshape(cast(lengths, INT64), ints(1, 1, -1, 1))
+        inside = cast(_steps(x) < lengths, FLOAT)
     direction = attributes.get("direction") or "forward"
     backward = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}[direction]
     with immune("ReduceSum CumSum", "digits"):
@@ -77,23 +98,26 @@ def _keeping_nan(op_type: str, *inputs: Any, **attributes: Any) -> list[Tensor]:
         fresh, steps, lasts = _sources(products, r, b, len(backward)), [], []
         if h is not None:
             resets_last = bool(attributes.get("linear_before_reset"))
-            fresh = fresh + _from_infinite_state(op_type, products, r, h, backward, resets_last)
+            fresh = fresh + _from_infinite_state(
+                op_type, products, r, h, lengths, backward, resets_last
+            )
         # A NaN in the cell shows in its own unit at once, and one in the state in every unit.
         fresh = fresh if c is None else fresh + _nans(c)
+        fresh = fresh if inside is None else fresh * inside
         for position, reverse in enumerate(backward):
             own = op.Gather(fresh, ints(position), axis=1)
             flags = own + op.CumSum(_count(own, 3), cast(0, INT64), exclusive=1, reverse=reverse)
             if h is not None:
                 flags = flags + _count(_nans(op.Gather(h, ints(position))), 2)
-            steps.append(flags)
-            lasts.append(op.Gather(flags, cast(reverse - 1, INT64)))
+            steps.append(flags := flags if inside is None else flags * inside)
+            lasts.append(op.Gather(flags if reverse else _last(flags, lengths), cast(0, INT64)))
     masks = op.Concat(*steps, axis=1), *[op.Concat(*lasts, axis=0)] * 2
     outputs = getattr(op, op_type)(*inputs, **attributes)
     return [op.Where(mask > 0, NAN, each) for each, mask in zip(outputs, masks, strict=False)]
 
 
-def _is_plain(*inputs: Any, layout: int = 0, **_: Any) -> bool:
-    return not layout and (len(inputs) < 5 or inputs[4] is None)
+def _is_plain(*_: Any, layout: int = 0, **_attributes: Any) -> bool:
+    return not layout
 
 
 for _op_type, _gates in (("GRU", 3), ("LSTM", 4)):

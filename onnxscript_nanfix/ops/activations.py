@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from onnxscript_nanfix.formulas import activations
 from onnxscript_nanfix.formulas.basics import cast, widened
-from onnxscript_nanfix.formulas.tracing import DOUBLE, Tensor, immune, op
+from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, Tensor, immune, op
 from onnxscript_nanfix.ops._binding import stock
 from onnxscript_nanfix.ops._declaration import Witness, declare, retraces, translates
 
@@ -56,6 +58,32 @@ def aten_gelu(self: Tensor, approximate: str = "none") -> Tensor:
 def aten_leaky_relu(self: Tensor, negative_slope: float = 0.01) -> Tensor:
     form = activations.leaky_relu if self.dtype == DOUBLE else stock("aten::leaky_relu")
     return form(self, negative_slope)
+
+
+RRELU = declare(
+    "rrelu",
+    "rrelu doesn't export.",
+    Witness("F.rrelu(x)", {"x": [-3.0, 2.0]}),
+    ulp=1,
+    cases=("F.rrelu(x, 0.1, 0.4)", "F.rrelu(x, 0.25, 0.25, training=True)"),
+)
+
+
+@translates(RRELU, "rrelu_with_noise_functional")
+def aten_rrelu_with_noise_functional(
+    self: Tensor,
+    noise: Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: Any = None,
+) -> tuple[Tensor, Tensor]:
+    if not training:
+        return aten_leaky_relu(self, (lower + upper) / 2), noise
+    drawn = op.RandomUniformLike(cast(self, FLOAT))
+    drawn.dtype = FLOAT
+    slopes = op.Where(self <= 0, cast(drawn, self.dtype) * (upper - lower) + lower, 1)
+    return self * slopes, slopes
 
 
 @translates(FLOAT64_ACTIVATIONS, "hardsigmoid")

@@ -19,6 +19,9 @@ CONTRACTIONS = declare(
     cases=(
         "torch.einsum('...ij,...kj->...ik', x, y[0])",
         "F.conv_transpose1d(x[:, :2].float(), y[:2, :2, :2].float(), None, 2, 1, 2, 1, 3).sign()",
+        "torch.conv_tbc(x[..., :2].float().round(), torch.ones(2, 2, 3), torch.ones(3), 1)",
+        "torch._convolution(x[:, :2].float().round(), torch.ones(3, 2, 2), None, [1], [1], [1], "
+        "False, [0], 1, False, False, True, True)",
     ),
 )
 
@@ -67,6 +70,18 @@ def aten_convolution(
     ends = [more - pad for more, pad in zip(extra, padding, strict=True)]
     result = op.Pad(whole, ints(0, 0, *(-pad for pad in padding), 0, 0, *ends))
     return result if bias is None else result + op.Reshape(bias, ints(-1, *[1] * dims))
+
+
+@translates(CONTRACTIONS, "_convolution")
+def aten__convolution(*args: Any) -> Tensor:
+    """Its further arguments only choose among cuDNN's kernels."""
+    return aten_convolution(*args[:9])
+
+
+@translates(CONTRACTIONS, "conv_tbc")
+def aten_conv_tbc(self: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Tensor:
+    x, kernel = op.Transpose(self, perm=[1, 2, 0]), op.Transpose(weight, perm=[2, 1, 0])
+    return op.Transpose(op.Conv(x, kernel, bias, pads=[pad, pad]), perm=[2, 0, 1])
 
 
 @translates(CONTRACTIONS, "_grouped_mm")

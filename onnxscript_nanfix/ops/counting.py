@@ -15,7 +15,7 @@ from onnxscript_nanfix.formulas.basics import (
     vector,
     widened,
 )
-from onnxscript_nanfix.formulas.tracing import FLOAT, INT64, Number, Tensor, op
+from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, INT64, Number, Tensor, op
 from onnxscript_nanfix.ops._binding import stock, untraced
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 
@@ -62,6 +62,31 @@ def aten_histc(self: Tensor, bins: Any = 100, min: Number = 0, max: Number = 0) 
         # Eager raises on a range that is not finite.
         counts = op.Where(op.And(op.Abs(low) < INF, op.Abs(high) < INF), counts, NAN)
     return cast(counts, self.dtype)
+
+
+BINCOUNT = declare(
+    "bincount",
+    "bincount fails with weights or minlength.",
+    Witness("i.bincount(w, 4)", {"i": [2, 0, 2], "w": [0.5, 1.0, 2.0]}),
+    ulp=4,
+    cases=(
+        "x.long().abs().flatten().bincount()",
+        "(x > 0).long().flatten().bincount(y.round().flatten(), 3)",
+    ),
+)
+
+
+@translates(BINCOUNT, "bincount")
+def aten_bincount(self: Tensor, weights: Tensor | None = None, minlength: Any = 0) -> Tensor:
+    index = cast(self, INT64)
+    count = op.ReduceMax(op.Concat(index + 1, vector(minlength), axis=0))
+    if weights is None:
+        return op.ScatterElements(
+            op.Expand(ints(0), count), index, op.Expand(ints(1), op.Shape(index)), reduction="add"
+        )
+    zeros = op.Expand(cast(0, DOUBLE), count)
+    sums = op.ScatterElements(zeros, index, cast(weights, DOUBLE), reduction="add")
+    return cast(sums, FLOAT) if weights.dtype == FLOAT else sums
 
 
 MULTINOMIAL = declare(

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
 
 from onnxscript_nanfix.formulas import scans, signs
 from onnxscript_nanfix.formulas.basics import INF, NAN, arange, cast, ints, size_of, sliced, widened
-from onnxscript_nanfix.formulas.tracing import DOUBLE, INT64, Number, Tensor, op
+from onnxscript_nanfix.formulas.tracing import BOOL, DOUBLE, INT64, Number, Tensor, op
 from onnxscript_nanfix.ops._binding import stock, untraced
-from onnxscript_nanfix.ops._declaration import Witness, declare, retraces, translates
+from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 from onnxscript_nanfix.ops._operands import (
     at_least_1d,
     comparable,
@@ -152,7 +153,37 @@ def aten_index_reduce(
     return in_rank_of(self, _scatter(at_least_1d(self), dim, index, source, reduce, include_self))
 
 
-retraces(SCATTER, "index_put", "_unsafe_index_put")
+def _coordinates(index: Tensor | None) -> list[Tensor | None]:
+    """A mask as the positions of its true elements, one vector for each of its axes."""
+    if index is None or index.dtype not in (BOOL, ir.DataType.UINT8):
+        return [index]
+    found = op.NonZero(cast(index, BOOL))
+    vectors: list[Any] = [op.Gather(found, cast(axis, INT64)) for axis in range(rank(index))]
+    for each in vectors:
+        each.shape = ir.Shape([None])
+    return vectors
+
+
+@translates(SCATTER, "index_put", "_unsafe_index_put")
+def aten_index_put(
+    self: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
+) -> Tensor:
+    put = stock("aten::index_put")
+    masks = [x for x in indices if x is not None and x.dtype in (BOOL, ir.DataType.UINT8)]
+    if not masks or (len(indices) == 1 and masks[0].dtype == BOOL):
+        return put(self, indices, values, accumulate)
+    found = [each for index in indices for each in _coordinates(index)]
+    # The stock function broadcasts them by their largest size, which an empty one doesn't have.
+    present = [each for each in found if each is not None]
+    zeros = functools.reduce(op.Add, [cast(each, INT64) * 0 for each in present])
+    shape = ir.Shape([f"index_{axis}" for axis in range(max(map(rank, present)))])
+    spread = [None if each is None else cast(each, INT64) + zeros for each in found]
+    for each in filter(None, spread):
+        each.shape = shape
+    result = put(self, spread, values, accumulate)
+    for each in filter(None, spread):
+        each.shape = ir.Shape([None] * len(shape))
+    return result
 
 
 EMBEDDING_BAG = declare(

@@ -23,6 +23,7 @@ from onnxscript_nanfix.formulas.tracing import (
 )
 from onnxscript_nanfix.ops._binding import stock, untraced
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
+from onnxscript_nanfix.ops._loops import loop
 from onnxscript_nanfix.ops._operands import is_float, promoted, rank
 
 INTEGERS = declare(
@@ -177,3 +178,30 @@ def aten_any(
 _ALL = ("all", "all.dim", "all.dims", "_is_all_true")
 translates(TRUTH, "any", "any.dim", "any.dims", "_is_any_true")(aten_any)
 translates(TRUTH, *_ALL)(functools.partial(aten_any, negated=True))
+
+
+DIVISORS = declare(
+    "gcd",
+    "gcd and lcm don't export.",
+    Witness("i.gcd(j)", {"i": [12, -9, 0], "j": [18, 6, 5]}),
+    ulp=0,
+    cases=("x.long().gcd(y.long())", "x.long().lcm(y.long())"),
+)
+# Euclid's method takes the most steps on Fibonacci numbers, of which int64 holds 92.
+_MOST_DIVISIONS = 93
+
+
+@translates(DIVISORS, "gcd")
+def aten_gcd(self: Tensor, other: Tensor) -> Tensor:
+    def step(_: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
+        is_done = op.Equal(b, 0)
+        return [op.Where(is_done, a, b), op.Mod(a, op.Where(is_done, 1, b))]
+
+    def goes_on(_: Tensor, b: Tensor) -> Tensor:
+        return op.ReduceSum(cast(b > 0, INT64), keepdims=False) > 0
+
+    operands = promoted(self, other)
+    a, b = (op.Abs(cast(each, INT64)) for each in operands)
+    state = [op.Max(a, b), op.Min(a, b)]
+    divisor, _ = loop("gcd", cast(_MOST_DIVISIONS, INT64), step, state, goes_on)
+    return cast(divisor, operands[0].dtype)

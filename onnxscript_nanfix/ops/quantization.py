@@ -1,4 +1,4 @@
-"""Quantizing and dequantizing. They are in the table only once torch has defined them."""
+"""Quantizing. quantized_decomposed is in the table only once torch has defined it."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ import onnx_ir as ir
 from onnxscript_nanfix.formulas.basics import cast, ints, widened
 from onnxscript_nanfix.formulas.tracing import FLOAT, Tensor, immune, op, tracer
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
+from onnxscript_nanfix.ops._operands import rank
 
 _QUANTIZE = "torch.ops.quantized_decomposed.quantize_per_tensor"
 _DEQUANTIZE = "torch.ops.quantized_decomposed.dequantize_per_tensor"
+_QUANTIZED = [ir.DataType[name] for name in ("UINT8", "INT8", "UINT16", "INT16")]
 _PARAMETERS = (
     "0.125, 3, -8, 7",
     "torch.tensor(0.125), torch.tensor(3), -8, 7",
@@ -83,3 +85,67 @@ def quantized_decomposed_dequantize_per_tensor(
     else:
         result = (cast(input, FLOAT) - _scalar(zero_point, FLOAT)) * step
     return result if out_dtype in (None, -1) else cast(result, ir.DataType(out_dtype))
+
+
+FAKE_QUANTIZE = declare(
+    "fake_quantize",
+    "fake_quantize takes only three ranges, and fails on a scale or a zero point of one element.",
+    Witness("torch.fake_quantize_per_tensor_affine(x, 0.5, 1, 0, 15)", {"x": [-1.0, 3.1, 100.0]}),
+    ulp=1,
+    cases=(
+        "torch.fake_quantize_per_tensor_affine(x, 0.125, 3, -8, 7)",
+        "torch.fake_quantize_per_tensor_affine(x, 0.125, 3, -1000, 1000)",
+        "torch.fake_quantize_per_tensor_affine(x, torch.ones(1), torch.ones(1).int(), 0, 255)",
+        "torch.fake_quantize_per_channel_affine("
+        "x[:, :2], torch.tensor([0.5, 2]), torch.arange(2).int(), 1, -127, 127)",
+    ),
+)
+
+
+def _faked(x: Tensor, step: Tensor, zero: Tensor, low: int, high: int, axis: int | None) -> Tensor:
+    """The scale and the zero point are 0-d, or vectors along an axis."""
+
+    def along(values: Tensor) -> Tensor:
+        return values if axis is None else op.Reshape(values, ints(-1, *[1] * (rank(x) - 1 - axis)))
+
+    def clamped(values: Tensor, least: Any, most: Any) -> Tensor:
+        """Eager takes a NaN for the lowest value."""
+        return op.Where(least < values, op.Where(most < values, most, values), least)
+
+    wide, offset = widened(x), along(cast(zero, FLOAT))
+    dtypes = (
+        each for each in _QUANTIZED if _has_node(each) and each.min <= low and high <= each.max
+    )
+    to = next(dtypes, None)
+    if to is None or wide.dtype != FLOAT or zero.dtype.is_floating_point():
+        scale, offset = cast(along(step), wide.dtype), cast(offset, wide.dtype)
+        steps = wide * cast(op.Reciprocal(along(step)), wide.dtype)
+        steps = (
+            op.Round(steps + offset) if zero.dtype.is_floating_point() else op.Round(steps) + offset
+        )
+        steps = clamped(steps, cast(low, wide.dtype), cast(high, wide.dtype))
+        return cast((steps - offset) * scale, x.dtype)
+    if (low, high) != (to.min, to.max):
+        wide = clamped(wide, (-offset + low) * along(step), (-offset + high) * along(step))
+    per_axis = {} if axis is None else {"axis": axis}
+    quantized = op.QuantizeLinear(wide, step, cast(zero, to), **per_axis)
+    quantized.dtype = to
+    result = op.DequantizeLinear(quantized, step, cast(zero, to), **per_axis)
+    result.dtype = FLOAT
+    return cast(result, x.dtype)
+
+
+@translates(FAKE_QUANTIZE, "fake_quantize_per_tensor_affine")
+@translates(FAKE_QUANTIZE, "fake_quantize_per_tensor_affine.tensor_qparams")
+def aten_fake_quantize_per_tensor_affine(
+    self: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int
+) -> Tensor:
+    zero = _scalar(zero_point, ir.DataType.INT32)
+    return _faked(self, _scalar(scale, FLOAT), zero, quant_min, quant_max, None)
+
+
+@translates(FAKE_QUANTIZE, "fake_quantize_per_channel_affine")
+def aten_fake_quantize_per_channel_affine(
+    self: Tensor, scale: Tensor, zero_point: Tensor, axis: int, quant_min: int, quant_max: int
+) -> Tensor:
+    return _faked(self, cast(scale, FLOAT), zero_point, quant_min, quant_max, axis % rank(self))

@@ -32,9 +32,9 @@ def rename(model: ir.Model, names: Mapping[ir.Value, str]) -> None:
 
 
 class NamePass(ir.passes.InPlacePass):
-    """Names the first inputs and outputs, and keeps every name in the model unique."""
+    """Names inputs and outputs by their positions, and keeps every name in the model unique."""
 
-    def __init__(self, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    def __init__(self, inputs: Mapping[int, str], outputs: Mapping[int, str]) -> None:
         self._inputs, self._outputs = inputs, outputs
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
@@ -42,12 +42,12 @@ class NamePass(ir.passes.InPlacePass):
         for position, output in enumerate(graph.outputs):
             # Without the optimizer, an output may be an input, a weight or an earlier output.
             is_shared = output.producer() is None or output in graph.outputs[:position]
-            if is_shared and position < len(self._outputs):
+            if is_shared and position in self._outputs:
                 graph.append(copy := ir.node("Identity", [output]))
                 graph.outputs[position] = own = copy.outputs[0]
                 own.name, own.type, own.shape = output.name, output.type, output.shape
-        names = dict(zip(graph.inputs, self._inputs, strict=False))
-        names |= dict(zip(graph.outputs, self._outputs, strict=False))
+        names = {x: self._inputs[n] for n, x in enumerate(graph.inputs) if n in self._inputs}
+        names |= {x: self._outputs[n] for n, x in enumerate(graph.outputs) if n in self._outputs}
         for value in names:
             value.metadata_props.setdefault(_ORIGINAL_NAME, str(value.name))
         rename(model, names)

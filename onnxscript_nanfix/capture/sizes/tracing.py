@@ -102,7 +102,7 @@ class Tracer:
         ]
         call = space.blank_call(point)
         dynamic = [axis for axis, name in space.variables.items() if name not in sources]
-        shapes = call.dynamic_shapes(self._model, dynamic, torch.export.Dim.AUTO)
+        shapes = call.hinted(self._model, dynamic)
         largest = 8 * max(space.start.values()) + 256
         capture = capturer(self._model, call, shapes, self._first, largest_number=largest)
         try:

@@ -1,0 +1,133 @@
+"""From the arguments of an export as people write them, to those that torch takes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.export import Dim
+
+from onnxscript_nanfix.capture import caches, eager
+from onnxscript_nanfix.capture.calls import pytree
+from onnxscript_nanfix.capture.inputs import Axis, Call, signature_of
+
+
+def _as_axes(spec: Any) -> dict[int, Any] | None:
+    """What is said of one tensor, as a dict. None for anything else."""
+    if isinstance(spec, dict):
+        return spec if all(isinstance(key, int) for key in spec) else None
+    is_flat = isinstance(spec, list | tuple) and all(map(pytree.tree_is_leaf, spec))
+    return dict(enumerate(spec)) if is_flat and any(spec) else None
+
+
+def _with_caches(call: Call, change: Any) -> Call:
+    def changed(value: Any) -> Any:
+        return change(value) if caches.is_cache(value) else value
+
+    return Call(
+        call.label, *pytree.tree_map(changed, (call.args, call.kwargs), is_leaf=caches.is_cache)
+    )
+
+
+def _with_tensors_in_caches(model: torch.nn.Module, call: Call) -> Call:
+    """A blank cache has no tensor that could be an input. A run of the model gives their shapes."""
+    filled = call.copy()
+    with eager.preserving_random_state(), eager.preserving(model), torch.no_grad():
+        model(*filled.args, **filled.kwargs)
+    sources = iter(caches.among((filled.args, filled.kwargs)))
+
+    def shaped(cache: Any) -> Any:
+        source = next(sources)
+        return caches.shaped_like(cache, source) if caches.is_blank(cache) else cache
+
+    return _with_caches(call, shaped)
+
+
+def with_caches(model: Any, call: Call) -> Call:
+    """The call, with each cache in a form whose tensors are all that a file needs of it."""
+    caches.register(model)
+    found = caches.among((call.args, call.kwargs))
+    if not found or not isinstance(model, torch.nn.Module):
+        return call
+    call = _with_caches(call, caches.as_input)
+    is_blank = any(map(caches.is_blank, caches.among((call.args, call.kwargs))))
+    return _with_tensors_in_caches(model, call) if is_blank else call
+
+
+def _spread_over_caches(model: torch.nn.Module, call: Call, shapes: Any) -> Any:
+    """Beside a cache, one entry may stand for all its tensors, and a static one may be left out."""
+    arguments = call.by_name(model)
+    if not caches.among(arguments) or not isinstance(shapes, dict | list | tuple):
+        return shapes
+    given = shapes if isinstance(shapes, dict) else dict(zip(arguments, shapes, strict=False))
+    found, static = dict(given), call.dynamic_shapes(model, {})
+    for name, value in arguments.items():
+        if caches.is_cache(value) and (axes := _as_axes(given.get(name))) is not None:
+            found[name] = caches.spread(value, axes)
+        elif given.get(name) is None:
+            found[name] = static[name]
+    return found
+
+
+def _axes_of(name: str, axes: Any, x: torch.Tensor) -> dict[int, Any]:
+    found = dict(axes) if isinstance(axes, Mapping) else dict.fromkeys(axes or (), Dim.DYNAMIC)
+    if wrong := [a for a in found if not isinstance(a, int) or not -x.ndim <= a < x.ndim]:
+        raise ValueError(f"dynamic_axes has the axis {wrong[0]!r} for {name!r}, of rank {x.ndim}.")
+    return {axis % x.ndim: spec for axis, spec in found.items()}
+
+
+def _from_dynamic_axes(
+    model: torch.nn.Module, call: Call, given: Mapping[str, Any], options: Mapping[str, Any]
+) -> Any:
+    """`input_names` count the tensors, however they are nested."""
+    leaves, own = call.leaves, call.names(model)
+    tensors = [position for position, leaf in enumerate(leaves) if torch.is_tensor(leaf)]
+    positions = {own[position]: position for position in tensors}
+    positions |= zip(options.get("input_names") or (), tensors, strict=False)
+    specs: dict[Axis, Any] = {}
+    if whole := given.get(caches.PAST) if caches.PAST not in positions else None:
+        for cache in caches.among((call.args, call.kwargs)):
+            tensors_of = pytree.tree_leaves(cache)
+            start = next(n for n, leaf in enumerate(leaves) if leaf is tensors_of[0])
+            spread = caches.spread(cache, _axes_of(caches.PAST, whole, tensors_of[0]))
+            for position, axes in enumerate(spread, start):
+                specs |= {(position, axis): spec for axis, spec in (axes or {}).items()}
+    for name in given.keys() & positions.keys():
+        axes = _axes_of(name, given[name], leaves[positions[name]])
+        specs |= {(positions[name], axis): spec for axis, spec in axes.items()}
+    return call.dynamic_shapes(model, specs) if specs else None
+
+
+def _in_order(model: torch.nn.Module, call: Call) -> Call:
+    """With `dynamic_axes`, the inputs come in the order of the signature."""
+    order = [*signature_of(model).parameters, *call.kwargs]
+    keywords = sorted(call.kwargs.items(), key=lambda each: order.index(each[0]))
+    return Call(call.label, call.args, dict(keywords))
+
+
+def prepared(model: Any, call: Call, options: Mapping[str, Any]) -> tuple[Call, dict[str, Any]]:
+    """The call, and the options with `dynamic_shapes` in place of `dynamic_axes`."""
+    call, options = with_caches(model, call), dict(options)
+    if not isinstance(model, torch.nn.Module) or not (call.args or call.kwargs):
+        return call, options
+    if (axes := options.pop("dynamic_axes", None)) and options.get("dynamic_shapes") is None:
+        call = _in_order(model, call)
+        options["dynamic_shapes"] = _from_dynamic_axes(model, call, axes, options)
+    elif options.get("dynamic_shapes") is not None:
+        options["dynamic_shapes"] = _spread_over_caches(model, call, options["dynamic_shapes"])
+    return call, options
+
+
+def arranged(model: Any, args: Any, options: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """`prepared`, for the arguments of `torch.onnx.export`."""
+    args, keywords = (
+        tuple(args) if isinstance(args, tuple | list) else (args,),
+        options.get("kwargs"),
+    )
+    if not keywords and args and isinstance(args[-1], dict):
+        args, keywords = args[:-1], args[-1]
+    call, options = prepared(model, Call("the example", args, dict(keywords or {})), options)
+    # The empty dict keeps a dict in last place from being read as the keywords.
+    is_ambiguous = not call.kwargs and call.args and isinstance(call.args[-1], dict)
+    return (*call.args, {}) if is_ambiguous else call.args, options | {"kwargs": call.kwargs}

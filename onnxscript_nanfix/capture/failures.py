@@ -1,0 +1,123 @@
+"""What to tell the user when a model can't be captured: the line, the cause and the way out."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException, UnsupportedOperatorException
+from torch.ao.quantization import FakeQuantize, FixedQParamsFakeQuantize
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.onnx._internal.exporter._errors import TorchExportError
+
+from onnxscript_nanfix._errors import first_line, printable, root_cause
+from onnxscript_nanfix.capture import frames
+from onnxscript_nanfix.capture.inputs import has_values
+
+OLD_ROUTE = (
+    "the route through the old exporter: torch.onnx.export(..., dynamo=False), then "
+    "`onnxscript-nanfix repair`, then `onnxscript-nanfix check --onnx`"
+)
+
+
+def _place(name: str) -> str:
+    return f"its submodule {printable(name)!r}" if name else "it"
+
+
+def _modules(model: Any) -> Iterable[tuple[str, Any]]:
+    return model.named_modules() if isinstance(model, torch.nn.Module) else ()
+
+
+def _is_observing(module: Any) -> bool:
+    if not isinstance(module, FakeQuantize) or isinstance(module, FixedQParamsFakeQuantize):
+        return False
+    return has_values(module.observer_enabled) and bool(module.observer_enabled)
+
+
+def beforehand(model: Any) -> str | None:
+    """Why there is no use in trying."""
+    if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        return (
+            f"Can't export the model: it is TorchScript. Export the original, or take {OLD_ROUTE}."
+        )
+    for name, module in _modules(model):
+        if _is_observing(module):
+            return (
+                f"Can't export the model: {_place(name)} is a FakeQuantize whose observer is on, "
+                "so each call would change its scale. First call "
+                "model.apply(torch.ao.quantization.disable_observer)."
+            )
+    return None
+
+
+def _of_modules(model: Any) -> str | None:
+    for name, module in _modules(model):
+        if re.match(
+            r"torch\.ao\.nn(\.intrinsic)?\.quantized\.(?!reference|modules\.func)",
+            type(module).__module__,
+        ):
+            return (
+                f"Can't export the model: {_place(name)} is already converted to int8, which "
+                "torch.export can't capture. Export it as it was before convert(), with its "
+                "FakeQuantize modules, or export the float model and quantize the file with "
+                "onnxruntime.quantization."
+            )
+        if isinstance(module, torch.jit.ScriptModule):
+            return (
+                f"Can't export the model: {_place(name)} is TorchScript, which torch.export can't "
+                f"capture. Put the original module in its place, or take {OLD_ROUTE}."
+            )
+    return None
+
+
+def _cause_and_rewrite(error: BaseException) -> tuple[str, str]:
+    text = str(error)
+    if isinstance(error, GuardOnDataDependentSymNode) and re.search(r"expression \(?zuf", text):
+        return (
+            "Python takes a float out of a tensor, as with float(x) or math.sqrt(x)",
+            "Keep it a tensor, and use torch's own functions on it",
+        )
+    if isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException):
+        return (
+            "an operator needs to know a size or a number that depends on the data",
+            "State what you know of it, as in torch._check(n > 0), or keep the size fixed and use "
+            "a mask with torch.where",
+        )
+    if ".numpy()" in text or "data pointer" in text:
+        return (
+            "a tensor leaves torch, for NumPy or another library",
+            "Write this step with torch's operators, or move it before or after the model",
+        )
+    if found := re.search(
+        r"Found <class '([\w.<>]+)'> in output|Unsupported input type <class '([\w.<>]+)'>", text
+    ):
+        return (
+            f"torch doesn't know which tensors a {found[1] or found[2]} holds",
+            "Use a tuple, a list or a dict, or call torch.export.register_dataclass on its class",
+        )
+    if isinstance(error, UnsupportedOperatorException) or "fake impl" in text.lower():
+        return (
+            f"an operator doesn't tell the shape of its result ({first_line(error).rstrip('.')})",
+            "Give it one with torch.library.register_fake, and a translation in "
+            "custom_translation_table",
+        )
+    return (
+        first_line(error).rstrip("."),
+        f"If the model runs in eager on this example, rewrite that step, or take {OLD_ROUTE}",
+    )
+
+
+def explained(model: Any, error: BaseException) -> str | None:
+    """None for an error of a later step than the capture."""
+    if not isinstance(error, TorchExportError):
+        return None
+    if reason := _of_modules(model):
+        return reason
+    cause = root_cause(error)
+    line = frames.last_own_line(cause)
+    place = f" at {line.filename}:{line.lineno}" if line else ""
+    quoted = f"\n    {printable(line.line)}" if line and line.line else ""
+    what, rewrite = _cause_and_rewrite(cause)
+    return f"Can't capture the model{place}: {what}.{quoted}\n{rewrite}."

@@ -1,0 +1,259 @@
+"""torch's functions that stop a capture since they read a tensor's values, written without that.
+
+Each takes the function's own arguments. It returns NotImplemented where torch can do without it.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch._refs
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx.experimental import proxy_tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from onnxscript_nanfix.capture import operators, quantizing, sequences
+from onnxscript_nanfix.capture.calls import pytree
+
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_REPLACEMENTS: dict[Any, Callable[..., Any]] = {**sequences.FUNCTIONS, **quantizing.FUNCTIONS}
+
+
+def _replaces(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(replacement: Callable[..., Any]) -> Callable[..., Any]:
+        _REPLACEMENTS.update(dict.fromkeys(functions, replacement))
+        return replacement
+
+    return register
+
+
+def override(original: Any, handler: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    """Wraps the place where torch.export swaps one function for another."""
+    if function in (Tensor.__getitem__, Tensor.__setitem__):
+        args = (args[0], _with_positive_steps(args[1]), *args[2:])
+    swapped, swapped_args, swapped_kwargs = original(handler, function, args, kwargs)
+    if function not in _REPLACEMENTS or (
+        kwargs.get("out") is not None and function is not torch.arange
+    ):
+        return swapped, swapped_args, swapped_kwargs
+
+    def run() -> Any:
+        result = _REPLACEMENTS[function](*args, **kwargs)
+        return swapped(*swapped_args, **swapped_kwargs) if result is NotImplemented else result
+
+    return run, (), {}
+
+
+def _number(value: Any) -> Any:
+    return value.item() if torch.is_tensor(value) else value
+
+
+def _is_dynamic(*tensors: Tensor) -> bool:
+    return any(isinstance(size, torch.SymInt) for x in tensors for size in x.shape)
+
+
+def _with_positive_steps(index: Any) -> Any:
+    if type(index) is tuple:
+        return tuple(map(_with_positive_steps, index))
+    if not isinstance(index, slice) or not isinstance(index.step, Tensor | torch.SymInt):
+        return index
+    torch._check((step := _number(index.step)) > 0)
+    return slice(index.start, index.stop, step)
+
+
+@_replaces(torch.equal, Tensor.equal)
+def _equal(input: Tensor, other: Tensor) -> Any:
+    return input.shape == other.shape and (input == other).all().item()
+
+
+@_replaces(torch.allclose, Tensor.allclose)
+def _allclose(*args: Any, **kwargs: Any) -> Any:
+    return torch.isclose(*args, **kwargs).all().item()
+
+
+@_replaces(Tensor.__int__)
+def _int(x: Tensor) -> Any:
+    return int(x.long()) if x.is_floating_point() else NotImplemented
+
+
+@_replaces(torch.as_tensor)
+def _as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Any:
+    has_symbols = any(isinstance(each, _SYMBOLS) for each in pytree.tree_leaves(data))
+    return torch._refs.tensor(data, dtype=dtype, device=device) if has_symbols else NotImplemented
+
+
+@_replaces(F.one_hot)
+def _one_hot(input: Tensor, num_classes: Any = -1) -> Any:
+    if isinstance(num_classes, int) and num_classes != -1:
+        return NotImplemented
+    if isinstance(num_classes, int):
+        num_classes = input.max() + 1
+    elif torch.is_tensor(num_classes) and input.numel():
+        num_classes = torch.where(num_classes == -1, input.max() + 1, num_classes)
+    torch._check((count := _number(num_classes)) >= 0)
+    return (input[..., None] == torch.arange(count, device=input.device)).long()
+
+
+@_replaces(torch.linspace)
+def _linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, **options: Any) -> Any:
+    """Eager works from the nearer end."""
+    if isinstance(steps, int):
+        return NotImplemented
+    dtype, device = dtype or torch.get_default_dtype(), options.get("device")
+    wide = torch.float32 if dtype.is_floating_point and dtype != torch.float64 else torch.float64
+    torch._check((count := _number(steps)) >= 0)
+    index = torch.arange(count, device=device)
+    ends = (
+        x if torch.is_tensor(x) else torch.scalar_tensor(x, dtype=torch.float64)
+        for x in (start, end)
+    )
+    first, last = (each.to(dtype).to(wide) for each in ends)
+    final = torch.scalar_tensor(count - 1, dtype=torch.int64, device=device)
+    step = torch.where(final > 0, (last - first) / final, 0)
+    is_rising = index < ((final + 1) // 2).clamp(min=1)
+    return torch.where(is_rising, first + step * index, last - step * (final - index)).to(dtype)
+
+
+@_replaces(torch.arange)
+def _arange(*args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
+    given = [*args, *(kwargs.pop(name) for name in ("start", "end", "step") if name in kwargs)]
+    is_float = [
+        isinstance(x, torch.SymFloat) or (torch.is_tensor(x) and x.is_floating_point())
+        for x in given
+    ]
+    if not any(is_float) and (out is None or all(isinstance(x, int | float) for x in given)):
+        return NotImplemented
+    if out is not None:
+        kwargs |= {"dtype": out.dtype, "device": out.device}
+    if any(is_float):
+        result = _arange_of_floats(*given, **kwargs)
+    else:
+        result = torch.arange(*map(_number, given), **kwargs)
+    return result if out is None else _become(out, result)
+
+
+def _arange_of_floats(*given: Any, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+    bounds = (0, *given, 1) if len(given) == 1 else (*given, 1)[:3]
+    start, end, step = (
+        x.double().reshape(())
+        if torch.is_tensor(x)
+        else torch.scalar_tensor(x, dtype=torch.float64)
+        for x in bounds
+    )
+    dtype = dtype or torch.get_default_dtype()
+    if dtype == torch.int64:
+        start, end, step = start.trunc(), end.trunc(), step.trunc()
+    torch._check((count := ((end - start) / step).ceil().long().item()) >= 0)
+    return (start + step * torch.arange(count, device=device)).to(dtype)
+
+
+def _become(out: Tensor, result: Tensor) -> Tensor:
+    """`out=` resizes its tensor, which no graph can. From here on it stands for the result."""
+    mode = proxy_tensor.get_proxy_mode()
+    assert mode is not None
+    slot = proxy_tensor.get_proxy_slot(result, mode.tracer)
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        out.data = result
+    proxy_tensor.set_proxy_slot(out, mode.tracer, slot)
+    return out
+
+
+@_replaces(torch.narrow, Tensor.narrow)
+def _narrow(input: Tensor, dim: int, start: Any, length: Any) -> Any:
+    if not torch.is_tensor(start):
+        return NotImplemented
+    torch._check((count := _number(length)) >= 0)
+    first = torch.where(start < 0, start + input.shape[dim], start)
+    return input.index_select(dim, first + torch.arange(count, device=input.device))
+
+
+@_replaces(torch.cov, Tensor.cov)
+def _cov(input: Tensor, *, correction: int = 1, fweights: Any = None, aweights: Any = None) -> Any:
+    x = input if input.ndim == 2 else input.reshape(1, -1)
+    factors = [each for each in (fweights, aweights) if each is not None]
+    weights = functools.reduce(operator.mul, factors) if factors else None
+
+    def weighted(values: Tensor) -> Tensor:
+        return values if weights is None else values * weights
+
+    total = (
+        weights.sum() if weights is not None else torch.scalar_tensor(x.shape[1], dtype=torch.int64)
+    )
+    centred = x - (weighted(x).sum(1) / total)[:, None]
+    lost = (
+        correction * weighted(aweights).sum() / total
+        if aweights is not None and correction
+        else correction
+    )
+    result = (centred @ weighted(centred).T.conj()) / (total - lost).clamp(min=0)
+    return result.reshape(()) if x.shape[0] == 1 else result
+
+
+@_replaces(torch.corrcoef, Tensor.corrcoef)
+def _corrcoef(input: Tensor) -> Any:
+    covariance = _cov(input)
+    if not covariance.ndim:
+        return covariance / covariance
+    deviation = covariance.diagonal().sqrt()
+    result = covariance / deviation[:, None] / deviation
+    return NotImplemented if input.is_complex() else result.clamp(-1, 1)
+
+
+@_replaces(torch.combinations)
+def _combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> Any:
+    if r < 2:
+        return NotImplemented
+    length = input.shape[0]
+    grids = torch.meshgrid([torch.arange(length, device=input.device)] * r, indexing="ij")
+    rises = (a <= b if with_replacement else a < b for a, b in itertools.pairwise(grids))
+    chosen = functools.reduce(operator.and_, rises).nonzero()
+    if isinstance(length, int):
+        torch._check(chosen.shape[0] == math.comb(length + (r - 1) * with_replacement, r))
+    return input[chosen]
+
+
+@_replaces(F.ctc_loss)
+def _ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Any:
+    def lengths(given: Any) -> Tensor:
+        found = given if torch.is_tensor(given) else torch._refs.tensor(list(given))
+        return found.reshape(-1).to(log_probs.device, torch.int64)
+
+    is_batched, counts = log_probs.ndim == 3, lengths(target_lengths)
+    x = log_probs if is_batched else log_probs[:, None]
+    if targets.ndim == 1:
+        # All targets in a row. The appended blank is what an empty one reads.
+        torch._check((longest := counts.max().item()) >= 0)
+        starts = (counts.cumsum(0) - counts)[:, None]
+        positions = starts + torch.arange(longest, device=x.device)
+        targets = F.pad(targets, (0, 1), value=blank)[positions.clamp(max=targets.shape[0])]
+    losses = operators.ctc_losses(x, targets.long(), lengths(input_lengths), counts, blank)
+    if zero_infinity:
+        losses = losses.masked_fill(losses == math.inf, 0)
+    if reduction == "none":
+        return losses if is_batched else losses[0]
+    return (losses / counts.clamp(min=1)).mean() if reduction == "mean" else losses.sum()
+
+
+@_replaces(F.pad)
+def _pad(input: Tensor, pad: Sequence[Any], mode: str = "constant", value: Any = None) -> Any:
+    """Circular padding that crops too. What is cropped doesn't wrap around."""
+    crops = any(isinstance(width, int) and width < 0 for width in pad)
+    if mode != "circular" or not crops or not _is_dynamic(input):
+        return NotImplemented
+    cropped = F.pad(input, [torch.sym_min(width, 0) for width in pad])
+    return F.pad(cropped, [torch.sym_max(width, 0) for width in pad], mode)
