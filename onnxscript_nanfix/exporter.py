@@ -106,8 +106,9 @@ def export(
     # An export in another thread may have switched warnings off while it tries sizes.
     with LOCK:
         advice.warn(plan, translated.model, state, checked)
-        own = session.example.names(model) if dynamic_axes and session.example else []
-        advice.warn_of_unknown_names(dynamic_axes or {}, translated.model, own)
+        if dynamic_axes and (example := session.example):
+            own = [*example.names(model), *example.by_name(model)]
+            advice.warn_of_unknown_names(dynamic_axes, translated.model, own)
     rebuild = functools.partial(_build_again, session, plan, state, settings)
     program = Program(translated, form, rebuild, plan.space.specs if plan.space else {})
 

@@ -60,13 +60,13 @@ def _spread_over_caches(model: torch.nn.Module, call: Call, shapes: Any) -> Any:
     arguments = call.by_name(model)
     if not caches.among(arguments) or not isinstance(shapes, dict | list | tuple):
         return shapes
+    if not isinstance(shapes, dict) and len(shapes) > len(arguments):
+        return shapes
     given = shapes if isinstance(shapes, dict) else dict(zip(arguments, shapes, strict=False))
-    found, static = dict(given), call.dynamic_shapes(model, {})
+    found = call.dynamic_shapes(model, {}) | {k: v for k, v in given.items() if v is not None}
     for name, value in arguments.items():
         if caches.is_cache(value) and (axes := _as_axes(given.get(name))) is not None:
             found[name] = caches.spread(value, axes)
-        elif given.get(name) is None:
-            found[name] = static[name]
     return found
 
 
@@ -86,12 +86,13 @@ def _from_dynamic_axes(
     positions = {own[position]: position for position in tensors}
     positions |= zip(options.get("input_names") or (), tensors, strict=False)
     specs: dict[Axis, Any] = {}
-    if whole := given.get(caches.PAST) if caches.PAST not in positions else None:
-        for cache in caches.among((call.args, call.kwargs)):
-            tensors_of = pytree.tree_leaves(cache)
-            start = next(n for n, leaf in enumerate(leaves) if leaf is tensors_of[0])
-            spread = caches.spread(cache, _axes_of(caches.PAST, whole, tensors_of[0]))
-            for position, axes in enumerate(spread, start):
+    for name, cache in call.by_name(model).items():
+        if caches.is_cache(cache) and (whole := given.get(name) or given.get(caches.PAST)):
+            first = pytree.tree_leaves(cache)[0]
+            start = next(n for n, leaf in enumerate(leaves) if leaf is first)
+            for position, axes in enumerate(
+                caches.spread(cache, _axes_of(name, whole, first)), start
+            ):
                 specs |= {(position, axis): spec for axis, spec in (axes or {}).items()}
     for name in given.keys() & positions.keys():
         axes = _axes_of(name, given[name], leaves[positions[name]])

@@ -83,7 +83,17 @@ def resized(x: torch.Tensor, axis: int, size: int, *, blend: bool) -> torch.Tens
 
 def signature_of(model: Any) -> inspect.Signature:
     is_program = isinstance(model, torch.export.ExportedProgram)
-    return inspect.signature((model.module() if is_program else model).forward)
+    module = model.module() if is_program else model
+    return inspect.signature(module.forward if isinstance(module, torch.nn.Module) else module)
+
+
+def bound(model: Any, args: Any, kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A call's arguments by name. A keyword that goes to `**kwargs` has its own name too."""
+    signature = signature_of(model)
+    found = dict(signature.bind(*args, **kwargs or {}).arguments)
+    rest = (p.name for p in signature.parameters.values() if p.kind == p.VAR_KEYWORD)
+    keywords = found.pop(next(rest, ""), {})
+    return found | keywords
 
 
 def is_hint(spec: Any, hint: Any) -> bool:
@@ -131,9 +141,9 @@ class Call:
         if isinstance(model, torch.export.ExportedProgram):
             specs = model.graph_signature.input_specs
             return [spec.arg.name for spec in specs if spec.kind.name == "USER_INPUT"]
-        bound = signature_of(model).bind_partial(*self.args).arguments
+        given = signature_of(model).bind_partial(*self.args).arguments
         known = caches.names((self.args, self.kwargs), caches.PAST)
-        found = leaf_names(bound) + leaf_names(self.kwargs)
+        found = leaf_names(given) + leaf_names(self.kwargs)
         return [known.get(position, name) for position, name in enumerate(found)]
 
     @required()
@@ -146,8 +156,8 @@ class Call:
 
         args = tuple(map(positions, self.args))
         kwargs = {name: positions(each) for name, each in self.kwargs.items()}
-        order = pytree.tree_leaves(shapes_module._combine_args(model, args, kwargs))
-        return shapes_module._combine_args(model, self.args, self.kwargs), order
+        order = pytree.tree_leaves(bound(model, args, kwargs))
+        return bound(model, self.args, self.kwargs), order
 
     @required()
     def axis_specs(self, model: Any, dynamic_shapes: Any) -> dict[Axis, Any]:

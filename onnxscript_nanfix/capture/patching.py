@@ -15,7 +15,7 @@ import torch
 from torch._decomp import decomposition_table
 from torch._export import non_strict_utils
 from torch._subclasses import fake_impls, fake_tensor
-from torch.export import ExportedProgram, _patches
+from torch.export import ExportedProgram, _patches, _trace
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.onnx._internal.exporter import (
@@ -34,6 +34,7 @@ from onnxscript_nanfix.capture import (
     functions,
     fused,
     hints,
+    inputs,
     kernels,
     programs,
     ranks,
@@ -177,6 +178,17 @@ def _promote_if_possible(original: Any, interpreter: Any, node: torch.fx.Node, r
         return node
 
 
+def _view_if_possible(original: Any, interpreter: Any, node: torch.fx.Node) -> Any:
+    """Type promotion runs the graph again, and there attention's result may have other strides."""
+    try:
+        return original(interpreter, node)
+    except (ValueError, RuntimeError):
+        if node.target not in (aten.view.default, aten._unsafe_view.default):
+            raise
+        node.target = aten.reshape.default
+        return original(interpreter, node)
+
+
 def _cache_if_possible(original: Any, *args: Any) -> Any:
     """torch's cache of fake results fails its own test on a dynamic axis of 1 that broadcasts."""
     try:
@@ -226,6 +238,9 @@ def _swap_kernels(undo: contextlib.ExitStack, *, is_dynamic: bool) -> None:
 
 def _record_conditions(undo: contextlib.ExitStack, session: Session) -> None:
     _wrap(undo, _dynamic_shapes, "convert_str_to_export_dim", session._note_shapes)
+    # One of torch's steps wants the shapes of `**kwargs` under that name, and another by keyword.
+    for module in (torch.export.dynamic_shapes, non_strict_utils, _trace):
+        _wrap(undo, module, "_combine_args", lambda _, *call: inputs.bound(*call))
     refine = "refine_dynamic_shapes_from_suggested_fixes"
     _wrap(undo, torch.export.dynamic_shapes, refine, hints.without_promises)
     _wrap(undo, fake_impls, "infer_size", ranks.broadcast_as_in_example)
@@ -267,6 +282,7 @@ def patched(session: Session) -> Iterator[None]:
         with required():
             promotion = type_promotion._TypePromotionInterpreter
             _wrap(undo, promotion, "_maybe_promote_node", _promote_if_possible)
+            _wrap(undo, promotion, "run_node", _view_if_possible)
             _wrap(undo, _core, "_prepare_exported_program_for_export", session._prepare)
             _wrap(undo, _core, "_exported_program_to_onnx_program", session._convert)
             _wrap(undo, _dispatching, "dispatch", session._dispatch)

@@ -83,6 +83,15 @@ def _from_infinite_state(
     return flags * cast(op.Equal(_steps(inputs), starts), FLOAT)
 
 
+def _from_overflow(inputs: Tensor, r: Tensor, y: Tensor, backward: list[int]) -> Tensor:
+    """The same for a state without bounds, as after Relu, whose infinities may cancel."""
+    zero, sides = op.Expand(cast(0, y.dtype), op.Shape(sliced(y, 0, 0, 1))), []
+    for position, reverse in enumerate(backward):
+        parts = [sliced(y, 0, 1), zero] if reverse else [zero, sliced(y, 0, 0, -1)]
+        sides.append(sliced(op.Concat(*parts, axis=0), 1, position, position + 1))
+    return _nans(inputs + _products(op.Concat(*sides, axis=1), r))
+
+
 def _keeping_nan(op_type: str, *inputs: Any, **attributes: Any) -> list[Tensor]:
     given: Any = (*inputs, *[None] * 7)
     x, w, r, b, lengths, h, c = given[:7]
@@ -92,6 +101,7 @@ def _keeping_nan(op_type: str, *inputs: Any, **attributes: Any) -> list[Tensor]:
         inside = cast(_steps(x) < lengths, FLOAT)
     direction = attributes.get("direction") or "forward"
     backward = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}[direction]
+    outputs = getattr(op, op_type)(*inputs, **attributes)
     with immune("ReduceSum CumSum", "digits"):
         # The product itself, since two infinities in one input can make a NaN too.
         products = _products(op.Unsqueeze(x, ints(1)), w)
@@ -101,6 +111,8 @@ def _keeping_nan(op_type: str, *inputs: Any, **attributes: Any) -> list[Tensor]:
             fresh = fresh + _from_infinite_state(
                 op_type, products, r, h, lengths, backward, resets_last
             )
+        if op_type == "RNN" and set(attributes.get("activations") or ()) - {"Tanh"}:
+            fresh = fresh + _from_overflow(products, r, outputs[0], backward)
         # A NaN in the cell shows in its own unit at once, and one in the state in every unit.
         fresh = fresh if c is None else fresh + _nans(c)
         fresh = fresh if inside is None else fresh * inside
@@ -112,7 +124,6 @@ def _keeping_nan(op_type: str, *inputs: Any, **attributes: Any) -> list[Tensor]:
             steps.append(flags := flags if inside is None else flags * inside)
             lasts.append(op.Gather(flags if reverse else _last(flags, lengths), cast(0, INT64)))
     masks = op.Concat(*steps, axis=1), *[op.Concat(*lasts, axis=0)] * 2
-    outputs = getattr(op, op_type)(*inputs, **attributes)
     return [op.Where(mask > 0, NAN, each) for each, mask in zip(outputs, masks, strict=False)]
 
 
@@ -120,10 +131,10 @@ def _is_plain(*_: Any, layout: int = 0, **_attributes: Any) -> bool:
     return not layout
 
 
-for _op_type, _gates in (("GRU", 3), ("LSTM", 4)):
+for _op_type, _gates in (("RNN", 1), ("GRU", 3), ("LSTM", 4)):
     _witness = Witness(
         lambda x: np.cumsum(x * np.zeros(8), 0)[:, None],
-        {"hidden_size": 8},
+        {"hidden_size": 8} | ({"activations": ["Relu"]} if _op_type == "RNN" else {}),
         (X, np.zeros((1, _gates * 8, 1)), np.zeros((1, _gates * 8, 8)), np.zeros((1, _gates * 16))),
         [[[1.0], [1.0]], [[NAN], [1.0]], [[1.0], [1.0]]],
     )

@@ -15,14 +15,16 @@ _MADE_OF_SUMS = ("Einsum", "ReduceLogSumExp", "ReduceSumSquare")
 
 
 def faults(
-    runtime: str, drifting: Collection[ir.DataType]
+    runtime: str, drifting: Collection[ir.DataType], clipping: Collection[ir.DataType]
 ) -> Iterator[tuple[str, ir.DataType, str]]:
     """Each as an operator, a dtype and a symptom.
 
     Args:
         runtime: The target's runtimes, joined by "; ".
         drifting: The dtypes in which a long ReduceSum loses digits, and can be cured of it.
+        clipping: Those in which an LSTM loses a NaN.
     """
+    yield from (("RNN", dtype, "nan") for dtype in clipping)
     yield from ((op_type, dtype, "digits") for op_type in _MADE_OF_SUMS for dtype in drifting)
     if runtime and not _WITH_OWN_KERNELS.issuperset(runtime.split("; ")):
         # It shows only in some runs, and only on several threads.
