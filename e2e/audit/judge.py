@@ -14,6 +14,11 @@ from onnxscript_nanfix.checking import ties
 
 # Relative to the element plus the output's scale. ULP budgets are checked in test_accuracy.py.
 TOLERANCE = {"float16": 4e-3, "float32": 1e-5, "float64": 1e-12}
+# See `T r;` in ATen/native/Math.h, and compare ATEN_CPU_CAPABILITY=default with avx2.
+_POLYNOMIALS = (
+    "Eager returns uninitialised memory for a NaN, and after an overflow an infinity or NaN "
+    "by whether its kernel fuses a product and a sum. We give NaN"
+)
 _WIDER = {torch.float16: torch.float64, torch.float32: torch.float64, torch.cfloat: torch.cdouble}
 
 
@@ -69,12 +74,23 @@ def _without_ties(sample, tensors, actual, expected):
     return actual
 
 
+def _is_beyond_a_polynomial(sample, tensors, actual, expected):
+    """Whether eager's answer is ours, except at a NaN and where its recurrence has overflowed."""
+    if "_polynomial_" not in getattr(sample.operator, "__name__", ""):
+        return False
+    ours, eagers = actual[0], expected[0]
+    is_open = np.isnan(ours) & (tensors[0].isnan().numpy() | np.isinf(eagers))
+    return not _compare(sample, tensors, [np.where(is_open, eagers, ours)], expected)
+
+
 def outcome(sample, tensors, actual, expected):
     """None if the outputs are eager's. Else "unspecified" or "differs", with the reason."""
     if not (problem := _compare(sample, tensors, actual, expected)):
         return None
     if not _compare(sample, tensors, _without_ties(sample, tensors, actual, expected), expected):
         return "unspecified", "The order of equal elements"
+    if _is_beyond_a_polynomial(sample, tensors, actual, expected):
+        return "unspecified", _POLYNOMIALS
     with eager_kernels.plain():
         plain = _eager(sample, tensors)
     shapes = [[np.shape(each) for each in outputs or ()] for outputs in (actual, expected, plain)]

@@ -1,10 +1,12 @@
 """Architectures from transformers, shrunk and seeded, with dynamic shapes and padded rows."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 
-from e2e import contract, harness
+from e2e import contract, harness, pretrained
 from e2e.harness import noise
 from e2e.pretrained import tokens
 from onnxscript_nanfix.passes.size_checks import size_checks
@@ -14,8 +16,8 @@ pytestmark = pytest.mark.zoo
 KINDS = {
     "encoder": "bert roberta distilbert albert electra mpnet deberta-v2 modernbert xlnet roformer",
     "translator": "t5 bart",
-    "decoder": "gpt2 llama qwen2 qwen3 gemma2 phi gpt_neox opt mixtral qwen2_moe",
-    "vision": "vit deit resnet convnext mobilenet_v2 regnet segformer dinov2",
+    "decoder": "gpt2 llama qwen2 qwen3 gemma2 phi gpt_neox opt mixtral qwen2_moe llama+rope",
+    "vision": "vit deit resnet convnext mobilenet_v2 regnet segformer dinov2 swin",
     "audio": "wav2vec2 hubert whisper",
 }
 SMALL = {
@@ -39,6 +41,19 @@ OWN = {
     "mobilenet_v2": {"depth_multiplier": 0.25},
     **dict.fromkeys(("vit", "deit", "dinov2"), {"image_size": 32}),  # noqa: RUF024
     **dict.fromkeys(("wav2vec2", "hubert"), _WAVE),
+    "swin": {
+        "embed_dim": 8,
+        "depths": [2, 1],
+        "num_heads": [2, 2],
+        "window_size": 3,
+        "patch_size": 4,
+    },
+    # Its frequencies change beyond this length, which only the longest input has.
+    "llama+rope": {
+        "max_position_embeddings": 9,
+        "rope_parameters": {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0},
+        "initializer_range": 0.2,
+    },
     "whisper": {"max_source_positions": 20, "num_mel_bins": 8},
 }
 
@@ -52,12 +67,13 @@ class Wrapped(torch.nn.Module):
         import transformers
 
         super().__init__()
+        own, name = OWN.get(name, {}), name.partition("+")[0]
         defaults = transformers.AutoConfig.for_model(name).to_dict()
         small = {
             key: size for size, keys in SMALL.items() for key in keys.split() if key in defaults
         }
         ids = {key: 1 for key in defaults if key.endswith("_token_id")}
-        config = transformers.AutoConfig.for_model(name, **small | ids | OWN.get(name, {}))
+        config = transformers.AutoConfig.for_model(name, **small | ids | own)
         torch.manual_seed(0)
         model = transformers.AutoModel.from_config(config)
         self.model, self.kind = model.encoder if name == "whisper" else model, kind
@@ -70,7 +86,7 @@ class Wrapped(torch.nn.Module):
             cache = transformers.DynamicCache()
             for layer, (keys, values) in enumerate(past or ()):
                 cache.update(keys, values, layer)
-            output = self.model(x, attention_mask=mask, past_key_values=cache, use_cache=True)
+            output = self.model(x, attention_mask=mask, cache=cache, use_cache=True)
             return output[0], [(layer.keys, layer.values) for layer in cache.layers]
         if self.kind == "translator":
             return self.model(x, attention_mask=mask, decoder_input_ids=x, use_cache=False)[0]
@@ -100,16 +116,8 @@ def inputs(name, model, dtype, batch, length):
     return (ids[:, -new:].clone(), mask, past), axes
 
 
-# In float16 BART branches on whether its values are finite, which torch.export can't capture.
-UNCAPTURED = pytest.mark.xfail(raises=torch.onnx.OnnxExporterError, strict=True)
 CASES = [
-    pytest.param(
-        name,
-        kind,
-        getattr(torch, dtype),
-        id=f"{name}-{dtype}",
-        marks=[UNCAPTURED] if (name, dtype) == ("bart", "float16") else [],
-    )
+    pytest.param(name, kind, getattr(torch, dtype), id=f"{name}-{dtype}")
     for kind, names in KINDS.items()
     for name in names.split()
     for dtype in ("float32", "float16")
@@ -123,17 +131,42 @@ def test_architecture(provider, name, kind, dtype):
     example, axes = inputs(name, model, dtype, 2, 8)
     program = harness.export_program(model, example, "export", dynamic_shapes=axes)
     run = harness.load(program.model_proto, provider)
-    if kind != "vision":
+    # BART in float16 branches on whether its values are finite.
+    if kind != "vision" and name != "llama+rope" and (name, dtype) != ("bart", torch.float16):
         assert not size_checks(program.model)
         assert "If" not in {node.op_type for node in program.model.graph}
     for shape in ((1, 4), (3, 11), (5, 6)):
-        args = inputs(name, model, dtype, *shape)[0]
+        args = inputs(name, copy.deepcopy(model), dtype, *shape)[0]
         if (name, shape[1]) == ("mobilenet_v2", 11):
             # Each stage pads by the parity of both axes, which makes 1,024 paths.
             with pytest.raises(Exception, match="not exported for"):
                 run(args)
             continue
-        for actual, expected in zip(run(args), contract.arrays(model(*args)), strict=True):
+        for actual, expected in zip(
+            run(args), contract.arrays(copy.deepcopy(model)(*args)), strict=True
+        ):
             scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
             bound = scale * (1e-4 if dtype == torch.float32 else 2e-2)
             np.testing.assert_allclose(actual, expected, 0, bound, strict=True)
+
+
+def test_t5_with_gradients_on(provider):
+    model = Wrapped("t5", "translator")
+    example, axes = inputs("t5", model, None, 2, 8)
+    program = harness.export_program(model, example, "export", dynamic_shapes=axes)
+    args = inputs("t5", model, None, 3, 11)[0]
+    (actual,) = harness.load(program.model_proto, provider)(args)
+    np.testing.assert_allclose(actual, model(*args).detach(), 0, 1e-4)
+
+
+@torch.no_grad()
+def test_bart_clamps_what_has_overflowed(provider):
+    model = Wrapped("bart", "translator").half()
+    model.model.encoder.layers[-1].final_layer_norm.weight[0] = 6e4
+    encoder = pretrained.FirstOutput(model.model.encoder)
+    ids = tokens(64, 8) % 98 + 2
+    calm = next(row for row in ids.view(-1, 1, 2) if encoder(row).abs().max() < 6e4)
+    wild = next(row for row in ids.view(-1, 1, 2) if encoder(row).abs().max() > 64000)
+    run = harness.load(harness.export_program(encoder, (calm,), "export").model_proto, provider)
+    for row in (calm, wild):
+        np.testing.assert_allclose(run((row,))[0], encoder(row), 2e-2, 2e-2)

@@ -9,6 +9,7 @@ import sys
 import traceback
 import types
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 from torch._guards import TracingContext
 
@@ -50,6 +51,13 @@ def source() -> str | None:
         return _upstream.source_line("".join(interpreted.format()))
     own = (frame for frame in _of_the_model() if not is_in_library(frame))
     return next((f"{each.f_code.co_filename}:{each.f_lineno}" for each in own), None)
+
+
+def namespace_using(builtin: str) -> dict[str, Any] | None:
+    """The globals of the user's current function, if that has this name for the builtin."""
+    frame = next((each for each in _of_the_model() if not is_in_library(each)), None)
+    is_used = frame and builtin in frame.f_code.co_names and builtin not in frame.f_globals
+    return frame.f_globals if frame and is_used else None
 
 
 def site() -> Hashable:

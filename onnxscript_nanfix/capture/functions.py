@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from onnxscript_nanfix.capture import operators, quantizing, sequences
 from onnxscript_nanfix.capture.calls import pytree
+from onnxscript_nanfix.capture.programs import size_in_example
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {**sequences.FUNCTIONS, **quantizing.FUNCTIONS}
@@ -57,6 +58,11 @@ def _number(value: Any) -> Any:
 
 def _is_dynamic(*tensors: Tensor) -> bool:
     return any(isinstance(size, torch.SymInt) for x in tensors for size in x.shape)
+
+
+def _has_dynamic_one(*tensors: Tensor) -> bool:
+    sizes = (size for x in tensors for size in x.shape if isinstance(size, torch.SymInt))
+    return 1 in map(size_in_example, sizes)
 
 
 def _with_positive_steps(index: Any) -> Any:
@@ -247,6 +253,41 @@ def _ctc_loss(
     if reduction == "none":
         return losses if is_batched else losses[0]
     return (losses / counts.clamp(min=1)).mean() if reduction == "mean" else losses.sum()
+
+
+def _broadcast(x: Tensor, shape: Sequence[Any]) -> Tensor:
+    """`expand`, which torch's own kernels use, takes a dynamic axis of 1 for a longer one."""
+    return torch.where(x.new_ones(shape, dtype=torch.bool), x, x)
+
+
+@_replaces(F.cosine_similarity, torch.cosine_similarity)
+def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Any:
+    if not _has_dynamic_one(x1, x2):
+        return NotImplemented
+    both = x1 + x2
+
+    def unit(x: Tensor) -> Tensor:
+        x = _broadcast(x.to(both.dtype), both.shape)
+        return x / torch.linalg.vector_norm(x, dim=dim, keepdim=True).clamp(min=eps)
+
+    return (unit(x1) * unit(x2)).sum(dim)
+
+
+@_replaces(torch.take_along_dim, Tensor.take_along_dim)
+def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
+    if dim is None or not _has_dynamic_one(input, indices):
+        return NotImplemented
+
+    def beside(x: Tensor, other: Tensor) -> Tensor:
+        return _broadcast(x, [1 if a == dim % x.ndim else n for a, n in enumerate(other.shape)])
+
+    return beside(input, indices).gather(dim, beside(indices, input) % input.shape[dim])
+
+
+@_replaces(getattr(F, "linear_cross_entropy", None))
+def _linear_cross_entropy(*args: Any, options: Any = None, **kwargs: Any) -> Any:
+    """The options only save memory, by an operator that has no translation."""
+    return F.linear_cross_entropy(*args, **kwargs)  # type: ignore[attr-defined, unused-ignore]
 
 
 @_replaces(F.pad)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch.export import Dim
@@ -40,3 +40,15 @@ def without_names(dynamic_shapes: Any) -> tuple[Any, bool]:
     """
     is_named = any(isinstance(each, str | Dim) for each in pytree.tree_leaves(dynamic_shapes))
     return pytree.tree_map_only(str, lambda _: Dim.DYNAMIC, dynamic_shapes), is_named
+
+
+def each_name_once(inputs: Iterable[Any], shapes: Iterable[dict[int, Any]]) -> list[dict[int, Any]]:
+    """torch warns that it won't use a name for a size that has one, even if it is that name."""
+    seen, found = set(), list[dict[int, Any]]()
+    for value, axes in zip(inputs, shapes, strict=False):
+        found.append({})
+        for axis, spec in axes.items():
+            if (key := (str(value.shape[axis]), getattr(spec, "__name__", str(spec)))) not in seen:
+                seen.add(key)
+                found[-1][axis] = spec
+    return found

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 from torch._export import non_strict_utils
-from torch._subclasses import fake_impls, fake_tensor
+from torch._subclasses import fake_impls
 from torch.export import ExportedProgram, _patches, _trace
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -100,14 +100,11 @@ class Session:
         self.example = Call("the example", args, kwargs or {})
         self.is_strict = isinstance(strategy, _capture_strategies.TorchExportStrictStrategy)
         self.decider.decisions, self.recorder.is_capturing = [], True
-        following = self.decider.following(model, self.example)
+        attempt = functools.partial(original, strategy, model, args, kwargs, hints.lenient(shapes))
         try:
             # torch leaves its stand-ins for tensors in attributes that the model has assigned.
-            with (
-                restoring_attributes(model),
-                contextlib.nullcontext() if self.is_strict else following,
-            ):
-                program = original(strategy, model, args, kwargs, hints.lenient(shapes))
+            with restoring_attributes(model):
+                program = attempt() if self.is_strict else self._following(model, attempt)
         finally:
             self.recorder.is_capturing = False
         specs = self.example.axis_specs(model, self.dynamic_shapes)
@@ -116,6 +113,23 @@ class Session:
             for position, is_tensor in programs.onnx_inputs(program).items()
         ]
         return program if self.is_strict else self._with_dynamo(program, model, *given)
+
+    def _following(self, model: Any, attempt: Callable[[], ExportedProgram]) -> ExportedProgram:
+        """With answers to Python's questions. Where one may have come from `len`, once more."""
+        assert self.example is not None
+        with contextlib.ExitStack() as undo:
+            _wrap(undo, torch.nn.functional, "scaled_dot_product_attention", _with_plain_flag)
+            while True:
+                try:
+                    with restoring_attributes(model), self.decider.following(model, self.example):
+                        program = attempt()
+                except Exception:
+                    if not self.decider.with_len:
+                        raise
+                if not self.decider.with_len:
+                    return program
+                while self.decider.with_len:
+                    _update(undo, self.decider.with_len.pop(), {"len": deciding.length})
 
     def _with_dynamo(self, program: ExportedProgram, model: Any, *given: Any) -> ExportedProgram:
         """It gets a turn if Python has wanted a plain number, as in `len(x)` or `int(x.max())`."""
@@ -165,7 +179,11 @@ class Session:
         self.output_names = list(names)
 
     def _note_axes(self, original: Any, _program: Any, dynamic_shapes: Any) -> None:
-        self.name_axes = lambda program: original(program, self._flat_shapes or dynamic_shapes)
+        def name_axes(program: torch.onnx.ONNXProgram) -> None:
+            once = hints.each_name_once(program.model.graph.inputs, self._flat_shapes)
+            original(program, once if self._flat_shapes else dynamic_shapes)
+
+        self.name_axes = name_axes
 
 
 def _promote_if_possible(original: Any, interpreter: Any, node: torch.fx.Node, rule: Any) -> Any:
@@ -189,12 +207,11 @@ def _view_if_possible(original: Any, interpreter: Any, node: torch.fx.Node) -> A
         return original(interpreter, node)
 
 
-def _cache_if_possible(original: Any, *args: Any) -> Any:
-    """torch's cache of fake results fails its own test on a dynamic axis of 1 that broadcasts."""
-    try:
-        return original(*args)
-    except AssertionError:
-        raise fake_tensor._BypassDispatchCache("the result can't be made again") from None
+def _with_plain_flag(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """`n > 1 and causal` gives a symbol where it is false, and torch's parser takes none."""
+    if isinstance(kwargs.get("is_causal"), torch.SymBool):
+        kwargs["is_causal"] = bool(kwargs["is_causal"])
+    return original(*args, **kwargs)
 
 
 def _wrap(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -293,12 +310,6 @@ def patched(session: Session) -> Iterator[None]:
                 _wrap(undo, module, "forward", forward)
             handler = non_strict_utils._NonStrictTorchFunctionHandler
             _wrap(undo, handler, "_override", functions.override)
-            _wrap(
-                undo,
-                fake_tensor.FakeTensorMode,
-                "_get_output_info_for_cache_entry",
-                _cache_if_possible,
-            )
             squeeze = aten.squeeze.dims in session.overloads
             _update(undo, decomposition_table, ranks.rules(squeeze=squeeze))
             _swap_kernels(undo, is_dynamic=session.is_dynamic)

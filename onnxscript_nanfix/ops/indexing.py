@@ -9,7 +9,17 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxscript_nanfix.formulas import scans, signs
-from onnxscript_nanfix.formulas.basics import INF, NAN, arange, cast, ints, size_of, sliced, widened
+from onnxscript_nanfix.formulas.basics import (
+    INF,
+    NAN,
+    arange,
+    cast,
+    ints,
+    padded,
+    size_of,
+    sliced,
+    widened,
+)
 from onnxscript_nanfix.formulas.tracing import BOOL, DOUBLE, INT64, Number, Tensor, op
 from onnxscript_nanfix.ops._binding import stock, untraced
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
@@ -184,6 +194,56 @@ def aten_index_put(
     for each in filter(None, spread):
         each.shape = ir.Shape([None] * len(shape))
     return result
+
+
+SEGMENTS = declare(
+    "segment_reduce",
+    "segment_reduce doesn't export.",
+    Witness("torch.segment_reduce(x, 'mean', lengths=n)", {"x": [1.0, 2.0, 6.0], "n": [1, 0, 2]}),
+    ulp=16,
+    cases=(
+        "torch.segment_reduce(x[0, :4], 'max', lengths=torch.tensor([1, 0, 3]))",
+        "torch.segment_reduce(x[0], 'mean', offsets=torch.tensor([1, 2, 4]), initial=2)",
+    ),
+)
+
+
+@translates(SEGMENTS, "segment_reduce")
+def aten_segment_reduce(
+    data: Tensor,
+    reduce: str,
+    *,
+    lengths: Tensor | None = None,
+    indices: Any = None,
+    offsets: Tensor | None = None,
+    axis: int = 0,
+    unsafe: bool = False,
+    initial: Number | None = None,
+) -> Tensor:
+    axis, x = axis % rank(data), widened(data)
+    bounds = cast(offsets if lengths is None else lengths, INT64)
+    if lengths is not None:
+        bounds = op.CumSum(padded(bounds, axis, 1, 0), cast(axis, INT64))
+
+    def along(values: Tensor) -> Tensor:
+        later = range(axis + 1, rank(data))
+        return op.Unsqueeze(values, ints(*later)) if later else values
+
+    # A position's place is the number of bounds up to it. The first and the last place are dropped.
+    zeros = op.Expand(ints(0), op.Concat(op.Shape(x, end=axis), size_of(x, axis) + 1, axis=0))
+    starts = op.ScatterElements(zeros, bounds, bounds * 0 + 1, axis=axis, reduction="add")
+    places = op.Expand(
+        along(sliced(op.CumSum(starts, cast(axis, INT64)), axis, 0, -1)), op.Shape(x)
+    )
+    name = {"max": "amax", "min": "amin", "mean": "sum"}.get(reduce, reduce)
+    first = cast(_neutral(_REDUCTIONS[name], x.dtype) if initial is None else initial, x.dtype)
+    shape = (op.Shape(x, end=axis), size_of(bounds, axis) + 1, op.Shape(x, start=axis + 1))
+    result = _scatter(op.Expand(first, op.Concat(*shape, axis=0)), axis, places, x, name, True)
+    result = sliced(result, axis, 1, -1)
+    if reduce == "mean":
+        counts = sliced(bounds, axis, 1) - sliced(bounds, axis, 0, -1)
+        result = result / along(cast(counts if initial is None else op.Max(counts, 1), x.dtype))
+    return cast(result, data.dtype)
 
 
 EMBEDDING_BAG = declare(

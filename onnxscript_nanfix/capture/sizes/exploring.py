@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 
@@ -9,7 +10,7 @@ import torch
 
 from onnxscript_nanfix._errors import first_line, root_cause
 from onnxscript_nanfix.capture import frames
-from onnxscript_nanfix.capture.sizes import paths, search, tracing
+from onnxscript_nanfix.capture.sizes import padding, paths, search, tracing
 from onnxscript_nanfix.capture.sizes.conditions import Condition, Point, merged
 from onnxscript_nanfix.capture.sizes.judging import Judge, Side
 from onnxscript_nanfix.capture.sizes.paths import Gap, Leaf, Path, Plan, Translate
@@ -45,6 +46,8 @@ class Explorer:
         self._judge = Judge(space, self._trials)
         self._paths, self._captures, self._other_ways = 1, 0, 0
         self._first = first
+        # The lines that decide only whether to pad.
+        self._padding: set[str | None] = set()
 
     def _enlist(self, path: Path, point: Point, fixed: Sequence[Condition] = ()) -> list[Condition]:
         """Returns its conditions."""
@@ -75,12 +78,27 @@ class Explorer:
                 self._first, self._other_ways = Path(*self._translate(trace.ways.sessions[0])), 0
                 self._first.add_ways(trace.ways, self._translate, FEWER_PATHS)
                 conditions = self._enlist(self._first, start, trace.fixed)
+        elif self._is_large and not self._first.others:
+            conditions, start = self._pad_everywhere(conditions)
         self._follow(conditions, self._first, [], start)
         while self._sides:
             self._sides.remove(side := min(self._sides, key=_urgency))
             if gap := self._enter(side):
                 self._leaves.append(Leaf(side.region, gap))
         return Plan(self._space, self._first, self._leaves)
+
+    def _pad_everywhere(self, conditions: list[Condition]) -> tuple[list[Condition], Point]:
+        """Put the general path in place of the example's, if it is right on the example too."""
+        start, captured = self._space.start, self._first.session.captured
+        assert captured is not None
+        found = padding.general_path(self._tracer, self._space, captured, conditions)
+        if found is not None and isinstance(path := self._path(found[0]), Path):
+            general = self._enlist(path, found[1])
+            if self._trials[path].at(start).outcome in (Outcome.RIGHT, Outcome.PLAUSIBLE):
+                self._first = path
+                self._padding = {c.source for c in general if padding.is_on_a_remainder(c)}
+                return general, found[1]
+        return conditions, start
 
     def _follow(
         self,
@@ -93,6 +111,9 @@ class Explorer:
     ) -> None:
         """Split a region by each condition beyond which the path doesn't hold."""
         for condition in conditions:
+            if condition.source in self._padding and padding.is_on_a_remainder(condition):
+                # The model does the same on both sides, so a trial tells, as for an operator.
+                condition = dataclasses.replace(condition, is_branch=False)
             if is_rejected and not (condition.is_branch and condition.holds(point)):
                 continue
             other = [*region, ~condition]

@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from onnxscript_nanfix.capture import frames
 from onnxscript_nanfix.capture.inputs import Call
+from onnxscript_nanfix.capture.programs import size_in_example
 from onnxscript_nanfix.capture.values import markers
 from onnxscript_nanfix.capture.values.evaluating import UNKNOWN, Evaluator
 
@@ -38,6 +39,12 @@ class Decision:
         return isinstance(self.answer, bool)
 
 
+def length(x: Any) -> Any:
+    """`len`, which must otherwise give a plain number, also for a length that lies in the data."""
+    is_open = torch.is_tensor(x) and x.ndim and size_in_example(x.shape[0]) is None
+    return x.shape[0] if is_open else len(x)
+
+
 class Decider:
     """It leaves a marker in the graph for each answer.
 
@@ -51,6 +58,8 @@ class Decider:
         self._script = script
         self._guesses = None if earlier is None else {each.site: each.answer for each in earlier}
         self.decisions: list[Decision] = []
+        # The globals of functions in which `len` may have asked for a number.
+        self.with_len: list[dict[str, Any]] = []
         self._given: tuple[list[Any], list[Any]] | None = None
         self._tracer: Any = None
 
@@ -97,6 +106,8 @@ class Decider:
             return self._answered[question.node.expr]
         node, site = get_proxy_slot(question, tracer).force().node, frames.site()
         known = self._value(node, with_inputs=False)
+        if isinstance(question, torch.SymInt) and (namespace := frames.namespace_using("len")):
+            self.with_len.append(namespace)
         if len(self.decisions) < len(self._script):
             found = self._script[len(self.decisions)]
         elif known is not UNKNOWN or isinstance(question, torch.SymFloat):
