@@ -3,6 +3,7 @@ import functools
 import pytest
 
 from e2e import exceptions, harness
+from e2e.capture.files import File
 
 
 def pytest_collection_modifyitems(config, items):
@@ -34,3 +35,9 @@ def provider(request):
 def export(provider):
     """`harness.Exported`, on the provider under test."""
     return functools.partial(harness.Exported, provider=provider)
+
+
+@pytest.fixture(scope="session")
+def file(provider):
+    """`File`, on the provider under test."""
+    return functools.partial(File, provider=provider)

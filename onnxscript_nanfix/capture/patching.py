@@ -67,6 +67,8 @@ class Session:
     # Gives the translation of a call on complex tensors, which no table is asked for, or None.
     translate_complex: Callable[[complex_nodes.ComplexCall], Any] = lambda _: None
     is_rewritten: bool = True
+    # Whether the user has captured the program.
+    is_given: bool = False
     # What it takes to translate the captured program again.
     opset: int | None = None
     is_grad_enabled: bool = dataclasses.field(default_factory=torch.is_grad_enabled)
@@ -160,10 +162,19 @@ class Session:
     def _prepare(self, original: Any, program: ExportedProgram, **options: Any) -> ExportedProgram:
         if self.is_rewritten:
             state.require_steady_shapes(program)
+        programs.forget_pending_symbols(program)
         self.captured, decomposed = program, original(program, **options)
         if self.is_rewritten:
             rewrites.rewrite(decomposed, self.overloads)
         return decomposed
+
+    def _note_markers(self, original: Any, module: torch.fx.GraphModule) -> Any:
+        if self.is_given:
+            lines = markers.note_assumptions(module)
+            self.decider.decisions = [deciding.Decision(True, each, each, False) for each in lines]
+        else:
+            markers.note(module)
+        return original(module)
 
     def _dispatch(self, original: Any, node: torch.fx.Node, registry: Any) -> Any:
         self.node = node
@@ -271,7 +282,7 @@ def _record_conditions(undo: contextlib.ExitStack, session: Session) -> None:
 def _follow_values(undo: contextlib.ExitStack, session: Session) -> None:
     _wrap(undo, _capture_strategies.TorchExportNonStrictStrategy, "_capture", session._capture)
     _wrap(undo, _capture_strategies.TorchExportStrictStrategy, "_capture", session._capture)
-    _wrap(undo, _fx_passes, "remove_assertion_nodes", markers.note)
+    _wrap(undo, _fx_passes, "remove_assertion_nodes", session._note_markers)
     for name, kind in deciding.QUESTIONS.items():
         _wrap(undo, SymNode, name, functools.partial(session.decider.answer, kind))
 

@@ -176,6 +176,14 @@ def shape_environment(program: torch.export.ExportedProgram) -> Any:
     return next((size.node.shape_env for size in dynamic_sizes(program).values()), None)
 
 
+@required()
+def forget_pending_symbols(program: torch.export.ExportedProgram) -> None:
+    """Type promotion leaves one for each size that it reads, and a second decomposition fails."""
+    modes = {getattr(value_of(node), "fake_mode", None) for node in program.graph.nodes}
+    for environment in (mode.shape_env for mode in modes if mode and mode.shape_env):
+        environment.pending_fresh_unbacked_symbols.clear()
+
+
 def axis_ranges(program: torch.export.ExportedProgram) -> dict[tuple[int, int], Any]:
     """By the position of an input and by its axis, the `min` and `max` of a dynamic size."""
     return {

@@ -159,7 +159,7 @@ def _name_returned_nodes(program: torch.export.ExportedProgram) -> None:
 
 def _return_numbers_as_tensors(program: torch.export.ExportedProgram) -> None:
     output = program.graph.output_node()
-    returned: Any = list(output.args[0])  # type: ignore[arg-type]
+    returned: Any = list(output.args[0])
     for position, spec in enumerate(program.graph_signature.output_specs):
         if dtype := _DTYPES.get(type(number := returned[position])):
             value = torch.empty((), dtype=dtype, device="meta")

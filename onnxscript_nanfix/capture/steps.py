@@ -40,6 +40,7 @@ class Translator:
         """`known` has fields for the session."""
         is_dynamic = _has_dynamic_axes(model, args, options)
         opset = options.get("opset_version")
+        known.setdefault("is_given", isinstance(model, ExportedProgram))
         session = Session(is_dynamic, self.overloads, self.translate_complex, opset=opset, **known)
         ours: Any = {"dynamo": True, "custom_translation_table": self.table, "optimize": False}
         try:
@@ -64,7 +65,7 @@ class Translator:
         options = {"opset_version": earlier.opset, "verbose": False}
         with torch.set_grad_enabled(earlier.is_grad_enabled), quietly():
             known = {"recorder": earlier.recorder, "decider": earlier.decider, "state": state}
-            return self(earlier.captured, (), options, **known)
+            return self(earlier.captured, (), options, is_given=earlier.is_given, **known)
 
 
 def _has_dynamic_axes(model: Any, args: Any, options: Mapping[str, Any]) -> bool:

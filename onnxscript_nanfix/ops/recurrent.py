@@ -32,7 +32,9 @@ def recurrent(
     if mode == "GRU":
         y, last = op.GRU(x, w, r, b, lengths, h, linear_before_reset=1, **common)
     else:
-        activations = [mode.removeprefix("RNN_").title()] * w.shape[0]
+        activations = [mode.removeprefix("RNN_").title()] * (
+            2 if direction == "bidirectional" else 1
+        )
         y, last = op.RNN(x, w, r, b, lengths, h, activations=activations, **common)
     return y, last, op.Expand(cast(0, x.dtype), op.Shape(last))
 

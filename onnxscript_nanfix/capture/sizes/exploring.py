@@ -68,7 +68,7 @@ class Explorer:
         return path
 
     def plan(self) -> Plan:
-        start = self._space.start
+        start: Point = self._space.start
         conditions = self._enlist(self._first, start)
         broken = [each for each in conditions if not each.holds(start)]
         if broken and self._trials[self._first].at(start).outcome in (Outcome.WRONG, Outcome.FAILS):

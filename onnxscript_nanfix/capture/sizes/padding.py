@@ -79,6 +79,7 @@ def general_path(
     """A capture that pads everywhere, if it differs from the example's in nothing else."""
     if sum(map(is_on_a_remainder, conditions)) < _FEWEST_BRANCHES:
         return None
+    point: Point
     found, point, met = None, space.start, conditions
     for _ in range(_MOST_CAPTURES):
         if not _unpadded(met) or (moved := _awkward(space, met, point)) == point:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
+
+from onnxscript_nanfix import _upstream
+from onnxscript_nanfix.capture.programs import size_in_example, value_of
 
 aten = torch.ops.aten
 _MESSAGE = "Python would decide otherwise on these values, in decision "
@@ -25,11 +29,41 @@ def leave(question: Any, answer: Any, number: int) -> None:
     aten._assert_async.msg(holds, f"{_MESSAGE}{number}")
 
 
-def note(original: Any, module: torch.fx.GraphModule) -> Any:
-    """Wraps the exporter's step that removes assertions."""
+def note(module: torch.fx.GraphModule) -> None:
+    """Before the exporter removes assertions."""
     for number, node in _asserted(module).items():
         node.meta.setdefault(HOLDS, []).append(number)
-    return original(module)
+
+
+def _reads_values(node: Node) -> bool:
+    if node.target in (aten.item.default, aten._local_scalar_dense.default):
+        return True
+    if node.target == aten.sym_size.int:
+        return size_in_example(value_of(node)) is None
+    return not torch.is_tensor(value_of(node)) and any(map(_reads_values, node.all_input_nodes))
+
+
+def _is_a_usual_bound(node: Node) -> bool:
+    """torch asserts that a selection is from empty to whole, and that a flag is 0 or 1."""
+    if node.target not in (operator.ge, operator.le) or not isinstance(size := node.args[0], Node):
+        return False
+    if node.target is operator.ge:
+        return node.args[1] == 0 and size.target in (aten.sym_size.int, torch.sym_ite)
+    is_selected = size.target == aten.sym_size.int
+    return is_selected or (size.target is torch.sym_ite and node.args[1] == 1)
+
+
+def note_assumptions(module: torch.fx.GraphModule) -> list[str | None]:
+    """Take what a finished program asserts of values for its decisions, and return their lines.
+
+    `draft_export` leaves such an assertion for each branch that it has followed.
+    """
+    found: Any = module.graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
+    asserted = dict.fromkeys(each.args[0] for each in found if isinstance(each.args[0], Node))
+    kept = [each for each in asserted if _reads_values(each) and not _is_a_usual_bound(each)]
+    for number, node in enumerate(kept):
+        node.meta[HOLDS] = [number]
+    return [_upstream.source_line(node.meta.get("stack_trace")) for node in kept]
 
 
 def _asserted(module: torch.fx.GraphModule) -> dict[int, Node]:
