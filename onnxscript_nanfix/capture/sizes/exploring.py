@@ -21,14 +21,10 @@ from onnxscript_nanfix.capture.sizes.trials import Outcome, Trials, TrialsOfWays
 # Each path costs an export, so a large model gets fewer.
 MOST_PATHS, FEWER_PATHS = 16, 8
 _CAPTURES_A_PATH = 4
+# Beside one that pads everywhere. torch takes a minute over the remainders in each.
+_PADDING_PATHS = 5
 # Of the other ways that values take, in all the paths of a small model.
 _WAYS_IN_ALL = 24
-
-
-def _urgency(side: Side) -> tuple[bool, ...]:
-    """The limit is to take the paths that are least likely to be wanted."""
-    condition, is_empty = side.region[-1], 0 in side.points[0].values()
-    return condition.is_number, not condition.is_branch, is_empty
 
 
 class Explorer:
@@ -46,8 +42,21 @@ class Explorer:
         self._judge = Judge(space, self._trials)
         self._paths, self._captures, self._other_ways = 1, 0, 0
         self._first = first
-        # The lines that decide only whether to pad.
-        self._padding: set[str | None] = set()
+        self._padding: padding.General | None = None
+
+    @property
+    def _most_captures(self) -> int:
+        return _PADDING_PATHS + 1 if self._padding else _CAPTURES_A_PATH * MOST_PATHS
+
+    def _urgency(self, side: Side) -> tuple[bool, ...]:
+        """The limit is to take the paths that are least likely to be wanted."""
+        condition, point = side.region[-1], side.points[0]
+        kinds = condition.is_number, not condition.is_branch, 0 in point.values()
+        if self._padding is None:
+            return kinds
+        # Larger images first, then those that no patch divides, and smaller ones last.
+        is_smaller = any(2 * size <= self._space.start[name] for name, size in point.items())
+        return (*kinds, is_smaller, padding.has_a_remainder(condition))
 
     def _enlist(self, path: Path, point: Point, fixed: Sequence[Condition] = ()) -> list[Condition]:
         """Returns its conditions."""
@@ -82,7 +91,7 @@ class Explorer:
             conditions, start = self._pad_everywhere(conditions)
         self._follow(conditions, self._first, [], start)
         while self._sides:
-            self._sides.remove(side := min(self._sides, key=_urgency))
+            self._sides.remove(side := min(self._sides, key=self._urgency))
             if gap := self._enter(side):
                 self._leaves.append(Leaf(side.region, gap))
         return Plan(self._space, self._first, self._leaves)
@@ -91,13 +100,16 @@ class Explorer:
         """Put the general path in place of the example's, if it is right on the example too."""
         start, captured = self._space.start, self._first.session.captured
         assert captured is not None
-        found = padding.general_path(self._tracer, self._space, captured, conditions)
-        if found is not None and isinstance(path := self._path(found[0]), Path):
-            general = self._enlist(path, found[1])
+
+        def trials_of(program: torch.export.ExportedProgram, point: Point) -> Trials:
+            return Trials(self._model, program, self._space, point)
+
+        found = padding.general_path(self._tracer, self._space, captured, conditions, trials_of)
+        if found is not None and isinstance(path := self._path(found.trace), Path):
+            general = self._enlist(path, found.point)
             if self._trials[path].at(start).outcome in (Outcome.RIGHT, Outcome.PLAUSIBLE):
-                self._first = path
-                self._padding = {c.source for c in general if padding.is_on_a_remainder(c)}
-                return general, found[1]
+                self._first, self._padding = path, found
+                return general, found.point
         return conditions, start
 
     def _follow(
@@ -110,8 +122,9 @@ class Explorer:
         is_rejected: bool = False,
     ) -> None:
         """Split a region by each condition beyond which the path doesn't hold."""
+        lines = self._padding.lines if self._padding else ()
         for condition in conditions:
-            if condition.source in self._padding and padding.is_on_a_remainder(condition):
+            if condition.source in lines and padding.has_a_remainder(condition):
                 # The model does the same on both sides, so a trial tells, as for an operator.
                 condition = dataclasses.replace(condition, is_branch=False)
             if is_rejected and not (condition.is_branch and condition.holds(point)):
@@ -139,11 +152,14 @@ class Explorer:
         trials, required = self._trials[side.before], [*self._space.given, *side.region]
         others = search.scattered(points[0], required, 2 if self._is_large else 20)
         point = next(filter(trials.eager_accepts, itertools.chain(points, others)), points[0])
+        if self._padding is not None:
+            point = padding.nearby(point, required, self._padding.trace.conditions)
         accepts = trials.eager_accepts(point)
         most = FEWER_PATHS if self._is_large or side.region[-1].is_number else MOST_PATHS
+        most = _PADDING_PATHS if self._padding else most
         past_the_limit = Gap(f"the model has more than {most} paths")
         is_full = self._paths >= most and not side.is_like_before
-        if (is_full and accepts) or self._captures >= _CAPTURES_A_PATH * MOST_PATHS:
+        if (is_full and accepts) or self._captures >= self._most_captures:
             return past_the_limit
         self._captures += 1
 

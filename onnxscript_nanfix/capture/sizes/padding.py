@@ -6,10 +6,10 @@ everywhere serves for all.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.utils._sympy.functions import Mod, PythonMod
@@ -21,34 +21,35 @@ from onnxscript_nanfix.capture.sizes import search
 from onnxscript_nanfix.capture.sizes.conditions import Condition, Point, all_hold
 from onnxscript_nanfix.capture.sizes.space import Space
 from onnxscript_nanfix.capture.sizes.tracing import Trace, Tracer
+from onnxscript_nanfix.capture.sizes.trials import Outcome, Trials
 
 # A size that every usual stride and window divides.
 _ROUND = 2**12 * 3**3 * 5**2 * 7**2
-_FEWEST_BRANCHES, _MOST_CAPTURES = 3, 3
+_FEWEST_BRANCHES, _MOST_CAPTURES = 3, 4
 _FITTING = ("pad", "constant_pad_nd", "slice", "narrow", "contiguous", "clone", "alias")
 
 
-def is_on_a_remainder(condition: Condition) -> bool:
-    return (
-        condition.is_branch
-        and len(condition.names) == 1
-        and condition.expression.has(Mod, PythonMod)
-    )
+def has_a_remainder(condition: Condition) -> bool:
+    return condition.is_branch and condition.expression.has(Mod, PythonMod)
 
 
-def _unpadded(conditions: Sequence[Condition]) -> list[Condition]:
-    """The branches that have gone as they would for a round size."""
-    return [c for c in conditions if is_on_a_remainder(c) and c.holds({c.names[0]: _ROUND})]
+def _on_one_size(conditions: Sequence[Condition]) -> list[Condition]:
+    return [each for each in conditions if has_a_remainder(each) and len(each.names) == 1]
 
 
-def _awkward(space: Space, conditions: Sequence[Condition], point: Point) -> Point:
-    """A point nearby at which as many as can be go the other way, and all other branches as now."""
-    kept = [*space.given, *(c for c in conditions if c.is_branch and not is_on_a_remainder(c))]
-    unpadded = _unpadded(conditions)
-    wished = [~c if c in unpadded else c for c in conditions if is_on_a_remainder(c)]
-    for name in {each.names[0] for each in unpadded}:
-        sizes = (n for n in search.sizes(name, (), point) if n >= space.start[name])
-        allowed = [p for p in ({**point, name: n} for n in sizes) if all_hold(kept, p)]
+def _is_unpadded(condition: Condition) -> bool:
+    """Whether a branch has gone as it would for a round size."""
+    return condition.holds({condition.names[0]: _ROUND})
+
+
+def nearby(
+    point: Point, required: Sequence[Condition], met: Sequence[Condition], *, padded: bool = True
+) -> Point:
+    """The nearest point at which the most of these branches pad, or else don't."""
+    wished = [~each if _is_unpadded(each) == padded else each for each in _on_one_size(met)]
+    for name in sorted({each.names[0] for each in wished}):
+        points = ({**point, name: size} for size in search.sizes(name, (), point) if size)
+        allowed = (each for each in points if all_hold(required, each))
         point = max(allowed, key=lambda p: sum(each.holds(p) for each in wished), default=point)
     return point
 
@@ -66,30 +67,61 @@ def _outline(program: ExportedProgram) -> list[Any]:
     ]
 
 
-def _other_lines(conditions: Sequence[Condition]) -> set[str | None]:
-    return {each.source for each in conditions if each.is_branch and not is_on_a_remainder(each)}
+@dataclasses.dataclass(frozen=True)
+class General:
+    trace: Trace
+    point: Point
+    # Those that were seen to go both ways, and to decide only whether to pad.
+    lines: set[str | None]
+
+
+def _real_branches(
+    trials: Trials, space: Space, met: Sequence[Condition], point: Point
+) -> set[str | None]:
+    """For each axis, the first line whose padding is wrong for a round size, as `4 - n % 4` is."""
+    found: dict[str, str | None] = {}
+    padding = [each for each in _on_one_size(met) if not _is_unpadded(each)]
+    for condition in (each for each in padding if each.names[0] not in found):
+        others = search.beyond(condition, point, space.given, met)
+        if others and trials.at(others[0]).outcome in (Outcome.WRONG, Outcome.FAILS):
+            found[condition.names[0]] = condition.source
+    return set(found.values())
 
 
 def general_path(
     tracer: Tracer,
     space: Space,
-    example: torch.export.ExportedProgram,
+    example: ExportedProgram,
     conditions: Sequence[Condition],
-) -> tuple[Trace, Point] | None:
-    """A capture that pads everywhere, if it differs from the example's in nothing else."""
-    if sum(map(is_on_a_remainder, conditions)) < _FEWEST_BRANCHES:
+    trials_of: Callable[[ExportedProgram, Point], Trials],
+) -> General | None:
+    """A capture that pads wherever that does no harm, if it is otherwise like the example's."""
+    own = _on_one_size(conditions)
+    if len(own) < _FEWEST_BRANCHES:
         return None
-    point: Point
-    found, point, met = None, space.start, conditions
-    for _ in range(_MOST_CAPTURES):
-        if not _unpadded(met) or (moved := _awkward(space, met, point)) == point:
-            break
+    # The branches that must go as in the example.
+    kept = [each for each in conditions if each.is_branch and each not in own]
+    sides = {(each.source, _is_unpadded(each)) for each in own}
+    found, met = None, conditions
+    point: Point = space.start
+    has_all_unpadded = all((each.source, True) in sides for each in own)
+    for padded in [False] * (not has_all_unpadded) + [True] * _MOST_CAPTURES:
+        moved = nearby(point, [*space.given, *kept], met, padded=padded)
+        if moved == point:
+            continue
         trace = tracer.at(point := moved)
         if trace.ways is None or len(trace.ways.sessions) > 1:
             return None
         captured, met = trace.ways.sessions[0].captured, trace.conditions
         assert captured is not None
-        if _outline(captured) != _outline(example) or _other_lines(conditions) - _other_lines(met):
+        lost = {each.source for each in kept} - {each.source for each in met}
+        if lost or _outline(captured) != _outline(example):
             return None
-        found = trace, point
+        sides |= {(each.source, _is_unpadded(each)) for each in _on_one_size(met)}
+        if real := _real_branches(trials_of(captured, point), space, met, point):
+            kept += [each for each in own if each.source in real]
+            found, met, point = None, conditions, space.start
+        elif padded:
+            lines = {line for line, is_unpadded in sides if (line, not is_unpadded) in sides}
+            found = General(trace, point, lines - {each.source for each in kept})
     return found

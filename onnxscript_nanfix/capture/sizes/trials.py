@@ -71,6 +71,9 @@ class _Run(torch.fx.Interpreter):
         self.false_sizes = {name for name, size in fixed.items() if sizes.get(name, size) != size}
 
     def run_node(self, n: Node) -> Any:
+        # A program that is not yet decomposed asserts the very conditions that are on trial.
+        if packet_name(n.target).startswith("_assert_"):
+            return None
         value, declared = super().run_node(n), value_of(n)
         if not (torch.is_tensor(value) and torch.is_tensor(declared)):
             return value
@@ -128,7 +131,7 @@ def _allowed(expected: np.ndarray, values: Values) -> Any:
 
 
 class Trials:
-    """Of one decomposed program.
+    """Of one program.
 
     Args:
         model: None if there is only the program, whose shapes alone can then be judged.
