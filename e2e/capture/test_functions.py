@@ -69,6 +69,19 @@ def test_statistics_and_padding_on_dynamic_shapes(file):
     exported.check(noise(4, 7), noise(1, 7))
 
 
+@thorough
+def test_axes_stay_dynamic(file):
+    calls = [
+        "torch.conv_tbc(x.mT, torch.ones(2, 2, 3), torch.ones(3), 1)",
+        "torch._convolution(x, torch.ones(3, 2, 2), None, [1], [1], [1], False, [0], 1, False, "
+        "False, True, True)",
+        "torch.fake_quantize_per_tensor_affine(x, 0.125, 3, -8, 7)",
+    ]
+    exported = file(expressions(calls), noise(3, 2, 5), axes=({0: "n", 2: "t"},))
+    exported.check(noise(4, 2, 7))
+    assert not exported.checks and not exported.count("If")
+
+
 @pytest.mark.parametrize("is_flat", [False, pytest.param(True, marks=thorough)])
 def test_ctc_loss(file, is_flat):
     def losses(x, targets, steps, counts):

@@ -5,6 +5,7 @@ import torch
 import torch.ao.quantization as tq
 from torch import nn
 
+from e2e.capture.models import Holding
 from e2e.contract import NAN
 from e2e.harness import noise
 
@@ -23,7 +24,8 @@ def test_a_module_is_a_pair_of_nodes(file, kind):
     x[1], x[2] = x[1].abs(), x[2] * 1e-4
     module(x)
     module.disable_observer()
-    exported = file(module, x)
+    exported = file(Holding(lambda m, x: m.fake(x), fake=module), x, axes=({1: "n"},))
+    exported.check(noise(3, 7))
     wide = x * 3
     wide[0, 0], wide[1, 1] = NAN, 1e6
     exported.check(wide)

@@ -51,7 +51,7 @@ def marks(family, form):
     """What has no mark runs by default. `nox -s slow` has the rest."""
     is_long = family in ("ordering", "zeta")
     # `nox -s harm` has these operators too.
-    is_audited = family in ("interpolate", "miscellany", "pooling")
+    is_audited = family in ("interpolate", "miscellany", "pooling", "polynomials", "gcd")
     if family == "portable" or (form == "dynamic-18" and not is_long and not is_audited):
         return []
     if form == "empty" or (form in ("integers", "dynamic-18") and not is_long):
@@ -110,6 +110,9 @@ def test_the_calls_reach_every_overload():
     # These are split up before any table is asked, unless the program keeps them whole.
     composite = ("chunk", "narrow", "upsample_bilinear2d", "upsample_bicubic2d")
     reached |= {getattr(torch.ops.aten, name).default for name in composite}
+    # They have tests of their own, in test_linalg.py and e2e/capture.
+    apart = (fix.overloads for fix in nanfix.fixes() if fix.name in ("linalg", "sequences"))
+    reached |= {torchlib.resolve_overload(name) for names in apart for name in names}
     missed = [str(each) for each in table if each not in reached and "grouped_mm" not in str(each)]
     assert not missed, " ".join(missed)
 

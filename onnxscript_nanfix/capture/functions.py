@@ -1,4 +1,4 @@
-"""torch's functions that stop a capture since they read a tensor's values, written without that.
+"""torch's functions that read a tensor's values or sizes as plain numbers, written without that.
 
 Each takes the function's own arguments. It returns NotImplemented where torch can do without it.
 """
@@ -288,6 +288,21 @@ def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> A
 def _linear_cross_entropy(*args: Any, options: Any = None, **kwargs: Any) -> Any:
     """The options only save memory, by an operator that has no translation."""
     return F.linear_cross_entropy(*args, **kwargs)  # type: ignore[attr-defined, unused-ignore]
+
+
+@_replaces(torch.conv_tbc)
+def _conv_tbc(input: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Any:
+    """torch's kernel would fix each dynamic axis, and so would the next one."""
+    if not _is_dynamic(input):
+        return NotImplemented
+    return F.conv1d(input.permute(1, 2, 0), weight.permute(2, 1, 0), bias, 1, pad).permute(2, 0, 1)
+
+
+@_replaces(torch._convolution)
+def _convolution(*args: Any, **_: Any) -> Any:
+    return (
+        torch.convolution(*args[:9]) if len(args) >= 9 and _is_dynamic(args[0]) else NotImplemented
+    )
 
 
 @_replaces(F.pad)

@@ -2,7 +2,7 @@
 
 Its `max_pool1d` reads the length as a plain number, unless a gradient is wanted. `gradient` and
 `embedding_bag` read a size in that way only to check an argument, and `cross_entropy_loss` for a
-factor that its translation works out anew.
+factor that its translation works out anew. Fake quantization takes no dynamic shape at all.
 """
 
 from __future__ import annotations
@@ -29,11 +29,25 @@ def _max_pool1d(*args: Any, **kwargs: Any) -> Any:
     return aten.max_pool1d_with_indices(*args, **kwargs)[0]
 
 
+def _fake_quantize(x: Any, scale: Any, zero_point: Any, low: int, high: int) -> Any:
+    steps = (x * (1 / scale)).round() + zero_point
+    return ((steps.clamp(low, high) - zero_point) * scale).to(x.dtype).reshape(x.shape)
+
+
+def _fake_quantize_per_channel(x: Any, scale: Any, zero_point: Any, axis: int, *ends: int) -> Any:
+    shape = [-1 if each == axis % x.ndim else 1 for each in range(x.ndim)]
+    return _fake_quantize(x, scale.view(shape), zero_point.view(shape), *ends)
+
+
 def for_dynamic_axes() -> dict[Any, Callable[..., Any]]:
     """By overload, its kernel for the dispatch key `COMPOSITE`."""
     checking = [aten.embedding_bag.padding_idx, aten.cross_entropy_loss.default]
     # An older torch can't size the slices in `gradient` unless the axis is fixed.
     if torch.__version__ >= "2.13":
         checking += [getattr(aten.gradient, name) for name in aten.gradient.overloads()]
+    kernels: dict[Any, Callable[..., Any]]
     kernels = {overload: functools.partial(_without_guards, overload) for overload in checking}
+    kernels[aten.fake_quantize_per_tensor_affine.default] = _fake_quantize
+    kernels[aten.fake_quantize_per_tensor_affine.tensor_qparams] = _fake_quantize
+    kernels[aten.fake_quantize_per_channel_affine.default] = _fake_quantize_per_channel
     return {**kernels, aten.max_pool1d.default: _max_pool1d}

@@ -19,9 +19,10 @@ CONTRACTIONS = declare(
     cases=(
         "torch.einsum('...ij,...kj->...ik', x, y[0])",
         "F.conv_transpose1d(x[:, :2].float(), y[:2, :2, :2].float(), None, 2, 1, 2, 1, 3).sign()",
-        "torch.conv_tbc(x[..., :2].float().round(), torch.ones(2, 2, 3), torch.ones(3), 1)",
-        "torch._convolution(x[:, :2].float().round(), torch.ones(3, 2, 2), None, [1], [1], [1], "
-        "False, [0], 1, False, False, True, True)",
+        "torch.conv_tbc(x.amax().float().round().expand(3, 1, 2), "
+        "torch.ones(2, 2, 3), torch.ones(3), 1)",
+        "torch._convolution(x.amax().float().round().expand(1, 2, 3), torch.ones(3, 2, 2), None, "
+        "[1], [1], [1], False, [0], 1, False, False, True, True)",
     ),
 )
 

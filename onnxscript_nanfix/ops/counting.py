@@ -71,7 +71,7 @@ BINCOUNT = declare(
     ulp=4,
     cases=(
         "x.long().abs().flatten().bincount()",
-        "(x > 0).long().flatten().bincount(y.round().flatten(), 3)",
+        "(x > 0).long().flatten().bincount(y.round().flatten(), 3).double()",
     ),
 )
 

@@ -93,11 +93,11 @@ FAKE_QUANTIZE = declare(
     Witness("torch.fake_quantize_per_tensor_affine(x, 0.5, 1, 0, 15)", {"x": [-1.0, 3.1, 100.0]}),
     ulp=1,
     cases=(
-        "torch.fake_quantize_per_tensor_affine(x, 0.125, 3, -8, 7)",
-        "torch.fake_quantize_per_tensor_affine(x, 0.125, 3, -1000, 1000)",
-        "torch.fake_quantize_per_tensor_affine(x, torch.ones(1), torch.ones(1).int(), 0, 255)",
+        "torch.fake_quantize_per_tensor_affine(x.amax(), 0.125, 3, -8, 7)",
+        "torch.fake_quantize_per_tensor_affine(x.amin(), 0.125, 3, -1000, 1000)",
+        "torch.fake_quantize_per_tensor_affine(x.amax(), torch.ones(1), torch.ones(1).int(), 0, 9)",
         "torch.fake_quantize_per_channel_affine("
-        "x[:, :2], torch.tensor([0.5, 2]), torch.arange(2).int(), 1, -127, 127)",
+        "x.amax().expand(3, 2), torch.tensor([0.5, 2]), torch.arange(2).int(), 1, -127, 127)",
     ),
 )
 

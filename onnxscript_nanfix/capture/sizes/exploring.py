@@ -152,8 +152,6 @@ class Explorer:
         trials, required = self._trials[side.before], [*self._space.given, *side.region]
         others = search.scattered(points[0], required, 2 if self._is_large else 20)
         point = next(filter(trials.eager_accepts, itertools.chain(points, others)), points[0])
-        if self._padding is not None:
-            point = padding.nearby(point, required, self._padding.trace.conditions)
         accepts = trials.eager_accepts(point)
         most = FEWER_PATHS if self._is_large or side.region[-1].is_number else MOST_PATHS
         most = _PADDING_PATHS if self._padding else most
@@ -163,7 +161,10 @@ class Explorer:
             return past_the_limit
         self._captures += 1
 
-        trace = self._tracer.at(point)
+        if self._padding is not None and accepts:
+            trace, point = self._padding.capture(self._tracer, required, point)
+        else:
+            trace = self._tracer.at(point)
         if unmet := self._contradictions(trace, side.region, point):
             if accepts is False:
                 self._follow(trace.conditions, side.before, side.region, point, is_rejected=True)

@@ -74,6 +74,21 @@ class General:
     # Those that were seen to go both ways, and to decide only whether to pad.
     lines: set[str | None]
 
+    def capture(
+        self, tracer: Tracer, region: Sequence[Condition], point: Point
+    ) -> tuple[Trace, Point]:
+        """In another region, at a point that pads on all these lines too."""
+        trace = None
+        for _ in range(_MOST_CAPTURES - 1):
+            met = (trace or self.trace).conditions
+            kept = [c for c in met if trace and c.is_branch and c.source not in self.lines]
+            moved = nearby(point, [*region, *kept], [c for c in met if c.source in self.lines])
+            if trace and (moved == point or trace.ways is None):
+                break
+            trace = tracer.at(point := moved)
+        assert trace is not None
+        return trace, point
+
 
 def _real_branches(
     trials: Trials, space: Space, met: Sequence[Condition], point: Point
@@ -82,7 +97,10 @@ def _real_branches(
     found: dict[str, str | None] = {}
     padding = [each for each in _on_one_size(met) if not _is_unpadded(each)]
     for condition in (each for each in padding if each.names[0] not in found):
-        others = search.beyond(condition, point, space.given, met)
+        # Later branches may change with this one, unless they would then have to pad.
+        earlier = met[: met.index(condition)]
+        fixed = [c for c in met if c.is_branch and (c in earlier or c not in padding)]
+        others = search.beyond(condition, point, [*space.given, *fixed], met)
         if others and trials.at(others[0]).outcome in (Outcome.WRONG, Outcome.FAILS):
             found[condition.names[0]] = condition.source
     return set(found.values())
@@ -118,7 +136,7 @@ def general_path(
         if lost or _outline(captured) != _outline(example):
             return None
         sides |= {(each.source, _is_unpadded(each)) for each in _on_one_size(met)}
-        if real := _real_branches(trials_of(captured, point), space, met, point):
+        if padded and (real := _real_branches(trials_of(captured, point), space, met, point)):
             kept += [each for each in own if each.source in real]
             found, met, point = None, conditions, space.start
         elif padded:
