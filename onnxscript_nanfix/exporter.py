@@ -73,7 +73,7 @@ def export(
     if not options.pop("dynamo", True):
         raise ValueError(
             "dynamo=False selects the TorchScript exporter, which takes no translation table. "
-            f"Leave the option out, or take {failures.OLD_ROUTE}."
+            f"Use dynamo=True, the default, or take {failures.OLD_ROUTE}."
         )
     runtime, excluded = get_target(target), choice.fix_names(exclude, "exclude")
     entries = choice.choose(runtime, exact, only, excluded)

@@ -72,7 +72,7 @@ def test_statistics_and_padding_on_dynamic_shapes(file):
 @thorough
 def test_axes_stay_dynamic(file):
     calls = [
-        "torch.conv_tbc(x.mT, torch.ones(2, 2, 3), torch.ones(3), 1)",
+        "torch.conv_tbc(x.mT.contiguous(), torch.ones(2, 2, 3), torch.ones(3), 1)",
         "torch._convolution(x, torch.ones(3, 2, 2), None, [1], [1], [1], False, [0], 1, False, "
         "False, True, True)",
         "torch.fake_quantize_per_tensor_affine(x, 0.125, 3, -8, 7)",

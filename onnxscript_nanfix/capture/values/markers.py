@@ -47,10 +47,11 @@ def _is_a_usual_bound(node: Node) -> bool:
     """torch asserts that a selection is from empty to whole, and that a flag is 0 or 1."""
     if node.target not in (operator.ge, operator.le) or not isinstance(size := node.args[0], Node):
         return False
+    bound: Any = node.args[1]
     if node.target is operator.ge:
-        return node.args[1] == 0 and size.target in (aten.sym_size.int, torch.sym_ite)
+        return bound == 0 and size.target in (aten.sym_size.int, torch.sym_ite)
     is_selected = size.target == aten.sym_size.int
-    return is_selected or (size.target is torch.sym_ite and node.args[1] == 1)
+    return is_selected or (size.target is torch.sym_ite and bound == 1)
 
 
 def note_assumptions(module: torch.fx.GraphModule) -> list[str | None]:
