@@ -36,6 +36,7 @@ from onnxscript_nanfix.capture import (
     hints,
     inputs,
     kernels,
+    leniency,
     programs,
     ranks,
     rewrites,
@@ -120,7 +121,9 @@ class Session:
         """With answers to Python's questions. Where one may have come from `len`, once more."""
         assert self.example is not None
         with contextlib.ExitStack() as undo:
-            _wrap(undo, torch.nn.functional, "scaled_dot_product_attention", _with_plain_flag)
+            _wrap(
+                undo, torch.nn.functional, "scaled_dot_product_attention", leniency.with_plain_flag
+            )
             while True:
                 try:
                     with restoring_attributes(model), self.decider.following(model, self.example):
@@ -195,34 +198,6 @@ class Session:
             original(program, once if self._flat_shapes else dynamic_shapes)
 
         self.name_axes = name_axes
-
-
-def _promote_if_possible(original: Any, interpreter: Any, node: torch.fx.Node, rule: Any) -> Any:
-    """Where torch's type promotion leaves no overload that fits, leave the node as it was."""
-    before = node.target, node.args, node.kwargs, node.meta.get("val")
-    try:
-        return original(interpreter, node, rule)
-    except (RuntimeError, AssertionError):
-        node.target, node.args, node.kwargs, node.meta["val"] = before
-        return node
-
-
-def _view_if_possible(original: Any, interpreter: Any, node: torch.fx.Node) -> Any:
-    """Type promotion runs the graph again, and there attention's result may have other strides."""
-    try:
-        return original(interpreter, node)
-    except (ValueError, RuntimeError):
-        if node.target not in (aten.view.default, aten._unsafe_view.default):
-            raise
-        node.target = aten.reshape.default
-        return original(interpreter, node)
-
-
-def _with_plain_flag(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """`n > 1 and causal` gives a symbol where it is false, and torch's parser takes none."""
-    if isinstance(kwargs.get("is_causal"), torch.SymBool):
-        kwargs["is_causal"] = bool(kwargs["is_causal"])
-    return original(*args, **kwargs)
 
 
 def _wrap(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -309,8 +284,8 @@ def patched(session: Session) -> Iterator[None]:
     with LOCK, contextlib.ExitStack() as undo:
         with required():
             promotion = type_promotion._TypePromotionInterpreter
-            _wrap(undo, promotion, "_maybe_promote_node", _promote_if_possible)
-            _wrap(undo, promotion, "run_node", _view_if_possible)
+            _wrap(undo, promotion, "_maybe_promote_node", leniency.promote_if_possible)
+            _wrap(undo, promotion, "run_node", leniency.view_if_possible)
             _wrap(undo, _core, "_prepare_exported_program_for_export", session._prepare)
             _wrap(undo, _core, "_exported_program_to_onnx_program", session._convert)
             _wrap(undo, _dispatching, "dispatch", session._dispatch)

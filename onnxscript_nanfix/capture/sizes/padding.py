@@ -42,11 +42,14 @@ def _is_unpadded(condition: Condition) -> bool:
     return condition.holds({condition.names[0]: _ROUND})
 
 
-def nearby(
-    point: Point, required: Sequence[Condition], met: Sequence[Condition], *, padded: bool = True
-) -> Point:
-    """The nearest point at which the most of these branches pad, or else don't."""
-    wished = [~each if _is_unpadded(each) == padded else each for each in _on_one_size(met)]
+def _form(condition: Condition) -> Any:
+    """What is the same on one side of a line, whatever the size is computed from."""
+    expression = condition.expression
+    return condition.source, type(expression), [each for each in expression.args if each.is_number]
+
+
+def _nearby(point: Point, required: Sequence[Condition], wished: Sequence[Condition]) -> Point:
+    """The nearest point at which the most wishes hold."""
     for name in sorted({each.names[0] for each in wished}):
         points = ({**point, name: size} for size in search.sizes(name, (), point) if size)
         allowed = (each for each in points if all_hold(required, each))
@@ -78,11 +81,13 @@ class General:
         self, tracer: Tracer, region: Sequence[Condition], point: Point
     ) -> tuple[Trace, Point]:
         """In another region, at a point that pads on all these lines too."""
-        trace = None
+        padding = (each for each in _on_one_size(self.trace.conditions) if not _is_unpadded(each))
+        trace, forms = None, list(map(_form, padding))
         for _ in range(_MOST_CAPTURES - 1):
             met = (trace or self.trace).conditions
             kept = [c for c in met if trace and c.is_branch and c.source not in self.lines]
-            moved = nearby(point, [*region, *kept], [c for c in met if c.source in self.lines])
+            own = (each for each in _on_one_size(met) if each.source in self.lines)
+            moved = _nearby(point, [*region, *kept], [c if _form(c) in forms else ~c for c in own])
             if trace and (moved == point or trace.ways is None):
                 break
             trace = tracer.at(point := moved)
@@ -124,7 +129,8 @@ def general_path(
     point: Point = space.start
     has_all_unpadded = all((each.source, True) in sides for each in own)
     for padded in [False] * (not has_all_unpadded) + [True] * _MOST_CAPTURES:
-        moved = nearby(point, [*space.given, *kept], met, padded=padded)
+        wished = [~each if _is_unpadded(each) == padded else each for each in _on_one_size(met)]
+        moved = _nearby(point, [*space.given, *kept], wished)
         if moved == point:
             continue
         trace = tracer.at(point := moved)

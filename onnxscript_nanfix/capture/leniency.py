@@ -1,0 +1,37 @@
+"""Wrappers for the steps of torch that stop at a program which is in order."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+aten = torch.ops.aten
+
+
+def promote_if_possible(original: Any, interpreter: Any, node: torch.fx.Node, rule: Any) -> Any:
+    """Where torch's type promotion leaves no overload that fits, leave the node as it was."""
+    before = node.target, node.args, node.kwargs, node.meta.get("val")
+    try:
+        return original(interpreter, node, rule)
+    except (RuntimeError, AssertionError):
+        node.target, node.args, node.kwargs, node.meta["val"] = before
+        return node
+
+
+def view_if_possible(original: Any, interpreter: Any, node: torch.fx.Node) -> Any:
+    """Type promotion runs the graph again, and there attention's result may have other strides."""
+    try:
+        return original(interpreter, node)
+    except (ValueError, RuntimeError):
+        if node.target not in (aten.view.default, aten._unsafe_view.default):
+            raise
+        node.target = aten.reshape.default
+        return original(interpreter, node)
+
+
+def with_plain_flag(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """`n > 1 and causal` gives a symbol where it is false, and torch's parser takes none."""
+    if isinstance(kwargs.get("is_causal"), torch.SymBool):
+        kwargs["is_causal"] = bool(kwargs["is_causal"])
+    return original(*args, **kwargs)
