@@ -199,7 +199,8 @@ def test_check_finds_a_branch_that_the_old_exporter_has_baked_in(tmp_path):
     model = Function(lambda x: x.clamp(-9, 9) if x.isinf().any() else x * 2)
     with pytest.warns(torch.jit.TracerWarning):
         torch.onnx.export(model, (X,), tmp_path / "m.onnx", dynamo=False)
-    assert not nanfix.check(model, (X,), onnx_model=tmp_path / "m.onnx").ok
+    (finding,) = nanfix.check(model, (X,), onnx_model=tmp_path / "m.onnx").findings
+    assert "another path through the model" in finding.effect
     assert nanfix.check(model, (X,)).ok
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
+from onnxscript_nanfix.capture.values import markers
 from onnxscript_nanfix.checking.candidate import Candidate
 from onnxscript_nanfix.checking.capturing import Programs, Unplaceable
 from onnxscript_nanfix.checking.locating import Locator, Verdict
@@ -34,18 +35,24 @@ class PathLocator:
             return False
         return not compare_all(outputs, runs.expected, self._tolerance)
 
+    def _branches_on_values(self) -> bool:
+        try:
+            return bool(markers.conditions(self._programs.any))
+        except Unplaceable:
+            return False
+
     def locate(self, runs: Runs) -> Verdict:
         if not (runs.differences or runs.failure):
             return Verdict()
         broken = self._sides.broken(runs.call)
-        if broken is None or self._is_covered(runs):
+        if (broken is None and not self._branches_on_values()) or self._is_covered(runs):
             return self._on_the_path.locate(runs) if runs.differences else Verdict()
         verdict = Verdict()
         if runs.differences:
-            # A capture at these sizes can still tell rounding from a fault.
+            # A capture on this input can still tell rounding from a fault.
             there = dataclasses.replace(self._programs, example=runs.call, given=_ELSEWHERE)
             verdict = Locator(self._candidate, there, self._tolerance).locate(runs)
         has_paths = any(node.op_type == "If" for node in self._candidate.model.graph)
-        if verdict.excuse or verdict.overflow or has_paths:
+        if verdict.excuse or verdict.overflow or has_paths or broken is None:
             return verdict
         return Verdict(assumption=(self._sides.text(broken), broken.source))
