@@ -85,7 +85,8 @@ def test_other_questions(file, function):
 
 def asserting(x):
     assert (x < 100).all(), "too large"
-    return torch.distributions.Normal(x, x.abs()).log_prob(x * 2)
+    # torch.compile switches the default off for the whole process.
+    return torch.distributions.Normal(x, x.abs(), validate_args=True).log_prob(x * 2)
 
 
 def test_a_side_that_raises_needs_no_way_and_no_warning(file):
