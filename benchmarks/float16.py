@@ -16,10 +16,10 @@ from onnx import helper
 import onnxscript_nanfix as nanfix
 from benchmarks import timing
 from e2e import harness, pages, pretrained
-from onnxscript_nanfix.comparing import parts
+from onnxscript_nanfix.comparing import sides, summaries
 from onnxscript_nanfix.files import loading
+from onnxscript_nanfix.float16 import verifying
 from onnxscript_nanfix.graphs.typing import flattened
-from onnxscript_nanfix.precision import summaries, verifying
 from onnxscript_nanfix.runtimes.strict import Strict
 
 # The first three calibrate, and the others judge.
@@ -127,7 +127,7 @@ def judged(source, result):
     wide, narrow = (flattened(loading.load_model(each)) for each in (source, result))
     cosines = []
     for (a,), (b,) in zip(
-        *(parts.outputs_of(m, feeds, Strict()) for m in (narrow, wide)), strict=True
+        *(sides.outputs_of(m, feeds, Strict()) for m in (narrow, wide)), strict=True
     ):
         cosines += (
             torch.cosine_similarity(torch.tensor(a), torch.tensor(b), -1).nan_to_num().flatten()

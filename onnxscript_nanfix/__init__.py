@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from onnxscript_nanfix.checking.checker import assert_matches, check
     from onnxscript_nanfix.comparing.report import Finding, Report
+    from onnxscript_nanfix.comparing.running import run
+    from onnxscript_nanfix.diagnosing.diagnosis import diagnose
     from onnxscript_nanfix.exporter import export
+    from onnxscript_nanfix.float16.converting import to_float16
     from onnxscript_nanfix.measuring.measurement import measure
     from onnxscript_nanfix.ops import fixes
-    from onnxscript_nanfix.precision.converting import to_float16
-    from onnxscript_nanfix.precision.diagnosing import diagnose
     from onnxscript_nanfix.repairing import repair
     from onnxscript_nanfix.table import translation_table
     from onnxscript_nanfix.targets import Target
@@ -28,6 +29,7 @@ __all__ = [
     "fixes",
     "measure",
     "repair",
+    "run",
     "to_float16",
     "translation_table",
 ]
@@ -39,8 +41,9 @@ _MODULES = {
     "assert_matches": "checking.checker",
     "check": "checking.checker",
     "repair": "repairing",
-    "diagnose": "precision.diagnosing",
-    "to_float16": "precision.converting",
+    "run": "comparing.running",
+    "diagnose": "diagnosing.diagnosis",
+    "to_float16": "float16.converting",
     "export": "exporter",
     "fixes": "ops",
     "measure": "measuring.measurement",

@@ -12,7 +12,7 @@ import pytest
 import onnxscript_nanfix as nanfix
 
 LAYERS = "_errors _upstream files graphs runtimes formulas guards targets passes comparing".split()
-LAYERS += "repairing measuring precision".split()
+LAYERS += "repairing measuring diagnosing float16".split()
 LAYERS += "capture ops choice table refusals program ways assembling advice".split()
 LAYERS += "exporter checking cli __main__".split()
 ROOT = Path(nanfix.__file__).parent

@@ -91,13 +91,13 @@ def test_places_a_fault_in_a_file_with_dynamic_shapes(tmp_path, exporter):
     assert ("aten.sigmoid.default", "kernel", "sigmoid") in found, str(report)
 
 
-def test_without_metadata_it_compares_and_says_why_it_cannot_place():
+def test_without_metadata_it_is_placed_beside_our_own_export():
     proto = stock(normalizer(), X).model_proto
     for node in proto.graph.node:
         del node.metadata_props[:]
     finding, *_ = nanfix.check(normalizer(), X, onnx_model=proto).findings
-    assert finding.op is None
-    assert "no export metadata" in finding.effect
+    assert (finding.module, finding.source) == ("1", line_of(Normalize, "x / guarded"))
+    assert finding.fix == "export()"
     with pytest.raises(ValueError, match="no reproduction"):
         finding.save_reproduction("unused.py")
 

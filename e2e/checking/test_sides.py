@@ -49,8 +49,7 @@ def test_a_side_that_is_too_large_is_not_examined():
 def test_a_fault_in_a_joined_model_is_placed():
     model = Function(lambda x: F.logsigmoid(x * 20 if x.shape[1] > 20 else x * 30))
     report = check(model, "export", fixes={"exclude": "logsigmoid"})
-    assert report.findings[0].op == "aten.log_sigmoid.default"
-    assert "another path" in report.findings[1].effect
+    assert {each.op for each in report.findings} == {"aten.log_sigmoid.default"}
 
 
 def test_sizes_at_which_the_file_raises_are_not_examined():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import onnxscript_nanfix as nanfix
 from e2e import contract, harness, pretrained
 from e2e.harness import noise
 from e2e.pretrained import tokens
@@ -148,6 +149,15 @@ def test_architecture(provider, name, kind, dtype):
             scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
             bound = scale * (1e-4 if dtype == torch.float32 else 2e-2)
             np.testing.assert_allclose(actual, expected, 0, bound, strict=True)
+
+
+@pytest.mark.parametrize(("name", "kind", "dtype"), CASES)
+@torch.no_grad()
+def test_check_has_no_finding(provider, name, kind, dtype):
+    model = Wrapped(name, kind).to(dtype)
+    example, axes = inputs(name, model, dtype, 2, 8)
+    report = nanfix.check(model, example, dynamic_shapes=axes, runtime=provider)
+    assert report.ok, str(report)
 
 
 def test_t5_with_gradients_on(provider):

@@ -62,10 +62,18 @@ def _restore(tensor: torch.Tensor, contents: torch.Tensor) -> None:
         tensor.data.resize_as_(contents).copy_(contents)
 
 
-def _grad_mode(model: torch.nn.Module) -> contextlib.AbstractContextManager[object]:
-    """The caller's, if the answer depends on it, as it does in torch's Transformer modules."""
-    depends = any(isinstance(each, tuple(fused.FORWARDS)) for each in model.modules())
-    return contextlib.nullcontext() if depends else torch.no_grad()
+@contextlib.contextmanager
+def _without_a_tape(model: torch.nn.Module) -> Iterator[None]:
+    """In the caller's grad mode, which a model may ask for, but with nothing to differentiate.
+
+    torch's Transformer modules also ask their weights, so those stay as they are.
+    """
+    asks_weights = any(isinstance(each, tuple(fused.FORWARDS)) for each in model.modules())
+    with contextlib.ExitStack() as stack:
+        for weight in () if asks_weights or not torch.is_grad_enabled() else model.parameters():
+            if weight.requires_grad and weight.is_leaf:
+                stack.callback(weight.requires_grad_(False).requires_grad_, True)
+        yield
 
 
 def run(
@@ -78,7 +86,7 @@ def run(
     """
     given, call = call, call.copy()
     fast = eager_kernels.fast_products([*call.leaves, *model.parameters()])
-    with preserving(model), _grad_mode(model), fast:
+    with preserving(model), _without_a_tape(model), fast:
         if again_with is not None:
             model(*call.args, **call.kwargs)
             call = given.copy().with_leaves(call.label, {at: call.leaves[at] for at in again_with})

@@ -84,7 +84,18 @@ def resized(x: torch.Tensor, axis: int, size: int, *, blend: bool) -> torch.Tens
 def signature_of(model: Any) -> inspect.Signature:
     is_program = isinstance(model, torch.export.ExportedProgram)
     module = model.module() if is_program else model
-    return inspect.signature(module.forward if isinstance(module, torch.nn.Module) else module)
+    function = module.forward if isinstance(module, torch.nn.Module) else module
+    if not isinstance(function, torch.ScriptMethod):
+        return inspect.signature(function)
+    empty, kind = inspect.Parameter.empty, inspect.Parameter.POSITIONAL_OR_KEYWORD
+    return inspect.Signature(
+        [
+            inspect.Parameter(
+                a.name, kind, default=a.default_value if a.has_default_value() else empty
+            )
+            for a in function.schema.arguments[1:]
+        ]
+    )
 
 
 def bound(model: Any, args: Any, kwargs: Mapping[str, Any] | None) -> dict[str, Any]:

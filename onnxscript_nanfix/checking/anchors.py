@@ -6,9 +6,8 @@ becomes an output, and its readers get eager's value in its place. So nothing is
 
 from __future__ import annotations
 
-import bisect
-import contextlib
-from collections.abc import Callable, Collection, Iterator
+import dataclasses
+from collections.abc import Callable, Collection
 
 import numpy as np
 import onnx_ir as ir
@@ -21,9 +20,7 @@ from onnxscript_nanfix.capture.programs import is_promotion, onnx_dtype, user_ou
 from onnxscript_nanfix.checking.candidate import Candidate
 from onnxscript_nanfix.checking.capturing import Unplaceable
 from onnxscript_nanfix.checking.program import Run, is_tensor
-from onnxscript_nanfix.comparing import replay
-from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
-from onnxscript_nanfix.runtimes.strict import Strict
+from onnxscript_nanfix.comparing import placing
 
 
 def _dtype(node: Node) -> ir.DataType:
@@ -45,44 +42,31 @@ def _anchors(model: ir.Model, program: torch.export.ExportedProgram) -> dict[str
     return anchors
 
 
-@contextlib.contextmanager
-def _in_parts() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Each runtime has exceptions of its own.
-        reason = f"the runtime can't run the graph in parts ({first_line(error)})"
-        raise Unplaceable(reason) from error
-
-
 class CutGraph:
     def __init__(self, candidate: Candidate, program: torch.export.ExportedProgram) -> None:
-        self._candidate, self._nodes = candidate, _anchors(candidate.model, program)
+        self._candidate, self._nodes = candidate, _anchors(candidate.flat, program)
         self.anchors = dict.fromkeys(self._nodes.values()).keys()
-        self._dtypes = {name: _dtype(node) for name, node in self._nodes.items()}
-        shaped = not isinstance(candidate.runtime, OnnxRuntime | Strict)
-        model, self._fed = replay.cut(candidate.model, self._dtypes, shaped=shaped)
-        with _in_parts():
-            self._run = candidate.plain_runtime.load(model)
 
     def own_values(self, call: Call, eager: Run) -> dict[Node, np.ndarray]:
         """What ONNX computes for each anchor from eager's values of the anchors before it."""
-        fed = {new: to_array(eager.values[self._nodes[old]]) for new, old in self._fed.items()}
-        with _in_parts():
-            values = self._run(self._candidate.feeds(call) | fed)
-        return dict(zip(self.anchors, values, strict=True))
+        side = dataclasses.replace(
+            self._candidate.side(call), runtime=self._candidate.plain_runtime
+        )
+        given = {
+            name: to_array(eager.values[node])
+            for name, node in self._nodes.items()
+            if side.by_name[name].dtype in (None, _dtype(node))
+        }
+        try:
+            values = side.values(self._nodes, given, in_one_piece=True)
+        except Exception as error:  # Each runtime has exceptions of its own.
+            reason = f"the runtime can't run the graph in parts ({first_line(error)})"
+            raise Unplaceable(reason) from error
+        return {node: values[name] for name, node in self._nodes.items()}
 
-    def first_that_stops_a_fusion(
-        self, call: Call, is_right: Callable[[list[np.ndarray]], bool]
-    ) -> Node | None:
-        """Find a fault of the runtime's optimizer, which leaves alone what is a graph output."""
-        order, candidate = list(self._dtypes.items()), self._candidate
-
-        def right_when_exposing(count: int) -> bool:
-            run = candidate.runtime.load(replay.exposing(candidate.model, dict(order[: count + 1])))
-            return is_right(run(candidate.feeds(call))[: len(candidate.model.graph.outputs)])
-
-        found = bisect.bisect_left(range(len(order)), True, key=right_when_exposing)
-        return self._nodes[order[found][0]] if found < len(order) else None
+    def first_fused(self, call: Call, is_right: Callable[[list[np.ndarray]], bool]) -> Node | None:
+        name = placing.first_fused(list(self._nodes), self._candidate.side(call), is_right)
+        return self._nodes[name] if name else None
 
 
 def segment(end: Node, anchors: Collection[Node]) -> list[Node]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
+from onnxscript_nanfix import _upstream
 from onnxscript_nanfix.capture.values import markers
 from onnxscript_nanfix.checking.candidate import Candidate
 from onnxscript_nanfix.checking.capturing import Programs, Unplaceable
@@ -11,8 +12,7 @@ from onnxscript_nanfix.checking.locating import Locator, Verdict
 from onnxscript_nanfix.checking.program import Run
 from onnxscript_nanfix.checking.runs import Runs
 from onnxscript_nanfix.checking.sides import Sides
-from onnxscript_nanfix.comparing.equality import compare_all
-from onnxscript_nanfix.comparing.tolerances import Tolerance
+from onnxscript_nanfix.comparing.comparer import Tolerance, compare_all
 
 _ELSEWHERE = "this input takes another path through the model than the example"
 
@@ -41,9 +41,23 @@ class PathLocator:
         except Unplaceable:
             return False
 
+    def _is_quantized_afterwards(self) -> bool:
+        """A quantizer's nodes have no export metadata, and stand for nothing in the model."""
+        nodes = (each for each in self._candidate.model.graph if "QuantizeLinear" in each.op_type)
+        if all(map(_upstream.recorded_fx_node, nodes)):
+            return False
+        try:
+            return not any(
+                "quantize" in str(each.target) for each in self._programs.any.graph.nodes
+            )
+        except Unplaceable:
+            return False
+
     def locate(self, runs: Runs) -> Verdict:
         if not (runs.differences or runs.failure):
             return Verdict()
+        if runs.differences and self._is_quantized_afterwards():
+            return Verdict(is_quantized=True)
         broken = self._sides.broken(runs.call)
         if (broken is None and not self._branches_on_values()) or self._is_covered(runs):
             return self._on_the_path.locate(runs) if runs.differences else Verdict()

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
@@ -13,11 +14,16 @@ import onnx_ir as ir
 import torch
 
 from onnxscript_nanfix.capture.inputs import Call, to_array
+from onnxscript_nanfix.comparing.sides import Side
 from onnxscript_nanfix.files import loading
+from onnxscript_nanfix.graphs.typing import flattened
 from onnxscript_nanfix.passes.state import next_values
 from onnxscript_nanfix.runtimes import Feeds, Loaded, Runtime, misfit
 
 OnnxModel = torch.onnx.ONNXProgram | onnx.ModelProto | ir.Model | str | os.PathLike[str]
+_T = TypeVar("_T")
+# What the TorchScript exporter calls an input that was given no name.
+_UNNAMED = re.compile(r"::|\.1$|^\d+$")
 
 
 def _match_inputs(model: ir.Model, example: Call, names: list[str]) -> dict[int, ir.Value]:
@@ -51,9 +57,17 @@ class Candidate:
         )
         self.opset = max(self.model.opset_imports.get("", 18), 18)
         self.inputs = _match_inputs(self.model, example, names)
+        # What reports call each leaf.
+        self.labels = list(names)
+        for position, value in self.inputs.items():
+            if not _UNNAMED.search(str(value.name)):
+                self.labels[position] = str(value.name)
+        # Either name may say that it is a mask.
+        self.hints = [" ".join(each) for each in zip(names, self.labels, strict=True)]
         # By the name of an input, the position of the output that is fed back to it.
         self.state = next_values(self.model)
-        self.output_count = len(self.model.graph.outputs) - len(self.state)
+        self.output_names = self._without_state([str(v.name) for v in self.model.graph.outputs])
+        self.output_count = len(self.output_names)
         # The buffers among them whose values have moved on since the export.
         self._buffers = {
             str(value.name): array
@@ -75,7 +89,18 @@ class Candidate:
     def _loaded_plainly(self) -> Loaded:
         return self.plain_runtime.load(self.model)
 
-    def _without_state(self, outputs: list[np.ndarray]) -> list[np.ndarray]:
+    @functools.cached_property
+    def flat(self) -> ir.Model:
+        """A typed copy to take apart, without the outputs of the state."""
+        model = flattened(self.model)
+        model.graph.outputs[:] = self._without_state(list(model.graph.outputs))
+        return model
+
+    def side(self, call: Call) -> Side:
+        runtime = self.plain_runtime if self.load_error else self.runtime
+        return Side(self.flat, runtime, self.feeds(call))
+
+    def _without_state(self, outputs: list[_T]) -> list[_T]:
         return [each for n, each in enumerate(outputs) if n not in self.state.values()]
 
     def run(self, feeds: Feeds) -> list[np.ndarray]:
@@ -104,5 +129,5 @@ class Candidate:
         for position, value in self.inputs.items():
             array = feeds[str(value.name)] = to_array(leaves[position])
             if problem := misfit(array, value):
-                raise ValueError(f"{call.label}: {self.names[position]!r} {problem}.")
+                raise ValueError(f"{call.label}: {self.labels[position]!r} {problem}.")
         return feeds

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -14,16 +15,18 @@ import torch
 from onnxscript_nanfix import exporter
 from onnxscript_nanfix.capture import arguments, eager
 from onnxscript_nanfix.capture.inputs import Axis, Call
-from onnxscript_nanfix.checking import axes, edges, findings, ignoring, state
+from onnxscript_nanfix.checking import axes, edges, findings, ignoring, state, tokens
 from onnxscript_nanfix.checking.branches import PathLocator
 from onnxscript_nanfix.checking.candidate import Candidate, OnnxModel
 from onnxscript_nanfix.checking.capturing import Programs
+from onnxscript_nanfix.checking.foreign import ForeignLocator
 from onnxscript_nanfix.checking.resizing import Bounds, Resizer
 from onnxscript_nanfix.checking.runs import run_both
 from onnxscript_nanfix.checking.sides import Sides
 from onnxscript_nanfix.checking.tally import Tally
-from onnxscript_nanfix.comparing.report import Report
-from onnxscript_nanfix.comparing.tolerances import Tolerance
+from onnxscript_nanfix.comparing.comparer import Tolerance
+from onnxscript_nanfix.comparing.report import Report, listed
+from onnxscript_nanfix.comparing.sides import with_probabilities
 from onnxscript_nanfix.passes.ranges import ASSUME_FINITE
 from onnxscript_nanfix.passes.size_checks import OF_VALUES, size_checks
 from onnxscript_nanfix.runtimes import Runner, Runtime
@@ -73,7 +76,8 @@ def check(
         atol: The absolute tolerance. By default `rtol` times the output's median magnitude.
         seed: Chooses where special values are planted.
         ignore: Fixes and operators whose findings are accepted, and kinds of edge input to leave
-            out: "zeros", "magnitudes", "nan", "inf", "padding" and "shapes". The report lists them.
+            out: "zeros", "magnitudes", "nan", "inf", "padding", "tokens" and "shapes". The report
+            lists them.
         **export_options: For `export()`, such as `dynamic_shapes`, `opset_version` or `exact`.
     """
     if not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
@@ -118,24 +122,41 @@ def run_check(
         candidate = Candidate(onnx_model, example, example.names(model), settings.runtime, buffers)
         for call in given:
             candidate.feeds(call)  # A misfit is an error, and better raised before the long part.
+        tolerance = with_probabilities(settings.tolerance, candidate.model)
         asked = axes.asked(module, example, candidate, options, onnx_model)
         program = getattr(onnx_model, "exported_program", None)
         bounds = axes.bounds(asked, program if module is model else model)
+        vocabularies = tokens.vocabularies(module, example)
         _survey(candidate, example, asked, tally)
+        if names := edges.unvaried(example, candidate, vocabularies):
+            tally.not_examined.append(
+                f"Other values of {listed(names, 8, ',')}: "
+                "only floats, masks and tokens are varied."
+            )
 
         def shapes() -> Any:
             return options.get("dynamic_shapes") or example.hinted(model, candidate.dynamic_axes)
 
         programs = Programs(model, example, shapes, candidate.model, program)
         specs = {axis: asked.get(axis) or dim.value for axis, dim in candidate.dynamic_axes.items()}
-        sides = Sides(model, example, specs)
-        locator = PathLocator(candidate, programs, sides, settings.tolerance)
-        resizer = Resizer(example, candidate.names, candidate.dynamic_axes)
+        sides = Sides(model, example, specs, candidate.labels)
+        locator = PathLocator(candidate, programs, sides, tolerance)
+
+        def export() -> Any:
+            return example.export(exporter.export, model, dynamic_shapes=shapes())
+
+        foreign = ForeignLocator(candidate, module, example, export, tolerance)
+        resizer = Resizer(example, candidate)
         resized = resizer.calls(bounds, functools.partial(eager.accepts, module))
         derived: Iterable[Call] = itertools.chain(
-            edges.edge_calls(example, candidate.names, settings.seed),
-            map(sides.marked, _distinct(resized, sides.calls())),
+            edges.filling_calls(module, example, candidate),
+            edges.edge_calls(example, candidate, vocabularies, settings.seed),
+            map(sides.marked, _distinct(resized, filter(resizer.keeps_ties, sides.calls()))),
         )
+        for name in resizer.tied_masks:
+            tally.not_examined.append(
+                f"Sizes at which {name!r} isn't as long as the cache and the new tokens together."
+            )
         if ASSUME_FINITE in candidate.model.metadata_props:
             derived = filter(edges.is_finite, derived)
             tally.not_examined.append(
@@ -143,7 +164,7 @@ def run_check(
             )
         for call in itertools.chain(given, itertools.filterfalse(tally.ignores, derived)):
             settings.progress(call.label)
-            runs = run_both(module, candidate, call, settings.tolerance)
+            runs = run_both(module, candidate, call, tolerance)
             verdict = locator.locate(runs)
             if runs.skipped:
                 tally.skip(call, runs.skipped)
@@ -153,13 +174,13 @@ def run_check(
                     call, f"Skipped, since eager overflows on it, in {verdict.overflow.target}"
                 )
             else:
-                tally.count(call, candidate.names, (*runs.notes, verdict.excuse))
-                for key, finding in findings.of(runs, verdict, module, candidate):
+                tally.count(call, candidate.labels, runs.expected, (*runs.notes, verdict.excuse))
+                for key, finding in findings.of(runs, verdict, module, candidate, foreign):
                     tally.findings.setdefault(key, finding)
                 if call is example and not (runs.failure or runs.differences):
-                    state.check_second_call(module, candidate, runs, settings.tolerance, tally)
+                    state.check_second_call(module, candidate, runs, tolerance, tally)
         tally.not_examined += [*_beyond_the_bounds(candidate, bounds, tally), *sides.not_examined]
-    return tally.report(str(settings.runtime))
+    return tally.report(str(settings.runtime), candidate.output_names)
 
 
 def _distinct(*groups: Iterable[Call]) -> Iterator[Call]:
@@ -175,14 +196,17 @@ def _beyond_the_bounds(
 ) -> Iterator[str]:
     """A bound that only the capture has set is a condition, and its other side may be tried."""
     is_open = "" if size_checks(candidate.model) else " The ONNX model doesn't refuse other sizes."
+    names = collections.defaultdict(list)
     for (position, axis), ends in bounds.items():
         is_kept = all(n < 2 or ends.low <= n <= ends.high for n in tally.sizes[position, axis])
         is_bounded = ends.low > 2 or ends.high < math.inf
         if (position, axis) in candidate.dynamic_axes and is_bounded and is_kept:
-            yield (
-                f"Axis {axis} of {candidate.names[position]!r} outside {ends.low:g} to "
-                f"{ends.high:g}, its bounds at export.{is_open}"
-            )
+            names[axis, ends].append(repr(candidate.labels[position]))
+    for (axis, ends), alike in names.items():
+        yield (
+            f"Axis {axis} of {listed(alike, 3, ',')} outside {ends.low:g} to {ends.high:g}, "
+            f"its bounds at export.{is_open}"
+        )
 
 
 def _survey(candidate: Candidate, example: Call, asked: Mapping[Axis, Any], tally: Tally) -> None:
@@ -192,7 +216,7 @@ def _survey(candidate: Candidate, example: Call, asked: Mapping[Axis, Any], tall
         effects.append(f"With its graph optimizer on, {error} It was checked with it off.")
     for (position, axis), spec in asked.items():
         if (position, axis) not in candidate.dynamic_axes:
-            name, size = candidate.names[position], example.leaves[position].shape[axis]
+            name, size = candidate.labels[position], example.leaves[position].shape[axis]
             text = f"Axis {axis} of {name!r} was asked to be dynamic, and came out fixed at {size}."
             (tally.notes if axes.may_be_fixed(spec) else effects).append(text)
     tally.findings |= {effect: findings.plain(effect, example, candidate) for effect in effects}
@@ -201,10 +225,6 @@ def _survey(candidate: Candidate, example: Call, asked: Mapping[Axis, Any], tall
         tally.not_examined.append(f"{inputs}: the ONNX model is built to raise there.")
     if not candidate.dynamic_axes:
         tally.not_examined.append("Other shapes: the ONNX model has no dynamic axis.")
-    if names := edges.unvaried(example, candidate.names):
-        tally.not_examined.append(
-            f"Other values of {', '.join(names)}: only floats and masks are varied."
-        )
 
 
 def assert_matches(

@@ -15,6 +15,7 @@ import torch
 from torch.fx import Node
 
 from onnxscript_nanfix import exporter, ops, targets
+from onnxscript_nanfix._upstream import recorded_fx_node
 from onnxscript_nanfix.capture.inputs import to_array
 from onnxscript_nanfix.capture.programs import is_promotion, origin
 from onnxscript_nanfix.checking.candidate import Candidate
@@ -22,13 +23,15 @@ from onnxscript_nanfix.checking.locating import Suspect, own_error
 from onnxscript_nanfix.checking.program import Run, is_tensor, producer
 from onnxscript_nanfix.checking.snippet import NotPlain, Snippet
 from onnxscript_nanfix.checking.source import innermost_source, module_of
+from onnxscript_nanfix.comparing.comparer import POINTWISE_ROUNDING
 from onnxscript_nanfix.comparing.report import Finding
-from onnxscript_nanfix.comparing.tolerances import GUESS_RTOL, POINTWISE_ROUNDING
 from onnxscript_nanfix.measuring.measurement import run_measurement
 from onnxscript_nanfix.runtimes import registry
 from onnxscript_nanfix.table import translation_table
 
 _MOST_TRIED_ALONE = 6
+# Within this, a value counts as what a guessed cause would give.
+_GUESS_RTOL = 4 * float(np.finfo(np.float32).eps)
 # What a decomposition is glued together with. The operator that was decomposed says more.
 _GLUE = ("aten.where.", "aten.scalar_tensor.", "prims.")
 
@@ -37,7 +40,7 @@ class _Trial:
     """Exports of a few operators alone, compared with eager on the inputs that they had."""
 
     def __init__(self, nodes: Sequence[Node], suspect: Suspect, candidate: Candidate) -> None:
-        self._nodes, self._run, self._candidate = nodes, suspect.run, candidate
+        self.nodes, self._run, self._candidate = nodes, suspect.run, candidate
         self.runtime = candidate.runtime
         self._zeros_matter = suspect.mismatch.kind == "zero"
         self.snippet = Snippet(nodes, suspect.run.values)
@@ -56,7 +59,7 @@ class _Trial:
                 )
         else:
             results = self.runtime.load(program.model)(feeds)
-        error = own_error(self._nodes, np.asarray(results[0]), self._run)
+        error = own_error(self.nodes, np.asarray(results[0]), self._run)
         return error is None or (error.kind == "zero" and not self._zeros_matter)
 
     def works(self, make: Callable[[], Any], **how: bool) -> bool:
@@ -96,7 +99,7 @@ def _deleted(suspect: Suspect) -> Node | None:
         if str(node.target).startswith(("aten.add.", "aten.sub.", "aten.mul.", "aten.div.")):
             for value in map(to_array, _value_without(node, suspect.nodes, suspect.run)):
                 if value.shape == actual.shape and np.allclose(
-                    value[index], actual[index], GUESS_RTOL, 0, equal_nan=True
+                    value[index], actual[index], _GUESS_RTOL, 0, equal_nan=True
                 ):
                     return node
     return None
@@ -129,24 +132,27 @@ def _stage(trial: _Trial, suspect: Suspect) -> str:
     return "kernel" if trial.works(lambda: trial.translated, on_reference=True) else "translation"
 
 
-def _fix(trial: _Trial, culprit: Node, nodes: Sequence[Node]) -> str | None:
-    """The first remedy that makes the operators right: one fix, or else `export()`."""
+def _fix(trial: _Trial, culprit: Node) -> str | None:
+    """The first remedy that makes the operators right: a fix of the culprit, or else `export()`."""
+    if trial.works(trial.export):
+        # Alone they don't show the fault, so any remedy would seem to cure it.
+        return None
 
     def owners(node: Node) -> list[str]:
         overload = getattr(node.target, "name", str)()
         fixes = sorted(ops.fixes(), key=lambda fix: fix.exact)
         return [fix.name for fix in fixes if overload in fix.overloads]
 
-    # The operands may be promotion nodes, which lie outside a segment that begins at an anchor.
-    near = [culprit, *filter(is_promotion, culprit.all_input_nodes), *nodes]
-    for name in dict.fromkeys(name for node in near for name in owners(node)):
+    # The exporter makes an operator's promotion, and its result, into nodes of their own.
+    parts = [culprit, *filter(is_promotion, culprit.all_input_nodes)]
+    parts += [node for node in trial.nodes if origin(node)[0] == origin(culprit)[0]]
+    for name in dict.fromkeys(name for node in parts for name in owners(node)):
         table = translation_table(only=[name])
         if trial.works(functools.partial(trial.export, custom_translation_table=table)):
             return name
     for remedy, options in _exports(trial):
         if trial.works(functools.partial(trial.export, exporter.export, **options)):
-            # Then neither exporter is at fault, but a translation of the user's own.
-            return None if not options and trial.works(trial.export) else remedy
+            return remedy
     return None
 
 
@@ -183,7 +189,7 @@ def diagnose(
     with contextlib.suppress(NotPlain), warnings.catch_warnings(action="ignore"):
         trial = _Trial(suspect.nodes, suspect, candidate)
         stage = stage or _stage(trial, suspect)
-        fix = _fix(trial, culprit, suspect.nodes)
+        fix = _fix(trial, culprit)
         if suspect.stage != "runtime optimizer":
             trial.snippet.shrink_to(suspect.mismatch.index)
         dtype = suspect.actual.dtype
@@ -200,8 +206,10 @@ def diagnose(
     name = str(culprit.target)
     if name.startswith(_GLUE):
         name = origin(culprit)[1]
+    made = (n for n in candidate.model.graph if (recorded_fx_node(n) or "?")[0] == culprit.name)
     return Finding(
         op=name,
+        node=next((node.name for node in made), None),
         source=source,
         module=module_of(culprit),
         expected=suspect.mismatch.expected,
@@ -209,6 +217,7 @@ def diagnose(
         stage=stage,
         fix=fix,
         _mismatch=suspect.mismatch,
+        _is_at_the_operator=True,
         _script=script,
         _remedy=_remedy(fix),
         **shown,

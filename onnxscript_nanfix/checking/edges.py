@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 
+from onnxscript_nanfix.capture import eager
 from onnxscript_nanfix.capture.inputs import Call, mask_values
+from onnxscript_nanfix.checking import tokens
+from onnxscript_nanfix.checking.candidate import Candidate
+from onnxscript_nanfix.checking.tokens import Vocabulary
+from onnxscript_nanfix.comparing.comparer import has_numbers
+from onnxscript_nanfix.comparing.feeding import FILLING
 
-KINDS = ("zeros", "magnitudes", "nan", "inf", "padding", "shapes")
+KINDS = ("zeros", "magnitudes", "nan", "inf", "padding", "tokens", "shapes")
+_FILLED = 3
 # The kind, the label and the tensor.
 _Variant = tuple[str, str, torch.Tensor]
 
@@ -50,17 +58,22 @@ def _edges(name: str, x: torch.Tensor, generator: torch.Generator) -> Iterator[_
             yield str(abs(value)), f"{name} with {value} at {list(index)}", _filled(x, index, value)
 
 
-def edge_calls(example: Call, names: list[str], seed: int) -> Iterator[Call]:
-    """The example with one input at a time made awkward. Token ids and indices stay as they are."""
+def edge_calls(
+    example: Call, candidate: Candidate, vocabularies: Mapping[int, Vocabulary], seed: int
+) -> Iterator[Call]:
+    """The example with one input at a time made awkward. Indices stay as they are."""
     generator = torch.Generator().manual_seed(seed)
     signals = {}
-    for position, (name, x) in enumerate(zip(names, example.leaves, strict=True)):
+    for position, (name, x) in enumerate(zip(candidate.labels, example.leaves, strict=True)):
         if not torch.is_tensor(x) or x.numel() == 0 or x.is_complex():
             continue
-        variants = [each for value in mask_values(name, x) for each in _paddings(name, x, value)]
+        paddings = mask_values(candidate.hints[position], x)
+        variants = [each for value in paddings for each in _paddings(name, x, value)]
         if x.is_floating_point() and not variants:
             signals[position] = torch.zeros_like(x)
             variants = list(_edges(name, x, generator))
+        elif position in vocabularies and not variants:
+            variants = list(tokens.variants(name, x, vocabularies[position], generator))
         for kind, label, variant in variants:
             call = example.with_leaves(label, {position: variant})
             yield dataclasses.replace(call, kind=kind)
@@ -68,15 +81,41 @@ def edge_calls(example: Call, names: list[str], seed: int) -> Iterator[Call]:
         yield dataclasses.replace(example.with_leaves("all inputs zero", signals), kind="zeros")
 
 
+def filling_calls(model: torch.nn.Module, example: Call, candidate: Candidate) -> Iterator[Call]:
+    """If the example leaves an output empty, as a detector's may be, a few inputs that fill it."""
+
+    def filled(call: Call) -> int:
+        try:
+            return sum(map(has_numbers, eager.run(model, call, candidate.output_count)))
+        except Exception:
+            return 0
+
+    def tries() -> Iterator[Call]:
+        generator = torch.Generator().manual_seed(0)
+        for scale, offset in FILLING:
+            drawn = {
+                position: (torch.randn(x.shape, generator=generator) * scale + offset).to(x)
+                for position, x in enumerate(example.leaves)
+                if torch.is_tensor(x) and x.is_floating_point()
+                if not mask_values(candidate.hints[position], x)
+            }
+            call = example.with_leaves(f"noise of {offset:g} ± {scale:g}", drawn)
+            yield dataclasses.replace(call, kind="magnitudes")
+
+    if (usual := filled(example)) < candidate.output_count:
+        yield from itertools.islice((call for call in tries() if filled(call) > usual), _FILLED)
+
+
 def is_finite(call: Call) -> bool:
     return all(bool(x.isfinite().all()) for x in call.leaves if torch.is_tensor(x))
 
 
-def unvaried(example: Call, names: list[str]) -> list[str]:
+def unvaried(example: Call, candidate: Candidate, vocabularies: Collection[int]) -> list[str]:
     """The inputs whose values `edge_calls` leaves as they are."""
     return [
-        name
-        for name, x in zip(names, example.leaves, strict=True)
-        if torch.is_tensor(x)
-        and (x.is_complex() or not (x.is_floating_point() or mask_values(name, x)))
+        candidate.labels[position]
+        for position, x in enumerate(example.leaves)
+        if torch.is_tensor(x) and position not in vocabularies
+        if x.is_complex()
+        or not (x.is_floating_point() or mask_values(candidate.hints[position], x))
     ]

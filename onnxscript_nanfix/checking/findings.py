@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -13,11 +14,14 @@ from onnxscript_nanfix.capture import eager
 from onnxscript_nanfix.capture.inputs import Call
 from onnxscript_nanfix.checking import diagnosis
 from onnxscript_nanfix.checking.candidate import Candidate
+from onnxscript_nanfix.checking.foreign import ForeignLocator
 from onnxscript_nanfix.checking.locating import Verdict
 from onnxscript_nanfix.checking.runs import Runs
 from onnxscript_nanfix.checking.source import innermost_source, module_of
-from onnxscript_nanfix.comparing.equality import Mismatch
+from onnxscript_nanfix.comparing.comparer import Mismatch
 from onnxscript_nanfix.comparing.report import Finding
+
+_QUANTIZATION = "quantization"
 
 
 def _shown(call: Call, candidate: Candidate) -> dict[str, Any]:
@@ -48,7 +52,7 @@ def _of_assumption(runs: Runs, assumption: tuple[str, str | None], candidate: Ca
     (condition, source), effect, mismatch = assumption, runs.failure, None
     if runs.differences:
         position, mismatch = next(iter(runs.differences.items()))
-        effect = mismatch.describe(f"output {candidate.model.graph.outputs[position].name!r}")
+        effect = mismatch.describe(f"output {candidate.output_names[position]!r}")
     return plain(
         f"{effect}. The export assumed that {condition}, which is not so here.",
         *(runs.call, candidate, mismatch),
@@ -59,8 +63,23 @@ def _of_assumption(runs: Runs, assumption: tuple[str, str | None], candidate: Ca
     )
 
 
+def _of_quantization(runs: Runs, candidate: Candidate) -> Finding:
+    position, mismatch = next(iter(runs.differences.items()))
+    effect = mismatch.describe(f"output {candidate.output_names[position]!r}")
+    return plain(
+        f"{effect}. The file was quantized after its export.",
+        *(runs.call, candidate, mismatch),
+        op=_QUANTIZATION,
+        _remedy="diagnose() judges it as an int8 file, and lists the nodes to exclude",
+    )
+
+
 def of(
-    runs: Runs, verdict: Verdict, model: torch.nn.Module, candidate: Candidate
+    runs: Runs,
+    verdict: Verdict,
+    model: torch.nn.Module,
+    candidate: Candidate,
+    foreign: ForeignLocator,
 ) -> Iterator[tuple[Any, Finding]]:
     """Each with a key that is the same for one fault on any input."""
     if verdict.assumption:
@@ -72,6 +91,8 @@ def of(
     if runs.failure:
         # The message holds the sizes, which differ from input to input.
         yield re.sub(r"\d+", "", runs.failure), plain(runs.failure, runs.call, candidate)
+    if verdict.is_quantized:
+        yield _QUANTIZATION, _of_quantization(runs, candidate)
     if not (verdict.unplaced or verdict.guilty or verdict.overflow):
         return
 
@@ -79,7 +100,7 @@ def of(
         eager.run(model, runs.call, 0)
 
     position, mismatch = min(runs.differences.items(), key=lambda item: item[1].kind == "value")
-    effect = mismatch.describe(f"output {candidate.model.graph.outputs[position].name!r}")
+    effect = mismatch.describe(f"output {candidate.output_names[position]!r}")
     if node := verdict.overflow:
         finding = plain(
             f"{effect}. Eager overflowed here and ONNX didn't, since this runtime keeps float32 "
@@ -92,6 +113,9 @@ def of(
             _remedy="none in the export; compute this step in float32 in the model",
         )
         yield (finding.op, finding.source or finding.module), finding
+    elif verdict.unplaced and (placed := foreign.locate(runs)):
+        finding = dataclasses.replace(placed, inputs=_shown(runs.call, candidate)["inputs"])
+        yield (finding.op, finding.source or finding.module or finding.node), finding
     elif verdict.unplaced:
         effect = f"{effect}{_overflow(mismatch)}. The fault can't be placed: {verdict.unplaced}."
         yield (position, mismatch.kind), plain(effect, runs.call, candidate, mismatch)

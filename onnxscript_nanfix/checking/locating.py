@@ -29,8 +29,15 @@ from onnxscript_nanfix.checking.program import Run, is_elementwise, is_tensor, p
 from onnxscript_nanfix.checking.rounding import Rounding
 from onnxscript_nanfix.checking.runs import Runs
 from onnxscript_nanfix.checking.source import source_of
-from onnxscript_nanfix.comparing.equality import Mismatch, compare, compare_all, zero_of_other_sign
-from onnxscript_nanfix.comparing.tolerances import Tolerance, own_rounding
+from onnxscript_nanfix.comparing.comparer import (
+    Mismatch,
+    Tolerance,
+    compare,
+    compare_all,
+    distance_of_all,
+    own_rounding,
+    zero_of_other_sign,
+)
 
 _GRAVITY = ("dtype", "shape", "special", "value", "zero")
 _SATURATING = {"sigmoid", "silu", "glu", "gelu", "tanh", "mish", "hardsigmoid", "hardswish"}
@@ -68,6 +75,8 @@ class Verdict:
     overflow: Node | None = None
     # What the capture assumed and the input doesn't meet, and the user's line.
     assumption: tuple[str, str | None] | None = None
+    # Then every operator errs, and none is to blame.
+    is_quantized: bool = False
 
 
 _ROUNDING = Verdict(excuse="The outputs differ, but by rounding that the model magnifies")
@@ -186,14 +195,12 @@ class Locator:
         if not is_right(run.outputs):
             return Verdict(unplaced="the program that was exported already differs from this model")
         if is_right(self._candidate.run_unoptimized(self._candidate.feeds(runs.call))):
-            return self._in_a_fusion(
-                runs, run, self._cut.first_that_stops_a_fusion(runs.call, is_right)
-            )
+            return self._in_a_fusion(runs, run, self._cut.first_fused(runs.call, is_right))
+        if distance_of_all(runs.actual, runs.expected, self._tolerance) <= 1:
+            return _ROUNDING
         # Between 16-bit operators, ONNX Runtime keeps what eager rounds away.
         dtypes = {value.dtype for value in run.values.values() if torch.is_tensor(value)}
         if self._tolerance.is_default and dtypes & {torch.float16, torch.bfloat16}:
-            if all(mismatch.kind == "value" for mismatch in runs.differences.values()):
-                return _ROUNDING
             return Verdict(unplaced="eager rounds or underflows where this runtime keeps float32")
         return Verdict(unplaced="no single operator errs by more than rounding")
 

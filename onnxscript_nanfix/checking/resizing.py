@@ -13,6 +13,8 @@ import onnx_ir as ir
 import torch
 
 from onnxscript_nanfix.capture.inputs import Axis, Call, mask_values, resized
+from onnxscript_nanfix.checking.candidate import Candidate
+from onnxscript_nanfix.comparing.report import shapes_text
 
 _Plan = dict[Axis, int]
 
@@ -21,6 +23,15 @@ _Plan = dict[Axis, int]
 class Bounds:
     low: float = 1
     high: float = math.inf
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tie:
+    """In the example, a mask is as long as a cache and the new tokens together."""
+
+    whole: Axis
+    past: list[Axis]
+    new: Axis
 
 
 def _evaluated(dim: ir.SymbolicDim, sizes: Mapping[str, int]) -> int | None:
@@ -32,10 +43,9 @@ def _evaluated(dim: ir.SymbolicDim, sizes: Mapping[str, int]) -> int | None:
 
 
 class Resizer:
-    def __init__(
-        self, example: Call, names: list[str], dims: Mapping[Axis, ir.SymbolicDim]
-    ) -> None:
-        self._example, self._names, self._dims = example, names, dims
+    def __init__(self, example: Call, candidate: Candidate) -> None:
+        dims = candidate.dynamic_axes
+        self._example, self._candidate, self._dims = example, candidate, dims
         self._sizes = {axis: example.leaves[axis[0]].shape[axis[1]] for axis in dims}
         symbols = {str(dim): self._sizes[axis] for axis, dim in dims.items()}
         self._symbols = {name: size for name, size in symbols.items() if name.isidentifier()}
@@ -51,6 +61,42 @@ class Resizer:
         for axis in (axis for axis in dims if axis not in self._derived):
             groups[dims[axis].value or axis, self._sizes[axis]].append(axis)
         self._groups = list(groups.values())
+        self._ties = list(self._ties_of_masks())
+
+    def _ties_of_masks(self) -> Iterator[_Tie]:
+        leaves, hints = self._example.leaves, self._candidate.hints
+        tensors = {at: x for at, x in enumerate(leaves) if torch.is_tensor(x) and x.ndim > 1}
+        masks = {at for at, x in tensors.items() if mask_values(hints[at], x)}
+        shapes = [x.shape for at, x in tensors.items() if at not in masks]
+        cache = {at for at, x in tensors.items() if x.ndim > 2 and shapes.count(x.shape) > 1}
+        for whole in (a for a in self._sizes if a[0] in masks and a[1] == leaves[a[0]].ndim - 1):
+            for new in ((at, 1) for at in sorted(tensors.keys() - masks - cache)):
+                old = self._sizes[whole] - leaves[new[0]].shape[1]
+                past = [a for a, n in self._sizes.items() if a[0] in cache and a[1] and n == old]
+                if past:
+                    yield _Tie(whole, past, new)
+                    break
+
+    def _tied(self, plan: _Plan, group: list[Axis]) -> _Plan:
+        plan, leaves = dict(plan), self._example.leaves
+        for tie in self._ties:
+            new = plan.get(tie.new, leaves[tie.new[0]].shape[1])
+            if tie.whole in group:
+                plan |= dict.fromkeys(tie.past, plan[tie.whole] - new)
+            plan[tie.whole] = plan.get(tie.past[0], self._sizes[tie.past[0]]) + new
+        return plan
+
+    def keeps_ties(self, call: Call) -> bool:
+        """Eager may put up with a mask that doesn't fit, but no caller means it."""
+
+        def size(axis: Axis) -> int:
+            return int(call.leaves[axis[0]].shape[axis[1]])
+
+        return all(size(t.whole) == size(t.past[0]) + size(t.new) for t in self._ties)
+
+    @property
+    def tied_masks(self) -> list[str]:
+        return [self._candidate.labels[tie.whole[0]] for tie in self._ties]
 
     def _plans(self, group: list[Axis], size: int) -> list[_Plan]:
         """The group alone, then with the axes that the model may tie to it without naming them."""
@@ -69,6 +115,7 @@ class Resizer:
             equal,
             multiples | alone,
         ):
+            plan = self._tied(plan, group)
             symbols = self._symbols | {str(self._dims[axis]): n for axis, n in plan.items()}
             derived = {axis: _evaluated(self._dims[axis], symbols) or 0 for axis in self._derived}
             plan = {axis: n for axis, n in (plan | derived).items() if n != sizes[axis]}
@@ -88,13 +135,14 @@ class Resizer:
         leaves: dict[int, Any] = dict(enumerate(self._example.leaves))
         for (position, axis), size in plan.items():
             x = self._example.leaves[position]
-            blend = x.is_floating_point() and not mask_values(self._names[position], x)
+            blend = x.is_floating_point() and not mask_values(self._candidate.hints[position], x)
             leaves[position] = resized(leaves[position], axis, size, blend=blend)
         for position, x in leaves.items() if indices_below else ():
             if torch.is_tensor(x) and x.dtype in (torch.int32, torch.int64):
                 leaves[position] = x.fmod(indices_below)
-        changed = dict.fromkeys(position for position, _ in plan)
-        label = ", ".join(f"{self._names[i]} of shape {list(leaves[i].shape)}" for i in changed)
+        changed = dict.fromkeys(position for position, _ in sorted(plan))
+        shapes = ((self._candidate.labels[i], leaves[i].shape) for i in changed)
+        label = shapes_text(shapes, "of shape ")
         return dataclasses.replace(self._example.with_leaves(label, leaves), kind="shapes")
 
     def _accepted(
@@ -104,7 +152,7 @@ class Resizer:
         plans = self._plans(group, size)
         tries = (self._call(plan, indices_below=n) for n in (0, size) for plan in plans)
         # Eager may be lenient about a tie that the export relies on, so both ways are tried.
-        is_loose = self._may_be_tied(group)
+        is_loose = not self._ties and self._may_be_tied(group)
         found = list(itertools.islice(filter(accepts, tries), 1 + is_loose))
         alone = [self._call(plan) for plan in plans[:1]]
         return [

@@ -11,8 +11,7 @@ from onnxscript_nanfix._errors import first_line
 from onnxscript_nanfix.capture import eager, eager_kernels
 from onnxscript_nanfix.capture.inputs import Call
 from onnxscript_nanfix.checking.candidate import Candidate
-from onnxscript_nanfix.comparing.equality import Mismatch, compare_all, wrong_elements
-from onnxscript_nanfix.comparing.tolerances import Tolerance
+from onnxscript_nanfix.comparing.comparer import Mismatch, Tolerance, compare_all, wrong_elements
 from onnxscript_nanfix.passes import size_checks
 
 
@@ -87,9 +86,6 @@ def run_both(
         )
     if len(actual) != len(expected):
         return Runs(call, failure=f"ONNX has {len(actual)} outputs, eager has {len(expected)}")
-    if call.kind != "shapes" and not any(each.size for each in (*expected, *actual)):
-        return Runs(call, "Skipped, since the outputs are empty")
-
     notes = []
     differences = compare_all(actual, expected, tolerance)
     # A runtime that can't raise gives NaN.

@@ -17,6 +17,7 @@ from onnxscript_nanfix.capture.sizes import caution, search, tracing, trials
 from onnxscript_nanfix.capture.sizes.conditions import Condition, Point
 from onnxscript_nanfix.capture.sizes.exploring import MOST_PATHS
 from onnxscript_nanfix.capture.sizes.space import Space
+from onnxscript_nanfix.comparing.report import shapes_text
 
 # A path that has not been seen may take memory by the square of a length.
 _LONGEST_AXIS = 20_000
@@ -27,9 +28,13 @@ class Sides:
 
     Args:
         specs: For each dynamic axis of the ONNX model, its `Dim` or its name.
+        labels: What a report calls each input.
     """
 
-    def __init__(self, model: Any, example: Call, specs: Mapping[Axis, Any]) -> None:
+    def __init__(
+        self, model: Any, example: Call, specs: Mapping[Axis, Any], labels: Sequence[str]
+    ) -> None:
+        self._labels = labels
         self.not_examined: list[str] = []
         self._conditions: list[Condition] = []
         if not specs or not isinstance(model, torch.nn.Module):
@@ -105,7 +110,12 @@ class Sides:
 
     def _call(self, point: Point) -> Call:
         call = self._space.call(point)
-        return dataclasses.replace(call, kind="shapes", is_extreme=0 in point.values())
+        pairs = zip(self._labels, call.leaves, self._space.example.leaves, strict=True)
+        shapes = [
+            (n, x.shape) for n, x, old in pairs if torch.is_tensor(x) and x.shape != old.shape
+        ]
+        label = shapes_text(shapes, "of shape ") or call.label
+        return dataclasses.replace(call, label=label, kind="shapes", is_extreme=0 in point.values())
 
     def marked(self, call: Call) -> Call:
         """As extreme, if it has a mask that doesn't fit. Eager may be lenient about that."""

@@ -14,8 +14,7 @@ from onnxscript_nanfix.checking import findings
 from onnxscript_nanfix.checking.candidate import Candidate
 from onnxscript_nanfix.checking.runs import Runs
 from onnxscript_nanfix.checking.tally import Tally
-from onnxscript_nanfix.comparing.equality import compare_all
-from onnxscript_nanfix.comparing.tolerances import Tolerance
+from onnxscript_nanfix.comparing.comparer import Tolerance, compare_all
 
 
 def _changed_buffers(model: torch.nn.Module, first: Runs) -> list[str]:
@@ -45,7 +44,7 @@ def check_second_call(
 
     if not (candidate.state or differ(first.expected)) or differ(twice()):
         return None  # It keeps no state, or it is random.
-    tally.count(call, candidate.names, ())
+    tally.count(call, candidate.labels, expected, ())
     try:
         differences = compare_all(candidate.run_twice(candidate.feeds(call)), expected, tolerance)
     except Exception as error:
@@ -53,7 +52,7 @@ def check_second_call(
         tally.findings[effect] = findings.plain(effect, call, candidate)
         return None
     for position, mismatch in list(differences.items())[:1]:
-        effect = mismatch.describe(f"output {candidate.model.graph.outputs[position].name!r}")
+        effect = mismatch.describe(f"output {candidate.output_names[position]!r}")
         if lost := [name for name in _changed_buffers(model, first) if name not in candidate.state]:
             cause = f"The model updates {', '.join(lost)}, which export() would carry as state."
         else:

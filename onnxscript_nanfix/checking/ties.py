@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxscript_nanfix.capture.calls import named_arguments, packet_name
 from onnxscript_nanfix.capture.inputs import to_array
+from onnxscript_nanfix.comparing.ties import chosen_scores
 
 RANKINGS = ("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode")
 
@@ -27,11 +28,7 @@ def differ_only_in_ties(
     x, axis = np.atleast_1d(to_array(args[0])), given.get("dim")
     if given.get("stable") or axis is None or actual.shape != expected.shape:
         return False
-    if not ((actual >= 0) & (actual < x.shape[axis])).all():
+    ours, eagers = (chosen_scores(x, each, axis) for each in (actual, expected))
+    if ours is None or eagers is None:
         return False
-    actual, expected = (
-        i if i.ndim == x.ndim else np.expand_dims(i, axis) for i in (actual, expected)
-    )
-    ours, eagers = (np.take_along_axis(x, each, axis) for each in (actual, expected))
-    same = (ours == eagers) | ((ours != ours) & (eagers != eagers))
-    return bool(same.all() and np.diff(np.sort(actual, axis), axis=axis).all())
+    return bool(((ours == eagers) | ((ours != ours) & (eagers != eagers))).all())

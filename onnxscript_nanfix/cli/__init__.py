@@ -68,6 +68,11 @@ def _add_output_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
+def _add_tolerances(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rtol", type=float, help="the relative tolerance (default: by dtype)")
+    parser.add_argument("--atol", type=float, help="the absolute tolerance (default: by magnitude)")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="onnxscript-nanfix",
@@ -91,15 +96,14 @@ def _parser() -> argparse.ArgumentParser:
         "--onnx", type=Path, metavar="FILE", help="check this file, not a new export"
     )
     check.add_argument("--runtime", default="onnxruntime", help=_RUNTIME_HELP)
-    check.add_argument("--rtol", type=float, help="the relative tolerance (default: by dtype)")
-    check.add_argument("--atol", type=float, help="the absolute tolerance (default: by magnitude)")
+    _add_tolerances(check)
     check.add_argument(
         "--ignore",
         action="append",
         default=[],
         metavar="NAME",
         help="accept the findings of a fix or an operator, or leave out a kind of edge input: "
-        "zeros, magnitudes, nan, inf, padding or shapes (may be repeated)",
+        "zeros, magnitudes, nan, inf, padding, tokens or shapes (may be repeated)",
     )
     check.add_argument("--seed", type=int, default=0, help="chooses where values are planted")
     check.add_argument(
@@ -117,11 +121,17 @@ def _parser() -> argparse.ArgumentParser:
     repair.add_argument("--assume-finite", action="store_true", help=_FINITE_HELP)
 
     diagnose = commands.add_parser(
-        "diagnose", help="name the node where a NaN or inf is made or lost"
+        "diagnose", help="name the node at which a file goes wrong, or departs from another"
     )
     diagnose.set_defaults(module="diagnosing")
     _add_file_arguments(diagnose, "an input (default: one made up from the signature)")
     diagnose.add_argument("--runtime", default="strict", help=_RUNTIME_HELP)
+    diagnose.add_argument(
+        "--reference",
+        metavar="FILE_OR_RUNTIME",
+        help="another .onnx file, or another runtime (default: the model in wider floats)",
+    )
+    _add_tolerances(diagnose)
     diagnose.add_argument("--json", action="store_true", help="print the result as JSON")
 
     float16 = commands.add_parser(
@@ -130,6 +140,7 @@ def _parser() -> argparse.ArgumentParser:
     float16.set_defaults(module="converting")
     _add_file_arguments(float16, "a typical input, to calibrate on")
     _add_output_arguments(float16)
+    _add_tolerances(float16)
 
     measure = commands.add_parser("measure", help="find what a runtime gets wrong on this machine")
     measure.set_defaults(module="measuring")

@@ -11,8 +11,8 @@ import torch
 
 from onnxscript_nanfix.checking import checker, ignoring
 from onnxscript_nanfix.cli import console, models
+from onnxscript_nanfix.comparing.comparer import Tolerance
 from onnxscript_nanfix.comparing.report import Report
-from onnxscript_nanfix.comparing.tolerances import Tolerance
 from onnxscript_nanfix.files import loading, saving
 
 

@@ -7,18 +7,20 @@ import json
 
 from onnxscript_nanfix._errors import printable
 from onnxscript_nanfix.cli import console
+from onnxscript_nanfix.comparing.comparer import Tolerance
 from onnxscript_nanfix.files import inputs, loading, saving
-from onnxscript_nanfix.precision.converting import convert
+from onnxscript_nanfix.float16.converting import convert
 
 
 def run(arguments: argparse.Namespace) -> int:
+    tolerance = Tolerance(arguments.rtol, arguments.atol)
     proto = loading.load_proto(arguments.model)
     data = loading.data_files(proto, arguments.model)
     with loading.files_read() as read:
         given = inputs.read_arrays(arguments.inputs)
     written = console.destination(arguments, data, also_read=read)
     with console.progress() as progress:
-        done = convert(loading.as_ir(proto, arguments.model), given, progress)
+        done = convert(loading.as_ir(proto, arguments.model), given, tolerance, progress)
         if written := None if arguments.dry_run else written:
             progress(f"writing {written}")
             saving.save_model(done.model, written, external=bool(data))

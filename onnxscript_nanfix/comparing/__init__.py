@@ -1,1 +1,1 @@
-"""Comparing results and reporting on them, without torch."""
+"""Run two sides, compare them, place the fault and report it. It needs no torch."""

@@ -1,47 +1,56 @@
-"""What `check()` returns."""
+"""What `check()` and `diagnose()` return."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import itertools
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rich.text import Text
 
 from onnxscript_nanfix._errors import printable
-from onnxscript_nanfix.comparing.equality import Mismatch
+from onnxscript_nanfix.comparing.comparer import Mismatch
 from onnxscript_nanfix.files import saving
 
 _SCOPE = ("runtime", "inputs", "shapes", "not_examined", "ignored")
+_MOST_ALIKE, _LONGEST_LIST = 3, 240
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Finding:
-    """One fault. `op`, `source`, `module` and `stage` are None if it couldn't be placed.
+    """One fault, from `check()` or `diagnose()`. What isn't known of it is None or empty.
 
     Attributes:
-        op: The operator, such as "aten.add.Tensor". From `diagnose()`, the type of the ONNX node.
-        node: From `diagnose()`, the name of that node.
-        ranges: From `diagnose()`, the ranges of its inputs.
+        op: torch's operator, such as "aten.add.Tensor", or without torch the type of the ONNX
+            node. None if the fault couldn't be placed.
+        node: The name of the ONNX node.
+        reference_node: The name of that node in the reference, if that is another file.
+        ranges: The ranges of the node's inputs.
         source: The innermost "file:line" outside torch.
         module: The path of the submodule, and "" for the model itself.
         input: A description of the input that shows it.
         inputs: That input's tensors, by name.
-        expected: Eager's value at the operator, or its dtype or shape if those differ.
-        actual: The same from ONNX.
+        expected: The reference's value, or its dtype or shape if those differ. It is that at
+            the guilty operator if `check()` has run that in eager, and else that at the output.
+        actual: The same from the model.
         stage: The step at fault: "capture", "decomposition", "translation", "export optimizer",
             "runtime optimizer" or "kernel".
-        fix: The name of a fix, or a call of `export()`, that was tried and cures it. None if no
-            remedy is known.
+        costs: In an int8 file, how far each node alone takes the outputs, the dearest first. 1 is
+            as far as they may go.
+        fix: What cures it: the name of a fix, a call of `export()`, `repair()` or `to_float16()`,
+            or `nodes_to_exclude=[...]`. None if no remedy is known.
         effect: What it does to the model's outputs, and why it couldn't be placed if it couldn't.
     """
 
     op: str | None = None
     node: str | None = None
+    reference_node: str | None = None
     ranges: dict[str, str] = dataclasses.field(default_factory=dict)
     source: str | None = None
     module: str | None = None
@@ -50,10 +59,13 @@ class Finding:
     expected: Any
     actual: Any
     stage: str | None = None
+    costs: dict[str, float] = dataclasses.field(default_factory=dict)
     fix: str | None = None
     effect: str
 
     _mismatch: Mismatch | None = dataclasses.field(default=None, repr=False)
+    # Otherwise the values are those at the output, which the effect has.
+    _is_at_the_operator: bool = dataclasses.field(default=False, repr=False)
     _remedy: str = dataclasses.field(default="none is known", repr=False)
     _script: str | None = dataclasses.field(default=None, repr=False)
 
@@ -69,27 +81,21 @@ class Finding:
         saving.save_atomically(Path(path), lambda scratch: scratch.write_text(script, "utf-8"))
 
     def _rows(self) -> Iterator[tuple[str, str]]:
-        if self.node is not None:
-            ranges = "; ".join(f"{name} is {span}" for name, span in self.ranges.items())
-            rows = {
-                "node": self.node,
-                "source": self.source,
-                "module": self.module,
-                "input": self.input,
-            }
-            rows |= {"ranges": ranges, "effect": self.effect, "cure": self._remedy}
-            yield from ((name, value) for name, value in rows.items() if value)
-            return
-        if self.op is not None:
-            yield "source", self.source or "inside torch"
-            yield "module", self.module or "the model itself"
-        yield "input", self.input
-        if self.op is not None and self.expected is not None:
-            yield "values", f"eager gives {self.expected}, ONNX gives {self.actual}"
-        yield "effect", self.effect
-        if self.op is not None:
-            yield "stage", self.stage or "unknown"
-            yield "fix", self._remedy
+        values = f"eager gives {self.expected}, ONNX gives {self.actual}"
+        rows = {
+            "node": self.node,
+            "against": self.reference_node and f"{self.reference_node} of the reference",
+            "source": self.source,
+            "module": "the model itself" if self.module == "" else self.module,
+            "input": self.input,
+            "ranges": listed([f"{name} is {span}" for name, span in self.ranges.items()], 4),
+            "values": values if self._is_at_the_operator else None,
+            "effect": self.effect,
+            "costs": listed([f"{name} {cost:.2g}" for name, cost in self.costs.items()], 8),
+            "stage": self.stage,
+            "fix": self._remedy if self.op else None,
+        }
+        return ((name, value) for name, value in rows.items() if value)
 
 
 def _json_value(value: Any) -> Any:
@@ -97,8 +103,33 @@ def _json_value(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def listed(labels: Sequence[str], most: int = 3) -> str:
-    return "; ".join(labels[:most]) + f"; and {len(labels) - most} more" * (len(labels) > most)
+def listed(labels: Sequence[str], most: int = 3, separator: str = ";") -> str:
+    """The first few, and no more than fit into some lines."""
+    lengths = itertools.accumulate(map(len, labels[:most]))
+    shown = list(labels[: max(1, sum(length <= _LONGEST_LIST for length in lengths))])
+    if len(shown) < len(labels):
+        shown.append(f"and {len(labels) - len(shown)} more")
+    return f"{separator} ".join(shown)
+
+
+def shapes_text(shapes: Iterable[tuple[str, Sequence[int]]], between: str = "") -> str:
+    """With the many tensors of one shape that a cache has as one entry."""
+    names = collections.defaultdict(list)
+    shapes = [(name, tuple(shape)) for name, shape in shapes]
+    for name, shape in shapes:
+        names[shape].append(name)
+    entries = []
+    for name, shape in shapes:
+        if len(names[shape]) <= _MOST_ALIKE:
+            entries.append(f"{name} {between}{list(shape)}")
+        elif name == names[shape][0]:
+            entries.append(f"{name} and {len(names[shape]) - 1} more {between}{list(shape)}")
+    return listed(entries, 8, ",")
+
+
+def never_filled(outputs: Sequence[str], filled: Collection[int]) -> str | None:
+    names = [repr(name) for position, name in enumerate(outputs) if position not in filled]
+    return f"Outputs that were always empty or all NaN: {listed(names)}." if names else None
 
 
 def counted(count: int, noun: str) -> str:
@@ -132,9 +163,8 @@ class Report:
     ignored: tuple[str, ...] = ()
 
     _kinds: Mapping[str, int] = dataclasses.field(default_factory=dict, repr=False, compare=False)
-    _verdicts: tuple[str, str] = dataclasses.field(
-        default=("The export matches eager", "The export differs from eager"), repr=False
-    )
+    # What the reference and the candidate are called.
+    _sides: tuple[str, str] = dataclasses.field(default=("eager", "the export"), repr=False)
 
     @property
     def ok(self) -> bool:
@@ -143,7 +173,8 @@ class Report:
 
     def to_json(self) -> str:
         """The same fields, but for each finding's `inputs`."""
-        names = "op node ranges source module input expected actual stage fix effect".split()
+        fields = (each.name for each in dataclasses.fields(Finding))
+        names = [name for name in fields if name != "inputs" and not name.startswith("_")]
         findings = [{name: _json_value(getattr(f, name)) for name in names} for f in self.findings]
         report = {
             "ok": self.ok,
@@ -155,15 +186,17 @@ class Report:
         return json.dumps(report, indent=2, allow_nan=False)
 
     def __rich__(self) -> Text:
-        inputs = counted(self.compared, "input")
+        inputs, (reference, candidate) = counted(self.compared, "input"), self._sides
         if self.ok:
             but = ", apart from what was ignored" * bool(self.ignored)
-            text = Text(f"{self._verdicts[0]} on {inputs}{but}.", "green")
+            text = Text(f"{candidate.capitalize()} matches {reference} on {inputs}{but}.", "green")
         elif self.findings:
             count = counted(len(self.findings), "finding")
-            text = Text(f"{self._verdicts[1]}: {count} on {inputs}.", "red")
+            text = Text(
+                f"{candidate.capitalize()} differs from {reference}: {count} on {inputs}.", "red"
+            )
         else:
-            text = Text("Nothing was compared, so nothing is known about the export.", "red")
+            text = Text(f"Nothing was compared, so nothing is known about {candidate}.", "red")
         text = Text().append(text)
         for number, finding in enumerate(self.findings, 1):
             text.append(f"\n\n{number}. {printable(finding.op or 'Not placed')}", "bold")

@@ -19,6 +19,8 @@ from google.protobuf.message import DecodeError
 
 from onnxscript_nanfix.files import protos
 
+AnyModel = onnx.ModelProto | ir.Model | str | os.PathLike[str]
+
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _PARSE_ERRORS = (
     *(DecodeError, json_format.ParseError, text_format.ParseError),

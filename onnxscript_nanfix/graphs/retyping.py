@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from onnxscript_nanfix.graphs.signatures import signature
 from onnxscript_nanfix.graphs.typing import FLOATS, float_dtype, is_control_flow, subgraphs
 
 Choice = Callable[[ir.Node], "ir.DataType | None"]
@@ -37,18 +36,16 @@ def takes(node: ir.Node, dtype: ir.DataType, opsets: dict[str, int]) -> tuple[se
     values = (*node.inputs, *node.outputs)
     if any(v is not None and v.name and not isinstance(v.type, ir.TensorType) for v in values):
         return set(), set()
-    with contextlib.suppress(onnx.defs.SchemaError):
-        schema = onnx.defs.get_schema(node.op_type, opsets.get(node.domain, 0), node.domain)
-        wanted = f"tensor({dtype.name.lower()})"
-        free = {c.type_param_str for c in schema.type_constraints if wanted in c.allowed_type_strs}
-        # The mean and the deviation of a norm have the dtype of its stash_type.
-        free -= {"U"} if node.op_type == "LayerNormalization" else set()
-        inputs, outputs = (
-            {i for i in range(len(given)) if formals[min(i, len(formals) - 1)].type_str in free}
-            for formals, given in ((schema.inputs, node.inputs), (schema.outputs, node.outputs))
-        )
-        return inputs, outputs
-    return set(range(len(node.inputs))), set(range(len(node.outputs)))
+    if (found := signature(node, opsets)) is None:
+        return set(range(len(node.inputs))), set(range(len(node.outputs)))
+    free = {variable for variable in found.allowed if found.allows(variable, dtype)}
+    # The mean and the deviation of a norm have the dtype of its stash_type.
+    free -= {"U"} if node.op_type.endswith("LayerNormalization") else set()
+    inputs, outputs = (
+        {position for position, variable in enumerate(variables) if variable in free}
+        for variables in (found.inputs, found.outputs)
+    )
+    return inputs, outputs
 
 
 class _Retyping:

@@ -11,9 +11,15 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from onnxscript_nanfix.files import loading
+from onnxscript_nanfix.graphs.signatures import signature
 
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 FLOATS = (*HALVES, ir.DataType.FLOAT, ir.DataType.DOUBLE)
+# The operators that compute nothing.
+MOVING = set(
+    """Cast Identity Reshape Flatten Squeeze Unsqueeze Transpose Concat Slice Split Expand Tile Pad
+    Trilu Gather GatherElements ScatterND Constant ConstantOfShape Shape Size""".split()
+)
 
 
 def joined(a: ir.DataType, b: ir.DataType) -> ir.DataType:
@@ -75,6 +81,35 @@ def float_dtype(value: ir.Value | None) -> ir.DataType | None:
     return value.dtype if value is not None and is_tensor and value.dtype in FLOATS else None
 
 
+def dtypes_of(node: ir.Node) -> set[ir.DataType | None]:
+    """The floats that a node reads and writes."""
+    return set(map(float_dtype, (*node.inputs, *node.outputs))) - {None}
+
+
+def has_halves(model: ir.Model) -> bool:
+    return any(not dtypes_of(node).isdisjoint(HALVES) for node in model.graph.all_nodes())
+
+
+def is_plain_tensor(value: ir.Value) -> bool:
+    """Whether a runtime can hand it over as an array. One of unknown type counts as such."""
+    if not isinstance(value.type, ir.TensorType):
+        return value.type is None
+    return not any(word in value.type.dtype.name for word in ("INT4", "INT2", "FLOAT4", "FLOAT8"))
+
+
+def _infer_from_signature(node: ir.Node, opsets: Mapping[str, int]) -> None:
+    """Where ONNX can't infer it, a result is typed like an operand of its variable."""
+    found = signature(node, opsets)
+    if found is None or (found.is_standard and not node.domain):
+        return
+    known = {name: v.type for name, v in zip(found.inputs, node.inputs, strict=False) if v}
+    if node.op_type == "QGemm":
+        known["TY"] = known.get("TYZ", known["T"])
+    for variable, value in zip(found.outputs, node.outputs, strict=True):
+        dtype = found.only_dtype(variable)
+        value.type = value.type or (ir.TensorType(dtype) if dtype else known.get(variable))
+
+
 def _infer_graph(graph: ir.Graph, opsets: Mapping[str, int]) -> None:
     for node in graph:
         for inner in subgraphs(node):
@@ -82,12 +117,8 @@ def _infer_graph(graph: ir.Graph, opsets: Mapping[str, int]) -> None:
             _infer_graph(inner, opsets)
             share_dtypes(inner.outputs if is_control_flow(node) else (), node.outputs)
         infer_types(node, opsets)
-        if node.domain == "com.microsoft" and "Quant" not in node.op_type:
-            # ONNX has no schemas for these. Their results are like their first float operand.
-            first = next(filter(float_dtype, node.inputs), None)
-            is_mask = node.op_type == "EmbedLayerNormalization"
-            for position, value in enumerate(node.outputs):
-                share_dtypes([None if is_mask and position == 1 else first], [value])
+        if not all(value.type for value in node.outputs):
+            _infer_from_signature(node, opsets)
 
 
 def flattened(model: onnx.ModelProto | ir.Model) -> ir.Model:

@@ -15,6 +15,7 @@ import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
 from onnxscript_nanfix._errors import first_line
+from onnxscript_nanfix.comparing.comparer import Tolerance, compare
 from onnxscript_nanfix.guards._declaration import WITNESSES
 from onnxscript_nanfix.guards.rewrites import REWRITES, Rewrite
 from onnxscript_nanfix.measuring.probe import Probe, probes
@@ -31,6 +32,7 @@ _BLOCKS = """Reshape Not And Or Xor Less Greater LessOrEqual GreaterOrEqual Equa
     Softplus""".split()
 _LOGIC = ("IsNaN", "IsInf", "Or", "Xor")
 _MISSING = frozenset(["missing"])
+_OF_A_REWRITE = Tolerance(rtol=1e-3, atol=0, precision="float32")
 
 
 def processor() -> str:
@@ -98,7 +100,7 @@ class Bench:
                 ((actual,),) = self._run_all(self._runtime, model, [{"x": x}])
             except Exception:
                 return False
-            if actual.shape != expected.shape or not np.allclose(actual, expected, 1e-3, 0):
+            if compare(actual, expected, _OF_A_REWRITE):
                 return False
         return True
 
@@ -227,6 +229,13 @@ def _settle(
         faults[case.key] = fault
         faults = {key: each for key, each in faults.items() if each.symptoms}
     return dataclasses.replace(target, faults=faults, untested=untested)
+
+
+def shows_symptoms(runtime: Runtime, op_types: Collection[str]) -> bool:
+    """Whether a measurement would find a fault in these operators. It is far quicker than one."""
+    with bench(runtime) as on:
+        tried = (p for op in op_types for dtype in DTYPES.values() for p in probes(op, dtype))
+        return any(on.symptoms(each, each.model()) - {"missing", "digits"} for each in tried)
 
 
 def run_measurement(

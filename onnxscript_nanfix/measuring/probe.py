@@ -6,13 +6,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxscript_nanfix.comparing.equality import wrong_elements
-from onnxscript_nanfix.comparing.tolerances import GROSS, WITNESS_ULP, is_float
+from onnxscript_nanfix.comparing.comparer import wrong_for_a_kernel
 from onnxscript_nanfix.guards._declaration import WITNESSES, Witness, X, Y
 from onnxscript_nanfix.measuring import samples
 from onnxscript_nanfix.runtimes import Feeds
@@ -118,21 +116,6 @@ class Probe:
         version = max(8, onnx.helper.find_min_ir_version_for(imports))
         return onnx.helper.make_model(graph, opset_imports=imports, ir_version=version)
 
-    def _wrong(self, actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
-        if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
-            return np.ones(expected.shape, bool)
-        if not is_float(expected):
-            return np.asarray(actual != expected)
-        info, size = ml_dtypes.finfo(expected.dtype), np.abs(expected.astype(np.float64))
-        if not self._counts_digits:
-            return wrong_elements(actual, expected, GROSS[expected.dtype.name] * (size + 1))
-        with np.errstate(all="ignore"):
-            unit = np.maximum(
-                2 ** np.floor(np.log2(size)) * float(info.eps), float(info.smallest_subnormal)
-            )
-        other_zero = (size == 0) & (np.signbit(actual) != np.signbit(expected))
-        return wrong_elements(actual, expected, WITNESS_ULP * unit) | other_zero
-
     def symptoms(self, results: Sequence[Sequence[np.ndarray]]) -> set[str]:
         """Those that the outputs for `feeds` show."""
         wrong = {}
@@ -141,7 +124,8 @@ class Probe:
             if len(actual) != len(expected):
                 raise ValueError(f"it gave {len(actual)} outputs, not {len(expected)}")
             pairs = zip(actual, expected, strict=True)
-            wrong[kind] = np.concatenate([self._wrong(*pair).ravel() for pair in pairs])
+            judged = (wrong_for_a_kernel(*pair, digits=self._counts_digits) for pair in pairs)
+            wrong[kind] = np.concatenate([each.ravel() for each in judged])
         # What is wrong without a special value is not that value's doing.
         found = {kind for kind in wrong if (wrong[kind] & ~wrong["finite"]).any()}
         if (

@@ -23,6 +23,8 @@ INEXACT = "it can lose digits, and nothing cures that on this target"
 UNTESTED = "the target's runtime had no kernel for it in this dtype, so it wasn't examined"
 UNTYPED = "the dtype of its input can't be inferred"
 TOO_OLD = f"its cure needs opset {templates.OLDEST_OPSET}"
+# In the names of the values that a cure adds.
+INSIDE_A_GUARD = "__guard"
 # The reasons that are worth a note, and no warning.
 QUIET = (None, COSTLY, INEXACT, UNTESTED)
 
@@ -197,7 +199,7 @@ class GuardPass(ir.passes.InPlacePass):
         values = dict(zip(graph.inputs, filter(None, node.inputs), strict=True))
         names = dict(zip(graph.outputs, (v.name for v in node.outputs if v.name), strict=True))
         # Output names are unique where they can be seen, and so are those derived from them.
-        stem, nodes = f"{names[graph.outputs[0]]}__guard", []
+        stem, nodes = f"{names[graph.outputs[0]]}{INSIDE_A_GUARD}", []
         for number, old in enumerate(graph):
             for position, value in enumerate(old.outputs):
                 fresh = value.name and self.unused(f"{stem}{number}_{position}")

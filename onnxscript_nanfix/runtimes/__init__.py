@@ -54,12 +54,17 @@ def as_proto(model: onnx.ModelProto | ir.Model) -> onnx.ModelProto:
     return ir.to_proto(ir.external_data.load_to_model(model.clone()))
 
 
+def _is_fixed(size: object) -> bool:
+    # Paddle writes -1 for a dynamic axis.
+    return type(size) is int and size >= 0
+
+
 def misfit(array: np.ndarray, value: ir.Value) -> str | None:
     if value.dtype is not None and value.dtype.numpy() != array.dtype:
         return f"has dtype {array.dtype}, but the ONNX model takes {value.dtype.numpy()}"
     if value.shape is not None and (
         array.ndim != len(value.shape)
-        or any(type(n) is int and n != m for n, m in zip(value.shape, array.shape, strict=True))
+        or any(_is_fixed(n) and n != m for n, m in zip(value.shape, array.shape, strict=True))
     ):
         return f"has shape {list(array.shape)}, but the ONNX model takes {value.shape}"
     return None

@@ -48,14 +48,17 @@ def name_of(runtime: Runtime) -> str | None:
     return next((name for name, make in RUNTIMES.items() if make is type(runtime)), None)
 
 
+def is_runtime(name: object) -> bool:
+    is_provider = isinstance(name, str) and name.endswith("ExecutionProvider")
+    return callable(name) or is_provider or (isinstance(name, str) and name in RUNTIMES)
+
+
 def get_runtime(runtime: str | Runner) -> Runtime:
-    if callable(runtime):
-        return runtime if isinstance(runtime, Runtime) else Function(runtime)
-    if isinstance(runtime, str) and runtime.endswith("ExecutionProvider"):
-        return OnnxRuntime(runtime)
-    if not isinstance(runtime, str) or runtime not in RUNTIMES:
+    if not is_runtime(runtime):
         raise ValueError(
             f"Unknown runtime {runtime!r}. Valid runtimes: {', '.join(RUNTIMES)}, a provider of "
             "ONNX Runtime, or a function (model, feeds) -> outputs."
         )
-    return RUNTIMES[runtime]()
+    if callable(runtime):
+        return runtime if isinstance(runtime, Runtime) else Function(runtime)
+    return RUNTIMES[runtime]() if runtime in RUNTIMES else OnnxRuntime(runtime)

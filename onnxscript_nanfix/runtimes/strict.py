@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxscript_nanfix.graphs.retyping import retype
-from onnxscript_nanfix.graphs.typing import HALVES, flattened, float_dtype, is_control_flow
+from onnxscript_nanfix.graphs.typing import HALVES, dtypes_of, flattened, is_control_flow
 from onnxscript_nanfix.runtimes import Loaded, Runtime
 from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
 
@@ -21,7 +21,7 @@ _MOVING = set(
 
 
 def _dtype(node: ir.Node) -> ir.DataType | None:
-    dtypes = set(map(float_dtype, (*node.inputs, *node.outputs)))
+    dtypes = dtypes_of(node)
     stays = node.op_type in _MOVING or is_control_flow(node) or ir.DataType.DOUBLE in dtypes
     return None if stays or dtypes.isdisjoint(HALVES) else ir.DataType.FLOAT
 

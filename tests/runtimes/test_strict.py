@@ -8,7 +8,7 @@ import onnxscript_nanfix as nanfix
 from e2e.harness import Function
 from onnxscript_nanfix.files import loading
 from onnxscript_nanfix.runtimes.registry import get_runtime
-from tests.precision.models import parse, rows
+from tests.models import parse, rows
 
 SQUARE = "s = Mul(x, x)  {} = Div(s, x)"
 BODIES = {

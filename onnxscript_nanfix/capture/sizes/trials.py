@@ -26,12 +26,13 @@ from onnxscript_nanfix.capture.sizes import caution
 from onnxscript_nanfix.capture.sizes.conditions import Point, value_at
 from onnxscript_nanfix.capture.sizes.space import ORDINARY, Space, Values
 from onnxscript_nanfix.capture.values import markers
-from onnxscript_nanfix.comparing.equality import compare
-from onnxscript_nanfix.comparing.tolerances import Tolerance, own_rounding
+from onnxscript_nanfix.comparing.comparer import Tolerance, compare, distance, own_rounding
 
 # In multiplications, about a second. A value that is only moved counts as this many of them.
 MOST_WORK, _WORK_OF_A_MOVE = 5e10, 100
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "matmul", "linear", "einsum")
+# Padding by 0 changes the layout, and so the rounding. This keeps each row within rtol.
+_SAME_PATH = 1 / 3
 
 
 class Outcome(enum.Enum):
@@ -125,9 +126,13 @@ def work(program: ExportedProgram, sizes: Point) -> float:
     return sum(_work(node, sizes) for node in programs.operators(program))
 
 
-def _allowed(expected: np.ndarray, values: Values) -> Any:
+def _agrees(actual: np.ndarray, expected: np.ndarray, values: Values) -> bool:
     """Extreme values go only to small models, in which little rounding builds up."""
-    return Tolerance() if values in ORDINARY else own_rounding(expected, sums=False, rtol=None)
+    if values in ORDINARY:
+        return distance(actual, expected, Tolerance()) <= _SAME_PATH or not compare(
+            actual, expected, Tolerance()
+        )
+    return not compare(actual, expected, own_rounding(expected, sums=False, rtol=None))
 
 
 class Trials:
@@ -199,9 +204,7 @@ class Trials:
         actual = [to_array(each) for each in outputs]
         if [each.shape for each in actual] != [each.shape for each in expected]:
             return Result(Outcome.WRONG)
-        if not any(
-            compare(a, e, _allowed(e, values)) for a, e in zip(actual, expected, strict=True)
-        ):
+        if all(_agrees(a, e, values) for a, e in zip(actual, expected, strict=True)):
             return Result(Outcome.RIGHT, result.false_sizes)
         # A random model, or one that knows when it is exported, differs at every size.
         if point != self._home and self.at(self._home, values).outcome is Outcome.WRONG:

@@ -12,14 +12,16 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxscript_nanfix.comparing import feeding
+from onnxscript_nanfix.comparing.comparer import Tolerance
+from onnxscript_nanfix.comparing.noise import seeded
 from onnxscript_nanfix.comparing.report import counted, listed
+from onnxscript_nanfix.comparing.summaries import summarize
 from onnxscript_nanfix.files import loading
-from onnxscript_nanfix.graphs.typing import flattened
-from onnxscript_nanfix.precision import feeding, planning
-from onnxscript_nanfix.precision.narrowing import in_float32, narrowed
-from onnxscript_nanfix.precision.planning import Plan
-from onnxscript_nanfix.precision.summaries import summarize
-from onnxscript_nanfix.precision.verifying import Search
+from onnxscript_nanfix.float16.narrowing import in_float32, narrowed
+from onnxscript_nanfix.float16.planning import Plan
+from onnxscript_nanfix.float16.verifying import Search
+from onnxscript_nanfix.graphs.typing import MOVING, flattened
 from onnxscript_nanfix.runtimes.strict import Strict
 
 _Model = TypeVar("_Model", onnx.ModelProto, ir.Model)
@@ -57,7 +59,10 @@ class Conversion:
 
 
 def convert(
-    model: ir.Model, inputs: Mapping[str, Any], progress: Callable[[str], None]
+    model: ir.Model,
+    inputs: Mapping[str, Any],
+    tolerance: Tolerance,
+    progress: Callable[[str], None],
 ) -> Conversion:
     """`to_float16()`, with labelled inputs and an account of what it did."""
     model = flattened(model)
@@ -72,11 +77,11 @@ def convert(
 
     calibration = list(feeds.values())
     seen = summarize(
-        model, calibration, Strict(), lambda done: progress(f"calibrating, {done:.0%}")
+        seeded(model), calibration, Strict(), lambda done: progress(f"calibrating, {done:.0%}")
     )
     plan = Plan(model, seen)
     plan.keep((node for node in plan.nodes if node.name in as_given), _AS_GIVEN)
-    search = Search(model, plan, seen, calibration, progress)
+    search = Search(model, plan, seen, calibration, tolerance, progress)
     result, nodes = search.run(), search.narrow_nodes()
 
     share = search.share(nodes) if any(search.work.values()) else None
@@ -84,12 +89,18 @@ def convert(
     kept = [
         (node.op_type, str(node.name), reasons[node])
         for node in plan.nodes
-        if node in reasons and node.op_type not in planning.MOVING
+        if node in reasons and node.op_type not in MOVING
     ]
     return Conversion(narrowed(model, nodes), kept, result.cosine, share)
 
 
-def to_float16(onnx_model: _Model, inputs: Iterable[Mapping[str, np.ndarray]]) -> _Model:
+def to_float16(
+    onnx_model: _Model,
+    inputs: Iterable[Mapping[str, np.ndarray]],
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> _Model:
     """Return a float16 copy of a model, in which only what has to stays in float32.
 
     The inputs and outputs keep their types. In a model that is float16 already, the nodes that need
@@ -98,14 +109,18 @@ def to_float16(onnx_model: _Model, inputs: Iterable[Mapping[str, np.ndarray]]) -
     Args:
         onnx_model: A `ModelProto` or an `ir.Model`. The result is of the same type.
         inputs: For calibration, a dict of arrays for each of a few typical runs.
+        rtol: With `atol`, your own test of the outputs, as for `check()`.
+        atol: The absolute tolerance.
 
     Raises:
-        ValueError: For inputs that don't fit or hold a NaN, and if no conversion passes on them.
+        ValueError: For inputs that don't fit, hold a NaN or leave nothing to compare, and if no
+            conversion passes on them.
     """
     if not isinstance(onnx_model, onnx.ModelProto | ir.Model):
         kind = type(onnx_model).__name__
         raise TypeError(f"to_float16 takes a ModelProto or an ir.Model, not {kind}.")
-    done = convert(loading.as_ir(onnx_model), feeding.labelled(inputs), lambda _: None)
+    model, tolerance = loading.as_ir(onnx_model), Tolerance(rtol, atol)
+    done = convert(model, feeding.labelled(inputs), tolerance, lambda _: None)
     _logger.info("%s", "\n".join(done.lines()))
     result: Any = done.model if isinstance(onnx_model, ir.Model) else ir.to_proto(done.model)
     return result

@@ -11,7 +11,7 @@ import safetensors.numpy
 from onnx import numpy_helper
 
 from onnxscript_nanfix.cli import main
-from tests.precision.models import parse, rms, rows
+from tests.models import parse, rms, rows
 
 
 def write_test_data(path, x):

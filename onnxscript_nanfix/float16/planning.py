@@ -7,21 +7,16 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import onnx_ir as ir
 
+from onnxscript_nanfix.comparing.summaries import Summary
 from onnxscript_nanfix.graphs.retyping import takes
-from onnxscript_nanfix.graphs.typing import float_dtype, reads, subgraphs
-from onnxscript_nanfix.precision.summaries import Summary
-from onnxscript_nanfix.precision.widening import FLOAT, dtypes_of
+from onnxscript_nanfix.graphs.typing import MOVING, dtypes_of, float_dtype, reads, subgraphs
 
-HALF = ir.DataType.FLOAT16
+HALF, FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 _LARGEST, _SMALLEST = 65504.0, 2.0**-14
 # How many times larger or smaller than in calibration a value may turn out.
 HEADROOM = 4.0
 
 PRODUCTS = {"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "Attention", "LSTM", "GRU", "RNN"}
-MOVING = set(
-    """Cast Identity Reshape Flatten Squeeze Unsqueeze Transpose Concat Slice Split Expand Tile Pad
-    Trilu Gather GatherElements ScatterND Constant ConstantOfShape Shape Size""".split()
-)
 # What a mask value or an epsilon may pass through unchanged, or nearly so.
 _CARRYING = MOVING | set("Where Add Sub Sum Neg Min Max Clip".split())
 _SINGULAR = {"Div": 1, "Reciprocal": 0, "Log": 0, "Sqrt": 0}

@@ -10,8 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxscript_nanfix.comparing import parts
-from onnxscript_nanfix.comparing.tolerances import is_float
+from onnxscript_nanfix.comparing.comparer import is_float
 from onnxscript_nanfix.graphs.retyping import release
+from onnxscript_nanfix.graphs.typing import float_dtype
 from onnxscript_nanfix.runtimes import Feeds, Runtime
 
 _BLOCK = 1 << 22
@@ -96,10 +97,10 @@ def summarize(
     for each in feeds:
         for name, array in each.items():
             add(name, array)
-    done = 0
-    for part in parts.watch(model, feeds, runtime):
-        for name in (str(value.name) for node in part.nodes for value in node.outputs):
-            add(name, part.values.get(name))
-        done += len(part.nodes)
-        progress(done / max(len(model.graph) * len(feeds), 1))
+    names = parts.tensors_of(model)
+    constants = (node.outputs[0] for node in model.graph if node.op_type == "Constant")
+    names += [str(value.name) for value in constants if float_dtype(value)]
+    for done, (_, name, array) in enumerate(parts.watch(model, feeds, runtime, names), 1):
+        add(name, array)
+        progress(done / (len(names) * len(feeds)))
     return found

@@ -1,15 +1,12 @@
 import json
 
 import numpy as np
-import onnx
-import onnx_ir as ir
 import pytest
 import torch
 
 import onnxscript_nanfix as nanfix
-from onnxscript_nanfix.precision import widening
 from onnxscript_nanfix.runtimes.strict import Strict
-from tests.precision.models import masked, number, parse, rms, rows
+from tests.models import masked, number, parse, rms, rows
 
 KEEP = np.array([[1, 1, 0, 0]] * 3)
 
@@ -61,7 +58,7 @@ def test_a_harmless_overflow_is_not_blamed_for_a_later_one():
     ("model", "feeds"),
     [
         (parse(rms(1e-3)), {"x": rows(30)}),
-        (parse(rms(1e-3)), {"x": rows(np.nan)}),
+        (parse(rms(1e-3)), {"x": rows() * np.float16([[1], [np.nan], [1]])}),
         (parse("{ big = Exp(x)  y = Tanh(big) }"), {"x": rows(100)}),
         (parse(masked(-65504.0), inputs=", int64[n,4] keep"), {"x": rows(-100), "keep": KEEP}),
         (
@@ -150,5 +147,3 @@ def test_a_constant_that_is_read_on_both_sides_of_the_fault():
     model.graph.initializer.append(constant)
     x = np.float16([[1e-4, 2, 20, 3]] * 3)
     assert [each.node for each in nanfix.diagnose(model, [{"x": x}]).findings] == ["second"]
-    half_widened = widening.widened(ir.from_proto(onnx.shape_inference.infer_shapes(model)), 2)
-    assert Strict().load(half_widened)({"x": x})[0].all()

@@ -1,4 +1,4 @@
-"""Small models that float16 ruins."""
+"""Small ONNX models, written as text."""
 
 import numpy as np
 import onnx.parser
@@ -30,3 +30,14 @@ def masked(value):
 
 def rows(scale=1.0, dtype="float16", seed=0):
     return (np.random.default_rng(seed).uniform(0.5, 1, (3, 4)) * scale).astype(dtype)
+
+
+def parsed(text, opset=17, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> {text}')
+    tensors = (onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in weights.items())
+    model.graph.initializer.extend(tensors)
+    return model
+
+
+def noise(*shape, seed=0):
+    return np.float32(np.random.default_rng([seed, *shape]).normal(size=shape))

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxscript_nanfix.comparing.tolerances import is_float
+from onnxscript_nanfix.comparing.comparer import is_float
 from onnxscript_nanfix.runtimes import Feeds, misfit
 
 Labelled = dict[str, Feeds]
 _LENGTH, _SIDE = 16, 64
+# Scales and offsets for inputs that may fill an output which is empty, as a detector's is.
+FILLING = ((3, 0), (0.25, 0.5), (10, 0), (1, 3), (1, -3), (64, 128), (30, 0), (1, 10), (1000, 0))
 
 
 def required(model: ir.Model) -> dict[str, ir.Value]:
@@ -74,7 +76,7 @@ def _rows_indexed_by(value: ir.Value) -> int | None:
     return min(lengths, default=None)
 
 
-def made_up(model: ir.Model) -> Labelled:
+def made_up(model: ir.Model, scale: float = 1, offset: float = 0) -> Feeds:
     """Normal noise, masks of ones, and indices within their tables."""
     random, feeds, named = np.random.default_rng(0), {}, dict[str, int]()
     for name, value in required(model).items():
@@ -97,8 +99,8 @@ def made_up(model: ir.Model) -> Labelled:
         ]
         array: Any = np.ones(shape)
         if value.type.dtype.is_floating_point() and "mask" not in name.lower():
-            array = random.standard_normal(shape)
+            array = random.normal(offset, scale, shape)
         elif rows := _rows_indexed_by(value):
             array = random.integers(rows, size=shape)
         feeds[name] = np.asarray(array).astype(value.type.dtype.numpy())
-    return {"an input made up from the signature": feeds}
+    return feeds

@@ -7,11 +7,10 @@ from collections.abc import Collection
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from onnxscript_nanfix.float16.planning import FLOAT, HALF
 from onnxscript_nanfix.graphs.retyping import retype
-from onnxscript_nanfix.graphs.typing import float_dtype, subgraphs
+from onnxscript_nanfix.graphs.typing import dtypes_of, float_dtype, subgraphs
 from onnxscript_nanfix.passes.guard import GuardPass
-from onnxscript_nanfix.precision.planning import HALF
-from onnxscript_nanfix.precision.widening import FLOAT, dtypes_of
 from onnxscript_nanfix.targets import get_target
 
 

@@ -1,0 +1,149 @@
+"""Decisions that may go either way, since the reference's own scores are tied.
+
+Where the other side decides such a tie differently, the reference goes on with that decision.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxscript_nanfix.comparing.comparer import POINTWISE_ROUNDING, Tolerance, is_float
+from onnxscript_nanfix.comparing.sides import Side
+from onnxscript_nanfix.graphs.typing import float_dtype
+
+_RANKING = {"ArgMax": 0, "ArgMin": 0, "TopK": -1}
+_COMPARING = {"Greater", "Less", "GreaterOrEqual", "LessOrEqual"}
+# Where each steps from one result to the next, modulo 1.
+_ROUNDING = {"Floor": 0, "Ceil": 0, "Cast": 0, "Round": 0.5}
+_EPSILON = POINTWISE_ROUNDING * float(np.finfo(np.float32).eps)
+# Narrower numbers may decide this share of the near ties otherwise.
+_RARE = 0.05
+
+
+def chosen_scores(scores: np.ndarray, indices: np.ndarray, axis: int) -> np.ndarray | None:
+    """None unless the indices are in range, and each is there once."""
+    scores = np.atleast_1d(scores)
+    indices = indices if indices.ndim == scores.ndim else np.expand_dims(indices, axis)
+    is_in_range = ((indices >= 0) & (indices < scores.shape[axis])).all()
+    if not (is_in_range and np.diff(np.sort(indices, axis), axis=axis).all()):
+        return None
+    return np.take_along_axis(scores, indices, axis)
+
+
+def _decides(node: ir.Node) -> bool:
+    is_known = node.op_type in {*_RANKING, *_COMPARING, *_ROUNDING} and not node.domain
+    is_mere_cast = node.op_type == "Cast" and float_dtype(node.outputs[0])
+    return bool(is_known and not is_mere_cast and float_dtype(node.inputs[0]))
+
+
+def has_decisions(model: ir.Model) -> bool:
+    return any(map(_decides, model.graph))
+
+
+def _gaps(
+    node: ir.Node, operands: list[np.ndarray], actual: np.ndarray, expected: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, float] | None:
+    """Of each decision: how far it is from a tie, and its scores' size. Then their spread."""
+    x = operands[0]
+    if node.op_type in _RANKING:
+        axis = node.attributes.get_int("axis", _RANKING[node.op_type])
+        ours, theirs = (chosen_scores(x, each, axis) for each in (actual, expected))
+        if ours is None or theirs is None:
+            return None
+        spread = np.nanmean(np.std(np.where(np.isfinite(x), x, np.nan), axis))
+        return np.abs(ours - theirs), np.abs(theirs), float(np.nan_to_num(spread))
+    if node.op_type in _COMPARING:
+        gaps = np.abs(x - operands[1])
+        return gaps, np.abs(x), float(np.median(gaps))
+    steps = x - _ROUNDING[node.op_type]
+    is_next = np.abs(actual.astype(np.float64) - expected) <= 1
+    gaps = np.where(is_next, np.abs(steps - np.round(steps)), np.inf)
+    return gaps, np.abs(x), min(float(np.median(np.abs(x))), 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tie:
+    decision: np.ndarray
+    # How many were decided otherwise, and are ties only for the other side's narrower numbers.
+    near: int
+
+
+@np.errstate(all="ignore")
+def _tie(
+    node: ir.Node, operands: list[Any], actual: np.ndarray, expected: np.ndarray, drift: float
+) -> _Tie | None:
+    if actual.shape != expected.shape or not (flipped := np.asarray(actual != expected)).any():
+        return None
+    wide = [each.astype(np.float64) if is_float(each) else each for each in operands]
+    if (found := _gaps(node, wide, actual, expected)) is None:
+        return None
+    gaps, sizes, spread = found
+    near = flipped.reshape(gaps.shape) & ~(gaps <= _EPSILON * sizes)
+    if not (gaps[near] <= drift * spread).all():
+        return None
+    # Among the many scores that TopK orders, near ties are not rare.
+    is_ordering = node.op_type == "TopK" and actual.shape[node.attributes.get_int("axis", -1)] > 1
+    return _Tie(actual, 0 if is_ordering else int(near.sum()))
+
+
+def _ties(
+    candidate: Side, reference: Side, pairs: Mapping[str, str], tolerance: Tolerance
+) -> dict[str, _Tie]:
+    ours = {theirs: name for name, theirs in pairs.items()}
+    nodes = {}
+    # A guard may have replaced the node in either model.
+    for node in filter(_decides, (*candidate.model.graph, *reference.model.graph)):
+        computed = [v for v in node.inputs if v and not ir.convenience.get_const_tensor(v)]
+        is_shared = node.graph is reference.model.graph or all(
+            pairs.get(str(value.name)) == value.name for value in (*computed, node.outputs[-1])
+        )
+        if is_shared and node.outputs[-1].name in ours:
+            nodes[str(node.outputs[-1].name)] = node
+    if not nodes:
+        return {}
+    found = candidate.values([ours[name] for name in nodes], in_one_piece=True)
+    decided = {name: found[ours[name]] for name in nodes}
+    read = {str(v.name) for node in nodes.values() for v in node.inputs if v}
+    try:
+        seen = reference.values({*nodes, *(read & reference.by_name.keys())}, decided)
+    except Exception:
+        return {}  # Those decisions don't fit this graph, and so are no ties.
+
+    def operand(value: Any) -> np.ndarray:
+        tensor = ir.convenience.get_const_tensor(value)
+        return seen[value.name] if tensor is None else tensor.numpy()
+
+    ties = {}
+    for name, node in nodes.items():
+        operands = [operand(each) for each in node.inputs if each]
+        drift = tolerance.bounds(operands[0]).drift if tolerance.is_default else 0
+        if tie := _tie(node, operands, decided[name], seen[name], drift):
+            ties[name] = tie
+    return ties
+
+
+def settled(
+    sides: Sequence[tuple[Side, Side]], pairs: Mapping[str, str], tolerance: Tolerance, inputs: int
+) -> list[Side]:
+    """The reference of each pair of sides, with the other's decisions where it has a tie.
+
+    Args:
+        sides: The candidate and the reference, for those inputs on which they differ.
+        pairs: The reference's name for values of the candidate.
+        inputs: How many there are in all.
+    """
+    ties = [_ties(*each, pairs, tolerance) for each in sides]
+    shares: dict[str, float] = collections.defaultdict(float)
+    for name, tie in (item for each in ties for item in each.items()):
+        shares[name] += tie.near / tie.decision.size / inputs
+    return [
+        dataclasses.replace(reference, pinned=pinned) if pinned else reference
+        for (_, reference), found in zip(sides, ties, strict=True)
+        for pinned in [{n: tie.decision for n, tie in found.items() if shares[n] <= _RARE}]
+    ]

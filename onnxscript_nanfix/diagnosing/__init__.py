@@ -1,0 +1,1 @@
+"""`diagnose()`: the node at which a file departs from a reference."""

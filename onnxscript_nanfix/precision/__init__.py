@@ -1,1 +1,0 @@
-"""`diagnose()` and `to_float16()`: what narrow floats do to a model, from its file alone."""

@@ -1,0 +1,130 @@
+"""int8 files. Each list is proved by quantizing again with ONNX Runtime."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+from onnxruntime import quantization
+from onnxruntime.quantization import QuantFormat
+
+import onnxscript_nanfix as nanfix
+from tests.models import noise, parsed
+
+FORMATS = [QuantFormat.QDQ, QuantFormat.QOperator]
+
+
+def head():
+    model = parsed(
+        """g(float[1,8,6,6] x) => (float[1,36,7] y) {
+        [stem] s = Conv<pads=[1,1,1,1]>(x, w, b)  [act] f = Relu(s)
+        [pool] m = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(f)  [mix] g = Add(f, m)
+        [box] p = Conv(g, w_box)  [unit] u = Sigmoid(p)  [pixels] boxes = Mul(u, side)
+        [cls] c = Conv(g, w_cls)  [score] scores = Sigmoid(c)
+        [join] j = Concat<axis=1>(boxes, scores)
+        [flat] r = Reshape(j, shape)  [last] y = Transpose<perm=[0,2,1]>(r) }""",
+        w=noise(16, 8, 3, 3) / 8,
+        b=noise(16) / 8,
+        w_box=noise(4, 16, 1, 1) / 8,
+        w_cls=noise(3, 16, 1, 1) / 8,
+        side=np.float32(640),
+        shape=np.int64([1, 7, 36]),
+    )
+    return model, [{"x": noise(1, 8, 6, 6, seed=seed)} for seed in range(4)]
+
+
+def dense(outlier=1):
+    w = noise(32, 32, seed=2) / 6
+    w[:, 0] *= outlier
+    last = noise(32, 16) / 6
+    last[0] /= outlier
+    model = parsed(
+        """g(float[8,32] x) => (float[8,16] y) { [first] a = MatMul(x, u)  [act] r = Relu(a)
+        [second] b = Gemm(r, w, c)  [squash] t = Sigmoid(b)  [third] y = MatMul(t, v) }""",
+        **{"u": noise(32, 32) / 6, "w": w, "c": noise(32), "v": last},
+    )
+    return model, [{"x": noise(8, 32, seed=seed)} for seed in range(3)]
+
+
+class Reader(quantization.CalibrationDataReader):
+    def __init__(self, inputs):
+        self.inputs = iter(inputs)
+
+    def get_next(self):
+        return next(self.inputs, None)
+
+
+@pytest.fixture
+def quantize(tmp_path):
+    def run(model, inputs, form, **options):
+        onnx.save(model, tmp_path / "float.onnx")
+        paths = tmp_path / "float.onnx", tmp_path / "int8.onnx"
+        if form == "dynamic":
+            quantization.quantize_dynamic(*paths, **options)
+        else:
+            kind = {"activation_type": quantization.QuantType.QUInt8}
+            quantization.quantize_static(*paths, Reader(inputs), form, **kind, **options)
+        return onnx.load(paths[1])
+
+    return run
+
+
+def excluded(report):
+    (finding,) = report.findings
+    return json.loads(finding.fix.removeprefix("nodes_to_exclude="))
+
+
+def error(model, original, inputs, columns=slice(None)):
+    actual, expected = (np.array(nanfix.run(m, inputs))[..., columns] for m in (model, original))
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("with_original", [True, False])
+@pytest.mark.parametrize("form", FORMATS, ids=str)
+def test_boxes_and_scores_under_one_scale(quantize, form, with_original):
+    model, inputs = head()
+    int8, scores = quantize(model, inputs, form), slice(4, None)
+    report = nanfix.diagnose(int8, inputs, reference=model if with_original else None)
+    assert excluded(report) == ["join"] and report.findings[0].node == "join"
+    assert error(int8, model, inputs, scores) > 0.5
+    again = quantize(model, inputs, form, nodes_to_exclude=excluded(report))
+    assert error(again, model, inputs, scores) < 0.03
+    assert nanfix.diagnose(again, inputs, reference=model if with_original else None).ok
+
+
+@pytest.mark.parametrize("with_original", [True, False])
+@pytest.mark.parametrize("form", FORMATS, ids=str)
+def test_a_file_that_saturates_everywhere(quantize, form, with_original):
+    model, inputs = dense()
+    calibration = [{"x": each["x"] / 20} for each in inputs]
+    int8 = quantize(model, calibration, form)
+    report = nanfix.diagnose(int8, inputs, reference=model if with_original else None)
+    again = quantize(model, calibration, form, nodes_to_exclude=excluded(report))
+    assert error(int8, model, inputs) > 0.2 and error(again, model, inputs) < 0.1
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize("form", [*FORMATS, "dynamic"], ids=str)
+def test_a_sound_file(quantize, form, per_channel):
+    model, inputs = dense()
+    int8 = quantize(model, inputs, form, per_channel=per_channel)
+    for reference in (None, model):
+        report = nanfix.diagnose(int8, inputs, reference=reference)
+        assert report.ok, str(report)
+
+
+@pytest.mark.parametrize("form", [*FORMATS, "dynamic"], ids=str)
+def test_a_weight_with_an_outlier(quantize, form):
+    model, inputs = dense(outlier=300)
+    report = nanfix.diagnose(quantize(model, inputs, form), inputs, reference=model)
+    assert next(iter(report.findings[0].costs)).startswith("second")
+    again = quantize(model, inputs, form, nodes_to_exclude=excluded(report))
+    assert error(again, model, inputs) < 0.1 and "first" not in excluded(report)
+
+
+def test_your_own_tolerance_lengthens_the_list(quantize):
+    model, inputs = dense()
+    int8 = quantize(model, inputs, QuantFormat.QDQ)
+    report = nanfix.diagnose(int8, inputs, reference=model, rtol=0, atol=1e-4)
+    again = quantize(model, inputs, QuantFormat.QDQ, nodes_to_exclude=excluded(report))
+    assert error(again, model, inputs) < 1e-4
