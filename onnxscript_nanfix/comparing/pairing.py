@@ -75,6 +75,7 @@ class _Pairing:
         earlier = self._holders.get(other)
         if earlier and self._distance(earlier, other) > self._distance(name, other):
             self.pairs.pop(earlier, None)
+            self._agreeing.discard(earlier)
         self._agreeing.add(name)
         self.pairs[name], self._holders[other] = other, name
 
