@@ -90,7 +90,7 @@ def lint(session):
 def tests(session):
     """Run the unit tests and the docs' examples."""
     install(session)
-    pytest(session, "tests")
+    pytest(session, "-m", f"{DEFAULT_MARKS} and not thorough", "tests")
 
 
 @nox.session
@@ -128,9 +128,9 @@ def accuracy(session):
 
 @nox.session
 def slow(session):
-    """Run the e2e tests that are too long for the default run."""
+    """Run the tests that are too long for the default run."""
     install(session)
-    pytest(session, "-m", "slow or thorough", "e2e")
+    pytest(session, "-m", "slow or thorough", "tests", "e2e")
 
 
 @nox.session
@@ -201,7 +201,7 @@ def e2e_cuda(session):
 @nox.session
 def bench(session):
     """Measure speed and memory, and write docs/performance.md. Name some parts, or run all."""
-    install(session, "transformers")
+    install(session, "transformers", "matplotlib")
     parts = session.posargs or (
         "operators",
         "models",
@@ -209,6 +209,7 @@ def bench(session):
         "checking",
         "repairing",
         "float16",
+        "int8",
         "runtimes",
     )
     if "runtimes" in parts:

@@ -31,8 +31,10 @@ SIGNATURES = {
     "**export_options",
     "assert_matches": "model, args=(), **options",
     "repair": "onnx_model, *, target='onnxruntime', exact=False, assume_finite=False",
-    "diagnose": "onnx_model, inputs=None, *, runtime='strict'",
-    "to_float16": "onnx_model, inputs",
+    "diagnose": "onnx_model, inputs=None, *, runtime='strict', reference=None, rtol=None, "
+    "atol=None",
+    "run": "onnx_model, inputs, *, runtime='strict'",
+    "to_float16": "onnx_model, inputs, *, rtol=None, atol=None",
     "measure": "runtime",
 }
 FIXES = """
@@ -51,8 +53,8 @@ COMMANDS = [
     *(f"repair m {flag} f --in-place --target t --dry-run --json" for flag in ("-o", "--output")),
     "check m --runtime r --ignore n",
     "repair m --exact --assume-finite",
-    "diagnose m --inputs i --runtime r --json",
-    "float16 m --inputs i -o f --in-place --dry-run --json",
+    "diagnose m --inputs i --runtime r --reference f --rtol 1 --atol 1 --json",
+    "float16 m --inputs i -o f --in-place --dry-run --rtol 1 --atol 1 --json",
     "measure --runtime r -o f --json",
 ]
 FINDING = {"op", "source", "module", "input", "expected", "actual", "stage", "fix", "effect"}

@@ -227,12 +227,16 @@ def zero_of_other_sign(actual: np.ndarray, expected: np.ndarray) -> Mismatch | N
     return _mismatch("zero", actual, expected, np.asarray(wrong)) if wrong.any() else None
 
 
-def _drift(errors: np.ndarray, size: np.ndarray, least_scale: float) -> float:
-    """The error of a band's worst row, relative to that row."""
+def _drift(errors: np.ndarray, band: np.ndarray, least_scale: float) -> float:
+    """The error of a band's worst row, relative to that row.
+
+    What all elements of a row share doesn't count: an offset of logits says nothing.
+    """
+    size, count = np.abs(band), band.shape[-1]
     typical = max(math.sqrt(np.mean(size**2)), least_scale, 1e-150)
-    count = size.shape[-1]
     least_length = typical * max(_SHORT_ROW * math.sqrt(count), math.sqrt(min(count, _FEW)))
-    lengths = np.maximum(np.linalg.norm(size, axis=-1), least_length)
+    spread = np.linalg.norm(band - band.mean(-1, keepdims=True), axis=-1)
+    lengths = np.maximum(np.linalg.norm(size, axis=-1) if count <= _FEW else spread, least_length)
     rows = np.linalg.norm(errors, axis=-1) / lengths
     return float(max(rows.max(), (errors / np.maximum(size, typical)).max() / _PEAK))
 
@@ -263,7 +267,8 @@ def distance(
     for index, size in tolerance.bands(expected, position):
         is_probability = position in tolerance.probabilities and size.max() <= 1
         least_scale = max(tolerance.least_scale, _PROBABILITY * is_probability)
-        drift = max(drift, _drift(errors[index], size, least_scale))
+        band = np.copysign(size, np.atleast_1d(expected.astype(np.float64))[index])
+        drift = max(drift, _drift(errors[index], band, least_scale))
     return min(plain, drift / tolerance.bounds(expected).drift)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -83,10 +83,14 @@ def _leads(node: ir.Node) -> bool:
     return is_quantized or node.op_type in _INTEGER_PRODUCTS
 
 
-def _folded_clip(node: ir.Node) -> tuple[float, float]:
+def _folded_clip(node: ir.Node, original: Mapping[str, ir.Value]) -> tuple[float, float]:
     """In steps. The quantizer deletes a Relu or a Clip whose work the saturation does."""
     scale, zero = (constant(each) for each in [*node.inputs, None][1:3])
     if scale is None or zero is None or zero.item() != np.iinfo(zero.dtype).min:
+        return -np.inf, np.inf
+    x: Any = node.inputs[0]
+    source = original.get(x.name, x).producer()
+    if source is None or (x.name in original and source.op_type not in ("Relu", "Clip")):
         return -np.inf, np.inf
     ends = np.iinfo(zero.dtype)
     top = scale.item() * (ends.max - ends.min)
@@ -105,8 +109,8 @@ class Switchable:
         self._floated: set[ir.Value] = set()
         nodes = list(self.model.graph.all_nodes())
         switches = {node: self._add_point(node) for node in nodes if self._quantizes(node)}
-        if original is not None:
-            self._switch_weights(original)
+        self._original = ir.convenience.create_value_mapping(original.graph) if original else {}
+        self._switch_weights()
         # Before opset 13 these have no axis, and so are computed by hand.
         is_old = self.model.opset_imports.get("", 0) < _WITH_AXIS
         spelt = {node for node in nodes if is_old and node.op_type == "DequantizeLinear"}
@@ -162,11 +166,9 @@ class Switchable:
         self._by_value[node.outputs[0]] = point
         return self._input(name, np.array(False))
 
-    def _switch_weights(self, original: ir.Model) -> None:
+    def _switch_weights(self) -> None:
         """ONNX Runtime's quantizer calls a weight's parts NAME_quantized and NAME_scale."""
-        ours, theirs = (
-            ir.convenience.create_value_mapping(each.graph) for each in (self.model, original)
-        )
+        ours, theirs = ir.convenience.create_value_mapping(self.model.graph), self._original
         for name, value in ours.items():
             stem, steps = name.removesuffix(_SUFFIX), constant(value)
             weight, scale = constant(theirs.get(stem)), constant(ours.get(f"{stem}_scale"))
@@ -202,7 +204,7 @@ class Switchable:
         scale, zero = [*node.inputs, None][1:3] if is_static else node.outputs[1:]
         steps = tape.op("Div", [x, scale])
         steps = tape.op("Add", [steps, as_float(tape, zero)]) if zero else steps
-        low, high = _folded_clip(node) if is_static else (-np.inf, np.inf)
+        low, high = _folded_clip(node, self._original) if is_static else (-np.inf, np.inf)
         for op_type, bound in (("Max", low), ("Min", high)):
             if np.isfinite(bound):
                 steps = tape.op(op_type, [steps, literal(tape, np.float32(bound))])

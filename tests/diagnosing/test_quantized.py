@@ -1,36 +1,16 @@
 """int8 files. Each list is proved by quantizing again with ONNX Runtime."""
 
-import json
+import functools
 
 import numpy as np
-import onnx
 import pytest
-from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat
 
 import onnxscript_nanfix as nanfix
+from tests.diagnosing.quantizing import excluded, head, quantized
 from tests.models import noise, parsed
 
 FORMATS = [QuantFormat.QDQ, QuantFormat.QOperator]
-
-
-def head():
-    model = parsed(
-        """g(float[1,8,6,6] x) => (float[1,36,7] y) {
-        [stem] s = Conv<pads=[1,1,1,1]>(x, w, b)  [act] f = Relu(s)
-        [pool] m = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(f)  [mix] g = Add(f, m)
-        [box] p = Conv(g, w_box)  [unit] u = Sigmoid(p)  [pixels] boxes = Mul(u, side)
-        [cls] c = Conv(g, w_cls)  [score] scores = Sigmoid(c)
-        [join] j = Concat<axis=1>(boxes, scores)
-        [flat] r = Reshape(j, shape)  [last] y = Transpose<perm=[0,2,1]>(r) }""",
-        w=noise(16, 8, 3, 3) / 8,
-        b=noise(16) / 8,
-        w_box=noise(4, 16, 1, 1) / 8,
-        w_cls=noise(3, 16, 1, 1) / 8,
-        side=np.float32(640),
-        shape=np.int64([1, 7, 36]),
-    )
-    return model, [{"x": noise(1, 8, 6, 6, seed=seed)} for seed in range(4)]
 
 
 def dense(outlier=1):
@@ -46,32 +26,9 @@ def dense(outlier=1):
     return model, [{"x": noise(8, 32, seed=seed)} for seed in range(3)]
 
 
-class Reader(quantization.CalibrationDataReader):
-    def __init__(self, inputs):
-        self.inputs = iter(inputs)
-
-    def get_next(self):
-        return next(self.inputs, None)
-
-
 @pytest.fixture
 def quantize(tmp_path):
-    def run(model, inputs, form, **options):
-        onnx.save(model, tmp_path / "float.onnx")
-        paths = tmp_path / "float.onnx", tmp_path / "int8.onnx"
-        if form == "dynamic":
-            quantization.quantize_dynamic(*paths, **options)
-        else:
-            kind = {"activation_type": quantization.QuantType.QUInt8}
-            quantization.quantize_static(*paths, Reader(inputs), form, **kind, **options)
-        return onnx.load(paths[1])
-
-    return run
-
-
-def excluded(report):
-    (finding,) = report.findings
-    return json.loads(finding.fix.removeprefix("nodes_to_exclude="))
+    return functools.partial(quantized, tmp_path)
 
 
 def error(model, original, inputs, columns=slice(None)):
@@ -128,3 +85,19 @@ def test_your_own_tolerance_lengthens_the_list(quantize):
     report = nanfix.diagnose(int8, inputs, reference=model, rtol=0, atol=1e-4)
     again = quantize(model, inputs, QuantFormat.QDQ, nodes_to_exclude=excluded(report))
     assert error(again, model, inputs) < 1e-4
+
+
+def test_an_offset_of_the_logits_hides_nothing():
+    text = "g(float[1,200] x) => (float[1,200] y) {{ {}  y = Sub(a, k) }}"
+    rounding = "q = QuantizeLinear(x, scale, zero)  a = DequantizeLinear(q, scale, zero)"
+    model = parsed(text.format("a = Identity(x)"), k=np.float32(10))
+    int8 = parsed(text.format(rounding), k=np.float32(10), scale=np.float32(2), zero=np.int8(0))
+    assert nanfix.diagnose(int8, [{"x": noise(1, 200)}], reference=model).findings
+
+
+@pytest.mark.parametrize("with_original", [True, False])
+def test_an_input_that_was_calibrated_without_negative_numbers(quantize, with_original):
+    model, inputs = dense()
+    int8 = quantize(model, [{"x": abs(each["x"])} for each in inputs], QuantFormat.QDQ)
+    report = nanfix.diagnose(int8, inputs, reference=model if with_original else None)
+    assert "first" in excluded(report)
