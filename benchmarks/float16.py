@@ -132,7 +132,7 @@ def judged(source, result):
         cosines += (
             torch.cosine_similarity(torch.tensor(a), torch.tensor(b), -1).nan_to_num().flatten()
         )
-    seen = summaries.summarize(narrow, feeds[:1], Strict())
+    seen, _ = summaries.summarize(narrow, feeds[:1], Strict())
     work = {node: verifying.work(node, seen) for node in narrow.graph}
     share = sum(n for node, n in work.items() if n and node.outputs[0].dtype.bitwidth == 16) / sum(
         work.values()

@@ -8,8 +8,8 @@ import onnxscript_nanfix as nanfix
 from e2e import pages
 from onnxscript_nanfix import cli
 
-ORDER = """export translation_table fixes check assert_matches repair diagnose to_float16 run measure
-    Report Finding Target""".split()
+ORDER = """export translation_table fixes check assert_matches repair diagnose to_float16 run
+    measure Report Finding Target""".split()
 
 
 def signature(function):

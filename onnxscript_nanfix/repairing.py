@@ -7,23 +7,25 @@ through `onnx_ir` would rewrite what it doesn't touch, and would lose sparse ten
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 
 from onnxscript_nanfix._errors import first_line, root_cause
-from onnxscript_nanfix.files import protos
+from onnxscript_nanfix.files import loading, protos, readable, soundness
+from onnxscript_nanfix.files.loading import AnyModel
 from onnxscript_nanfix.graphs.typing import share_dtypes, subgraphs
-from onnxscript_nanfix.passes import guard, templates, upgrade
+from onnxscript_nanfix.passes import guard, templates, upgrade, validation
 from onnxscript_nanfix.passes.ranges import ASSUME_FINITE, Ranges, Stored
 from onnxscript_nanfix.targets import Target, TargetLike, get_target
 
-_Model = TypeVar("_Model", onnx.ModelProto, ir.Model)
 _Key = tuple[str, str, str]
 
 OLDEST_OPSET = 7
@@ -35,6 +37,8 @@ def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 def _readable(body: protos.Body, given: Mapping[str, onnx.AttributeProto]) -> None:
     """Put a call's attributes in place of references to them, and drop what the IR can't hold."""
+    for kind in readable.types(body):
+        readable.hide(kind)
     for node in (node for each in protos.bodies([body]) for node in each.node):
         for attribute in list(node.attribute):
             if attribute.ref_attr_name in given:
@@ -47,6 +51,24 @@ def _readable(body: protos.Body, given: Mapping[str, onnx.AttributeProto]) -> No
                 or attribute.HasField("sparse_tensor")
             ):
                 node.attribute.remove(attribute)
+
+
+def _leave_out(function: onnx.FunctionProto, call: ir.Node) -> None:
+    """Have its nodes do without the optional inputs that a call doesn't give."""
+    given = {name for name, value in zip(function.input, call.inputs, strict=False) if value}
+    absent = set(function.input) - given
+    for node in (node for each in protos.bodies([function]) for node in each.node):
+        if not absent.isdisjoint(node.input):
+            node.input[:] = ["" if name in absent else name for name in node.input]
+
+
+def _sort(model: onnx.ModelProto) -> None:
+    """Converters append their casts out of order, which runtimes put up with."""
+    for body in reversed(list(protos.bodies([model.graph, *model.functions]))):
+        if (order := soundness.order(body)) != sorted(order):
+            nodes = [copy.deepcopy(body.node[position]) for position in order]
+            del body.node[:]
+            body.node.extend(nodes)
 
 
 def _view(model: onnx.ModelProto) -> ir.Graph:
@@ -155,10 +177,12 @@ class _Repair(guard.GuardPass):
 
     def visit(self, node: ir.Node, where: str, opsets: Mapping[str, int]) -> None:
         if (function := self._functions.get(key := node.op_identifier())) is None:
+            if node.domain or not onnx.defs.has(node.op_type):
+                self.note(node, where, guard.UNKNOWN)
             return super().visit(node, where, opsets)
         given = {each.name: each for each in function.attribute_proto}
         given |= {name: ir.to_proto(each) for name, each in node.attributes.items()}
-        kinds = [value and value.type for value in node.inputs]
+        kinds = [value and (value.type,) for value in node.inputs]
         signature = (key, *kinds, *(given[name].SerializeToString() for name in sorted(given)))
         if signature not in self._callees:
             self._callees[signature] = self._repair_function(key, node, given, opsets)
@@ -175,12 +199,16 @@ class _Repair(guard.GuardPass):
         """Repair a function for one kind of call. Gives the name to call, and its results."""
         form, resolved = onnx.FunctionProto(), onnx.FunctionProto()
         form.CopyFrom(self._functions[key])
+        _leave_out(form, call)
+        bare = copy.deepcopy(form)
         resolved.CopyFrom(form)
         _readable(resolved, given)
         view = ir.serde.deserialize_function(resolved).graph
         share_dtypes(call.inputs, view.inputs[: len(call.inputs)])
         self.guard(view, form.name, {**opsets, **_opsets(form.opset_import)})
         self._splice(form, view)
+        if form == bare:
+            form.CopyFrom(self._functions[key])
 
         # Calls whose repairs differ, as in the dtype of a constant, get a function each.
         forms = self._forms.setdefault(key, {})
@@ -205,32 +233,38 @@ def repair_in_place(
     model: onnx.ModelProto, settings: Settings
 ) -> tuple[list[guard.Entry], list[str]]:
     """Gives what became of each faulty node, and notes on the model as a whole."""
+    _sort(model)
+    before, notes = protos.without_weights(model), []
     entries = _run(model, settings)
     if settings.assume_finite and ASSUME_FINITE not in {each.key for each in model.metadata_props}:
         model.metadata_props.add(key=ASSUME_FINITE, value="true")
-    if not any(entry.reason == guard.TOO_OLD for entry in entries):
-        return entries, []
-    old, new = _opsets(model.opset_import)[""], templates.OLDEST_OPSET
-    upgrade.upgrade(model, new)
-    note = f"Converted the model from opset {old} to {new}, which the cures need."
-    return _run(model, settings), [note]
+    if any(entry.reason == guard.TOO_OLD for entry in entries):
+        old, new = _opsets(model.opset_import)[""], templates.OLDEST_OPSET
+        upgrade.upgrade(model, new, str(settings.folder))
+        notes.append(f"Converted the model from opset {old} to {new}, which the cures need.")
+        entries = _run(model, settings)
+    is_changed = notes or any(entry.reason is None for entry in entries)
+    if is_changed and (problem := validation.new_problem(before, protos.without_weights(model))):
+        raise ValueError(f"The repair would damage the model: {problem}")
+    return entries, notes
 
 
 def repair(
-    onnx_model: _Model,
+    onnx_model: AnyModel,
     *,
     target: TargetLike = "onnxruntime",
     exact: bool = False,
     assume_finite: bool = False,
-) -> _Model:
+) -> Any:
     """Return a copy of a model in which the nodes that `target` gets wrong are replaced.
 
     The replacements follow the ONNX specification and, where it is silent, NumPy. They can't
     restore a constant that an exporter has already deleted. A node that has to be skipped, such as
-    one whose dtype can't be inferred, raises a warning.
+    one whose dtype can't be inferred, raises a warning, and so do operators that it doesn't know.
 
     Args:
-        onnx_model: A `ModelProto` or an `ir.Model`. The result is of the same type.
+        onnx_model: A `ModelProto`, an `ir.Model` or a path. An `ir.Model` gives an `ir.Model`, and
+            the others a `ModelProto`, which for a path has its weights inside.
         target: The runtime whose faults are guarded against: "onnxruntime", "onnxruntime-web",
             "webgpu", "openvino", "tvm", "tract", "portable" for all of them, a `Target` from
             `measure()`, or the path of a saved one.
@@ -239,12 +273,21 @@ def repair(
             what the graph makes itself is then guarded. The file records it.
 
     Raises:
-        ValueError: For an unknown target, an opset below 7, or nesting more than 30 deep.
+        ValueError: For an unknown target, a malformed model, an opset below 7, or nesting more
+            than 30 deep.
     """
-    copy = protos.copy_of(onnx_model, "repair")
-    settings = Settings(get_target(target), exact, assume_finite, protos.data_folder(onnx_model))
-    entries, notes = repair_in_place(copy, settings)
+    if isinstance(onnx_model, str | os.PathLike):
+        model = loading.load_proto(path := Path(onnx_model))
+        protos.take_data_in(model, str(path.parent.absolute()))
+        folder = ""
+    else:
+        model, folder = protos.copy_of(onnx_model), protos.data_folder(onnx_model)
+        soundness.check(model)
+    settings = Settings(get_target(target), exact, assume_finite, folder)
+    entries, notes = repair_in_place(model, settings)
+    if unknown := sorted({each.op_type for each in entries if each.reason == guard.UNKNOWN}):
+        notes.append(f"repair knows nothing of these operators: {', '.join(unknown)}.")
     for note in notes:
         warnings.warn(note, stacklevel=2)
     guard.warn_of_faults_left(entries, "repair")
-    return protos.like(onnx_model, copy)
+    return readable.from_proto(model, folder) if isinstance(onnx_model, ir.Model) else model

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix._errors import first_line, root_cause
+from onnxscript_nanfix.cli.streams import forgiving_streams
 
 _TARGET_HELP = (
     "onnxruntime (the default), onnxruntime-web, webgpu, openvino, tvm, tract, portable for all "
@@ -27,16 +28,23 @@ _MODEL_HELP = (
 )
 
 
-def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help=_MODEL_HELP)
+def _add_model_and_inputs(
+    parser: argparse.ArgumentParser, kind: type, model: str, inputs: str
+) -> None:
+    # --inputs takes all the paths after it, so `_parse` may have to take the model back from it.
+    parser.add_argument("model", type=kind, help=model).required = False
     parser.add_argument(
-        "--inputs",
-        type=Path,
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="a .npz, .npy, .safetensors or .pt file: for check a further input (may be "
-        "repeated), for export the example",
+        "--inputs", nargs="+", action="append", default=[], metavar="FILE", help=inputs
+    )
+    parser.set_defaults(kind=kind, parser=parser)
+
+
+def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_model_and_inputs(
+        parser,
+        str,
+        _MODEL_HELP,
+        ".npz, .npy, .safetensors or .pt files: for check further inputs, for export the example",
     )
     parser.add_argument("--stock", action="store_true", help="use torch's exporter, with no fixes")
     parser.add_argument("--target", help=_TARGET_HELP)
@@ -50,15 +58,8 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_file_arguments(parser: argparse.ArgumentParser, inputs: str) -> None:
-    parser.add_argument("model", type=Path, help="an .onnx file")
-    parser.add_argument(
-        "--inputs",
-        type=Path,
-        action="append",
-        default=[],
-        metavar="FILE",
-        help=f"{inputs}: .npz, .npy, .safetensors or a test_data_set folder (may be repeated)",
-    )
+    formats = ".npz, .npy or .safetensors files, or folders of .npy, .npz or test_data_set"
+    _add_model_and_inputs(parser, Path, "an .onnx file", f"{inputs}: {formats}")
 
 
 def _add_output_arguments(parser: argparse.ArgumentParser) -> None:
@@ -124,7 +125,7 @@ def _parser() -> argparse.ArgumentParser:
         "diagnose", help="name the node at which a file goes wrong, or departs from another"
     )
     diagnose.set_defaults(module="diagnosing")
-    _add_file_arguments(diagnose, "an input (default: one made up from the signature)")
+    _add_file_arguments(diagnose, "inputs (default: one made up from the signature)")
     diagnose.add_argument("--runtime", default="strict", help=_RUNTIME_HELP)
     diagnose.add_argument(
         "--reference",
@@ -138,8 +139,22 @@ def _parser() -> argparse.ArgumentParser:
         "float16", help="convert to float16, but for what must stay float32"
     )
     float16.set_defaults(module="converting")
-    _add_file_arguments(float16, "a typical input, to calibrate on")
+    _add_file_arguments(float16, "typical inputs, to calibrate on")
     _add_output_arguments(float16)
+    float16.add_argument(
+        "--keep",
+        action="append",
+        default=[],
+        metavar="NODE",
+        help="a node that must stay float32: its name, its operator, or a pattern such as "
+        "'/head/*' (may be repeated)",
+    )
+    float16.add_argument(
+        "--io-types",
+        choices=("keep", "float16"),
+        default="keep",
+        help="whether the inputs and outputs keep their types (the default) or become float16",
+    )
     _add_tolerances(float16)
 
     measure = commands.add_parser("measure", help="find what a runtime gets wrong on this machine")
@@ -150,11 +165,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     arguments = _parser().parse_args(argv)
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    if reconfigure := getattr(sys.stdout, "reconfigure", None):
-        reconfigure(errors="backslashreplace")  # Names in a model need not fit the encoding.
+    groups = getattr(arguments, "inputs", [])
+    if hasattr(arguments, "parser") and arguments.model is None:
+        if not (longer := [each for each in groups if len(each) > 1]):
+            arguments.parser.error("the following arguments are required: model")
+        arguments.model = arguments.kind(longer[-1].pop())
+    arguments.inputs = [Path(each) for group in groups for each in group]
+    return arguments
+
+
+def _run(arguments: argparse.Namespace) -> int:
     try:
         # Imported only now, so that --help answers at once.
         with _upstream.required():
@@ -169,3 +191,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             message = f"The export failed: {first_line(root_cause(error))}"
         print(f"onnxscript-nanfix: {message}", file=sys.stderr)
         return 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parse(argv)
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):
+        reconfigure(errors="backslashreplace")  # Names in a model need not fit the encoding.
+    with forgiving_streams():
+        return _run(arguments)

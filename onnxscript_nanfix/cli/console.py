@@ -5,8 +5,10 @@ from __future__ import annotations
 import argparse
 import contextlib
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
@@ -17,13 +19,27 @@ from onnxscript_nanfix.files import programs, saving
 from onnxscript_nanfix.runtimes import Runtime
 from onnxscript_nanfix.runtimes.registry import get_runtime
 
+_SECONDS_BETWEEN_LINES = 5
+
+
+def _as_lines(stream: TextIO | None) -> Callable[[str], None]:
+    """For a pipe or a log. Short work prints none."""
+    start = last = time.monotonic()
+
+    def show_step(step: str) -> None:
+        nonlocal last
+        if stream and (now := time.monotonic()) - last >= _SECONDS_BETWEEN_LINES:
+            last = now
+            print(f"[{now - start:.0f} s] {printable(step)}", file=stream)
+
+    return show_step
+
 
 @contextlib.contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
     console = Console(file=sys.stderr)
     if not console.is_terminal:
-        # Not `disable=True`, with which older versions of Rich still print an empty line.
-        yield lambda _step: None
+        yield _as_lines(sys.stderr)
         return
     columns = (BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
     with Progress(

@@ -5,11 +5,14 @@ from __future__ import annotations
 import argparse
 import collections
 import json
+from pathlib import Path
+
+import onnx
 
 from onnxscript_nanfix._errors import printable
 from onnxscript_nanfix.cli import console
-from onnxscript_nanfix.files import loading, saving
-from onnxscript_nanfix.passes.guard import COSTLY, INEXACT, QUIET, UNTESTED, Entry
+from onnxscript_nanfix.files import loading, saving, soundness
+from onnxscript_nanfix.passes.guard import COSTLY, INEXACT, QUIET, UNKNOWN, UNTESTED, Entry
 from onnxscript_nanfix.repairing import Settings, repair_in_place
 from onnxscript_nanfix.targets import get_target
 
@@ -22,6 +25,14 @@ _LIMIT = (
 def _counted(entries: list[Entry]) -> str:
     counts = collections.Counter(entry.op_type for entry in entries)
     return ", ".join(f"{count} {op_type}" for op_type, count in sorted(counts.items()))
+
+
+def _save(model: onnx.ModelProto, path: Path, data: dict[str, Path]) -> None:
+    def write(scratch: Path) -> None:
+        saving.write_proto(model, scratch, data)
+        soundness.check(loading.parse(scratch), "Nothing was written, since the result")
+
+    saving.save_atomically(path, write)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -41,13 +52,15 @@ def run(arguments: argparse.Namespace) -> int:
         notes.append(f"Left {_counted(inexact)}, which can lose digits: nothing cures them.")
     if untested := [entry for entry in entries if entry.reason == UNTESTED]:
         notes.append(f"Not examined: {_counted(untested)}. The target ran none in that dtype.")
+    if unknown := [entry for entry in entries if entry.reason == UNKNOWN]:
+        notes.append(f"Not examined: {_counted(unknown)}. Repair knows nothing of these operators.")
     notes.append(_LIMIT)
 
     if arguments.dry_run or (arguments.in_place and not (changed or arguments.assume_finite)):
         written = None
     if written is not None:
         # In place, the data files stay where they are.
-        saving.save_proto(model, written, {} if arguments.in_place else data)
+        _save(model, written, {} if arguments.in_place else data)
 
     if arguments.json:
         report = {

@@ -1,17 +1,21 @@
-"""The inputs of an ONNX model: holding the user's to its signature, or making some up."""
+"""The inputs of an ONNX model: making some up, and saying which one doesn't run."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxscript_nanfix._errors import first_line
+from onnxscript_nanfix.comparing import parts
 from onnxscript_nanfix.comparing.comparer import is_float
-from onnxscript_nanfix.runtimes import Feeds, misfit
+from onnxscript_nanfix.runtimes import Feeds, Runtime
 
 Labelled = dict[str, Feeds]
+MADE_UP = "an input made up from the signature"
 _LENGTH, _SIDE = 16, 64
 # Scales and offsets for inputs that may fill an output which is empty, as a detector's is.
 FILLING = ((3, 0), (0.25, 0.5), (10, 0), (1, 3), (1, -3), (64, 128), (30, 0), (1, 10), (1000, 0))
@@ -21,47 +25,43 @@ def required(model: ir.Model) -> dict[str, ir.Value]:
     return {str(each.name): each for each in model.graph.inputs if not each.is_initializer()}
 
 
-def _fitted(label: str, given: Any, model: ir.Model) -> Feeds:
-    wanted, known = required(model), {each.name: each for each in model.graph.inputs}
-    if not isinstance(given, Mapping):
-        arrays = list(given) if isinstance(given, list | tuple) else [given]
-        if len(arrays) != len(wanted):
-            raise ValueError(
-                f"{label} has {len(arrays)} arrays, but the model takes {list(wanted)}."
-            )
-        given = dict(zip(wanted, arrays, strict=True))
-    if not wanted.keys() <= given.keys() <= known.keys():
-        raise ValueError(
-            f"{label} has the inputs {list(given)}, but the model takes {list(wanted)}."
-        )
-    feeds = {name: np.asarray(array) for name, array in given.items()}
-    for name, array in feeds.items():
-        if problem := misfit(array, known[name]):
-            raise ValueError(f"{label}: {name!r} {problem}.")
-    return feeds
+def in_the_types_of(model: ir.Model, feeds: Feeds) -> Feeds:
+    """Those of another form of the model."""
+    known = {value.name: value for value in model.graph.inputs}
+    return {name: parts.fitting(array, known[name]) for name, array in feeds.items()}
 
 
-def fitted(inputs: Mapping[str, Any], model: ir.Model) -> Labelled:
-    return {label: _fitted(label, given, model) for label, given in inputs.items()}
-
-
-def labelled(inputs: Iterable[Any] | Mapping[str, Any] | None) -> dict[str, Any]:
-    """A list of inputs, or one alone, each with a label."""
-    given = [inputs] if isinstance(inputs, Mapping | np.ndarray) else list(inputs or ())
-    return {f"inputs[{position}]": each for position, each in enumerate(given)}
+@contextlib.contextmanager
+def explaining_failures(model: ir.Model, inputs: Labelled, runtime: Runtime) -> Iterator[None]:
+    """If the work fails since the model doesn't run on an input, name that input."""
+    try:
+        yield
+    except Exception:
+        run = runtime.load(model)
+        for label, feeds in inputs.items():
+            try:
+                run(feeds)
+            except Exception as error:
+                advice = " Give real ones, as inputs or with --inputs." * (label == MADE_UP)
+                cause = first_line(error).rpartition("Status Message: ")[2]
+                raise ValueError(
+                    f"The model doesn't run on {label}.{advice} The runtime says: {cause}"
+                ) from error
+        raise
 
 
 def refuse_nan(inputs: Labelled) -> None:
     for label, feeds in inputs.items():
         for name, array in feeds.items():
-            if is_float(array) and np.isnan(array).any():
+            if isinstance(array, np.ndarray) and is_float(array) and np.isnan(array).any():
                 raise ValueError(f"{label}: {name!r} holds a NaN, so it can't serve to calibrate.")
 
 
 def _rows_indexed_by(value: ir.Value) -> int | None:
     """The length of the shortest table that a value picks rows from."""
-    lengths = []
-    for node, position in value.uses():
+    lengths, pending = [], list(value.uses())
+    while pending:
+        node, position = pending.pop()
         table = node.inputs[0]
         if (
             node.op_type == "Gather"
@@ -72,7 +72,7 @@ def _rows_indexed_by(value: ir.Value) -> int | None:
         ):
             lengths.append(table.shape.numpy()[node.attributes.get_int("axis", 0)])
         elif node.op_type in ("Cast", "Reshape", "Unsqueeze", "Identity") and position == 0:
-            lengths += filter(None, [_rows_indexed_by(node.outputs[0])])
+            pending += node.outputs[0].uses()
     return min(lengths, default=None)
 
 

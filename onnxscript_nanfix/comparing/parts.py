@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,14 +12,13 @@ import onnx
 import onnx_ir as ir
 
 from onnxscript_nanfix.comparing.comparer import is_float
-from onnxscript_nanfix.files import protos
-from onnxscript_nanfix.graphs.retyping import release
+from onnxscript_nanfix.files import protos, readable
 from onnxscript_nanfix.graphs.typing import float_dtype, has_halves, is_plain_tensor, reads
-from onnxscript_nanfix.runtimes import Feeds, Runtime
+from onnxscript_nanfix.runtimes import Feeds, Loaded, Runtime
 from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
 from onnxscript_nanfix.runtimes.strict import Strict
 
-_PART_BYTES = 1 << 28
+_PART_BYTES, _LARGEST_PROTO = 1 << 28, 1 << 30
 # The length of a part whose values are watched. It follows from how large they turn out.
 _FEWEST_NODES, _MOST_NODES = 16, 1024
 _GIVEN = "given:"
@@ -102,13 +102,17 @@ class _Run:
             name="part",
         )
         version, functions = max(self._model.ir_version, 4), self._model.functions.values()
-        proto = ir.to_proto(ir.Model(view, ir_version=version, functions=functions))  # type: ignore[arg-type]
-        for value, stored in zip(weights, proto.graph.initializer, strict=True):
-            if isinstance(tensor := value.const_value, ir.ExternalTensor):
-                stored.ClearField("external_data")
-                stored.data_location, stored.raw_data = stored.DEFAULT, tensor.tobytes()
-                release(tensor)
-        return proto
+        return readable.to_proto(ir.Model(view, ir_version=version, functions=functions))  # type: ignore[arg-type]
+
+    def _loaded(self, part: onnx.ModelProto) -> Loaded:
+        external = list(protos.external_tensors(part))
+        folder = protos.data_folder(self._model) if external else ""
+        sizes = (math.prod(x.dims) * ir.DataType(x.data_type).itemsize for x in external)
+        if sum(sizes) > _LARGEST_PROTO:
+            # One node can hold that much, as the If of a merged decoder does.
+            return self._runtime.load(readable.from_proto(part, folder))
+        protos.take_data_in(part, folder)
+        return self._runtime.load(part)
 
     def _results(self, nodes: list[ir.Node], outputs: list[ir.Value]) -> Iterator[list[Any]]:
         read = list(dict.fromkeys(value for node in nodes for value in self._reads[node]))
@@ -142,7 +146,7 @@ class _Run:
                 graph.input.append(_described(name, arrays))
                 fed[name] = arrays
 
-        run = self._runtime.load(proto)
+        run = self._loaded(proto)
         for position in range(len(self._live)):
             yield run({name: arrays[position] for name, arrays in fed.items()})
 

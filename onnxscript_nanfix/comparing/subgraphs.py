@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ import onnx_ir as ir
 from onnxscript_nanfix.comparing import parts
 from onnxscript_nanfix.comparing.sides import Side
 from onnxscript_nanfix.graphs.typing import reads
+from onnxscript_nanfix.runtimes import Feeds, Loaded
 
 _MOST_ITERATIONS = 256
 
@@ -39,17 +41,25 @@ class _Body:
                 own.const_value = weight
                 graph.register_initializer(own)
         graph.opset_imports.update(outer.model.opset_imports)
-        self._model = ir.Model(graph, ir_version=outer.model.ir_version)
+        self.model = ir.Model(graph, ir_version=outer.model.ir_version)
+
+    @functools.cached_property
+    def _loaded(self) -> Loaded:
+        return self._runtime.load(self.model)
+
+    def results(self, arguments: Sequence[Any]) -> list[Any]:
+        feeds = self.side(arguments).feeds
+        return self._loaded(feeds)
 
     def side(self, arguments: Sequence[Any]) -> Side:
         given = zip(self._inputs, arguments, strict=True)
         feeds = {str(value.name): parts.fitting(each, value) for value, each in given}
         feeds |= self._captured
-        for value in self._model.graph.inputs:
+        for value in self.model.graph.inputs:
             # The declared shape need not hold in every iteration.
             if isinstance(array := feeds[str(value.name)], np.ndarray):
                 value.shape = ir.Shape([None] * array.ndim)
-        return Side(self._model, self._runtime, feeds)
+        return Side(self.model, self._runtime, feeds)
 
 
 def _slices(node: ir.Node, operands: Sequence[Any]) -> list[np.ndarray]:
@@ -65,11 +75,6 @@ def _slices(node: ir.Node, operands: Sequence[Any]) -> list[np.ndarray]:
 
 def _arguments(node: ir.Node, operands: list[Any], body: _Body) -> Iterator[list[Any]]:
     """Those of each iteration."""
-
-    def results(arguments: list[Any]) -> list[Any]:
-        side = body.side(arguments)
-        return side.planted(side.output_names, {})
-
     if node.op_type == "If":
         yield []
     elif node.op_type == "Scan":
@@ -77,7 +82,7 @@ def _arguments(node: ir.Node, operands: list[Any], body: _Body) -> Iterator[list
         state = operands[: -len(scanned)]
         for step in zip(*scanned, strict=True):
             yield (arguments := [*state, *map(np.array, step)])
-            state = results(arguments)[: len(state)]
+            state = body.results(arguments)[: len(state)]
     else:
         count, condition, *state = operands
         goes_on = np.array(True) if condition is None else condition
@@ -85,7 +90,25 @@ def _arguments(node: ir.Node, operands: list[Any], body: _Body) -> Iterator[list
             if condition is not None and not goes_on.all():
                 return
             yield (arguments := [np.array(number, np.int64), goes_on, *state])
-            goes_on, *state = results(arguments)[: 1 + len(state)]
+            goes_on, *state = body.results(arguments)[: 1 + len(state)]
+
+
+def _operands(node: ir.Node, read: Mapping[str, Any]) -> list[Any]:
+    return [value and read[str(value.name)] for value in node.inputs]
+
+
+def _attribute(node: ir.Node, operands: Sequence[Any]) -> str:
+    if node.op_type != "If":
+        return "body"
+    return "then_branch" if operands[0].all() else "else_branch"
+
+
+def entered(side: Side, node: ir.Node, read: Mapping[str, Any]) -> tuple[ir.Model, list[Feeds]]:
+    """The subgraph that a node runs on what it reads, and the inputs of its first iterations."""
+    operands = _operands(node, read)
+    body = _Body(side, node, _attribute(node, operands), read)
+    steps = itertools.islice(_arguments(node, operands, body), _MOST_ITERATIONS)
+    return body.model, [body.side(each).feeds for each in steps]
 
 
 def runs(
@@ -99,10 +122,8 @@ def runs(
     names, other_names = ([str(value.name) for value in reads(each)] for each in (node, other))
     ours = dict(zip(names, candidate.planted(names, candidate.trace), strict=True))
     theirs = dict(zip(other_names, reference.planted(other_names, planted), strict=True))
-    operands: list[Any] = [value and ours[str(value.name)] for value in node.inputs]
-    attribute = "body"
-    if node.op_type == "If":
-        attribute = "then_branch" if operands[0].all() else "else_branch"
+    operands = _operands(node, ours)
+    attribute = _attribute(node, operands)
     body = _Body(candidate, node, attribute, ours)
     other_body = _Body(reference, other, attribute, theirs)
     for arguments in itertools.islice(_arguments(node, operands, body), _MOST_ITERATIONS):

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from onnxscript_nanfix.comparing import parts
+from onnxscript_nanfix.comparing import parts, subgraphs
 from onnxscript_nanfix.comparing.comparer import is_float
+from onnxscript_nanfix.comparing.sides import Side
 from onnxscript_nanfix.graphs.retyping import release
-from onnxscript_nanfix.graphs.typing import float_dtype
+from onnxscript_nanfix.graphs.typing import float_dtype, is_control_flow, reads
 from onnxscript_nanfix.runtimes import Feeds, Runtime
 
 _BLOCK = 1 << 22
@@ -77,30 +80,62 @@ class Summary:
         return ", ".join([*span, *(f"{n} {what}" for what, n in counts.items() if n)]) or "empty"
 
 
+class _Survey:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.found: dict[str, Summary] = {}
+        self.reached: set[str | None] = set()
+
+    def _add(self, name: str, array: object) -> None:
+        if isinstance(array, np.ndarray) and is_float(array):
+            summary = Summary.of(array)
+            self.found[name] = self.found[name] | summary if name in self.found else summary
+
+    def _enter(self, side: Side, node: ir.Node, read: dict[str, Any]) -> None:
+        body, feeds = subgraphs.entered(side, node, read)
+        if feeds:
+            self.graph(body, feeds, lambda _: None)
+
+    def graph(
+        self, model: ir.Model, feeds: Sequence[Feeds], progress: Callable[[float], None]
+    ) -> None:
+        self.reached.update(node.name for node in model.graph)
+        for name, value in model.graph.initializers.items():
+            if name not in self.found and float_dtype(value) and value.const_value is not None:
+                self._add(name, value.const_value.numpy())
+                release(value.const_value)
+        for each in feeds:
+            for name, array in each.items():
+                self._add(name, array)
+        constants = (node.outputs[0] for node in model.graph if node.op_type == "Constant")
+        names = {*parts.tensors_of(model), *(str(v.name) for v in constants if float_dtype(v))}
+        # What each If, Loop and Scan still waits for, on each input.
+        flows = {
+            node: {str(v.name) for v in reads(node) if v in node.inputs or not v.is_initializer()}
+            for node in filter(is_control_flow, model.graph)
+        }
+        read: dict[tuple[int, ir.Node], dict[str, Any]] = collections.defaultdict(dict)
+        wanted = names.union(*flows.values())
+        for done, (position, name, array) in enumerate(
+            parts.watch(model, feeds, self._runtime, wanted), 1
+        ):
+            if name in names:
+                self._add(name, array)
+            for node in (each for each in flows if name in flows[each]):
+                read[position, node][name] = array
+                if len(read[position, node]) == len(flows[node]):
+                    side = Side(model, self._runtime, feeds[position])
+                    self._enter(side, node, {**side.feeds, **read.pop((position, node))})
+            progress(done / (len(wanted) * len(feeds)))
+
+
 def summarize(
     model: ir.Model,
     feeds: Sequence[Feeds],
     runtime: Runtime,
     progress: Callable[[float], None] = lambda _: None,
-) -> dict[str, Summary]:
-    """By name, over all the inputs together. The values inside subgraphs are not among them."""
-    found: dict[str, Summary] = {}
-
-    def add(name: str, array: object) -> None:
-        if isinstance(array, np.ndarray) and is_float(array):
-            found[name] = found[name] | Summary.of(array) if name in found else Summary.of(array)
-
-    for name, value in model.graph.initializers.items():
-        if value.const_value is not None and value.const_value.dtype.is_floating_point():
-            add(name, value.const_value.numpy())
-            release(value.const_value)
-    for each in feeds:
-        for name, array in each.items():
-            add(name, array)
-    names = parts.tensors_of(model)
-    constants = (node.outputs[0] for node in model.graph if node.op_type == "Constant")
-    names += [str(value.name) for value in constants if float_dtype(value)]
-    for done, (_, name, array) in enumerate(parts.watch(model, feeds, runtime, names), 1):
-        add(name, array)
-        progress(done / (len(names) * len(feeds)))
-    return found
+) -> tuple[dict[str, Summary], set[str | None]]:
+    """By name, over all the inputs together. Also gives the names of the nodes that were run."""
+    survey = _Survey(runtime)
+    survey.graph(model, feeds, progress)
+    return survey.found, survey.reached

@@ -14,7 +14,7 @@ from onnxscript_nanfix.comparing import pairing
 from onnxscript_nanfix.comparing.comparer import Tolerance, distance
 from onnxscript_nanfix.comparing.placing import Fault
 from onnxscript_nanfix.comparing.sides import Side, tolerance_for
-from onnxscript_nanfix.files import protos
+from onnxscript_nanfix.files import protos, readable
 from onnxscript_nanfix.graphs.typing import flattened, reads
 from onnxscript_nanfix.guards._declaration import WITNESSES
 from onnxscript_nanfix.measuring.measurement import run_measurement, shows_symptoms
@@ -43,10 +43,10 @@ def _repaired(side: Side, fault: Fault, target: Target, *, exact: bool) -> list[
     settings = repairing.Settings(target, exact, False, protos.data_folder(side.model))
     names = {node.name for node in fault.nodes}
     with contextlib.suppress(Exception):
-        proto = protos.copy_of(side.model, "repair")
+        proto = readable.to_proto(side.model)
         entries, _ = repairing.repair_in_place(proto, settings)
         if any(each.node in names and each.reason is None for each in entries):
-            model = flattened(protos.like(side.model, proto))
+            model = flattened(readable.from_proto(proto, str(settings.folder)))
             return dataclasses.replace(side, model=model).outputs()
     return None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -11,7 +12,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxscript_nanfix.comparing import comparer, feeding, placing, sides, ties
+from onnxscript_nanfix.comparing import adapting, comparer, feeding, placing, sides, ties
+from onnxscript_nanfix.comparing.adapting import Input
 from onnxscript_nanfix.comparing.comparer import Tolerance
 from onnxscript_nanfix.comparing.feeding import Labelled
 from onnxscript_nanfix.comparing.report import Finding, Report, listed, never_filled, shapes_text
@@ -27,7 +29,6 @@ from onnxscript_nanfix.runtimes.strict import Strict
 
 # A distance up to which quantization is not what has spoilt the outputs.
 _HARMLESS = 0.7
-_MADE_UP = "an input made up from the signature"
 _WIDER, _UNQUANTIZED = "a wider run of itself", "its own run without quantization"
 
 
@@ -80,9 +81,10 @@ class Diagnosis:
         """The first that leaves no output empty, if there is one."""
         for scale, offset in ((1, 0), *feeding.FILLING):
             feeds = feeding.made_up(self._model, scale, offset)
-            if all(each.size for each in self.reference.side(feeds).outputs()):
-                return {_MADE_UP: feeds}
-        return {_MADE_UP: feeding.made_up(self._model)}
+            with contextlib.suppress(Exception):
+                if all(each.size for each in self.reference.side(feeds).outputs()):
+                    return {feeding.MADE_UP: feeds}
+        return {feeding.MADE_UP: feeding.made_up(self._model)}
 
     def _differs(self, case: _Case) -> bool:
         return bool(comparer.compare_all(case.actual, case.expected, self._tolerance))
@@ -93,7 +95,8 @@ class Diagnosis:
     def _cases(self, inputs: Labelled) -> list[_Case]:
         self._progress("running both sides")
         feeds, reference = list(inputs.values()), self.reference
-        actual = sides.outputs_of(self._model, feeds, self._runtime)
+        with feeding.explaining_failures(self._model, inputs, self._runtime):
+            actual = sides.outputs_of(self._model, feeds, self._runtime)
         expected = sides.outputs_of(
             reference.model, list(map(reference.feeds, feeds)), reference.runtime
         )
@@ -209,10 +212,11 @@ def run_diagnosis(
     progress: Callable[[str], None],
 ) -> Report:
     """`diagnose()`, with labelled inputs and a report of its progress."""
-    model, notes = references.prepared(model), []
+    model = references.prepared(model)
     if isinstance(reference, ir.Model):
         reference = references.prepared(reference)
-    feeds = feeding.fitted(inputs, model)
+    adapter = adapting.Adapter(model)
+    feeds, notes = adapter.fitted(inputs), adapter.notes
     diagnosis = Diagnosis(model, runtime, reference, tolerance, progress)
     title = diagnosis.reference.title
     if not inputs:
@@ -224,7 +228,10 @@ def run_diagnosis(
         beyond = ["Other inputs, and a GPU's own kernels and fusions."]
     if diagnosis.findings:
         beyond.append("What follows the first fault on an input.")
-    shapes = (shapes_text((n, x.shape) for n, x in each.items()) for each in compared.values())
+    shapes = (
+        shapes_text((n, getattr(x, "shape", ())) for n, x in each.items())
+        for each in compared.values()
+    )
     return Report(
         findings=tuple(diagnosis.findings.values()),
         compared=len(compared),
@@ -240,7 +247,7 @@ def run_diagnosis(
 
 def diagnose(
     onnx_model: AnyModel,
-    inputs: Iterable[Mapping[str, np.ndarray]] | None = None,
+    inputs: Iterable[Input] | Input | None = None,
     *,
     runtime: str | Runner = "strict",
     reference: AnyModel | Runner | None = None,
@@ -254,7 +261,7 @@ def diagnose(
 
     Args:
         onnx_model: A `ModelProto`, an `ir.Model` or a path.
-        inputs: A dict of arrays for each run. Without any, one is made up from the signature.
+        inputs: A dict of arrays or a path for each run. Without any, one is made up.
         runtime: What runs the model. "strict" gives every value its declared dtype, as a GPU does.
         reference: Another model or path, which runs on the same runtime, or another runtime for
             the same model. By default, the model in wider floats, or without its quantization.
@@ -263,4 +270,4 @@ def diagnose(
     """
     chosen, tolerance = get_runtime(runtime), Tolerance(rtol, atol)
     model, other = loading.as_ir(onnx_model), references.loaded(reference)
-    return run_diagnosis(model, feeding.labelled(inputs), chosen, other, tolerance, lambda _: None)
+    return run_diagnosis(model, adapting.labelled(inputs), chosen, other, tolerance, lambda _: None)

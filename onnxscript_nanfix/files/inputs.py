@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import re
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -82,10 +83,17 @@ def read(path: Path) -> Any:
         raise ValueError(f"{path} can't be read: {first_line(error)}") from error
 
 
+class Folder(dict[str, np.ndarray]):
+    """By their stems, .npy files: the inputs of one sample, or the samples of one input."""
+
+
+def _in_order(paths: Iterable[Path]) -> list[Path]:
+    """With 10 after 9."""
+    return sorted(paths, key=lambda each: re.sub(r"\d+", lambda n: n[0].zfill(20), each.name))
+
+
 def _read_test_data(folder: Path) -> Any:
-    files = sorted(folder.glob("input_*.pb"), key=lambda each: (len(each.name), each.name))
-    if not files:
-        raise ValueError(f"{folder} has no input_*.pb files, and no test_data_set folders.")
+    files = _in_order(folder.glob("input_*.pb"))
     try:
         tensors = [onnx.load_tensor(each) for each in files]
         arrays = [onnx.numpy_helper.to_array(each, str(folder)) for each in tensors]
@@ -96,13 +104,24 @@ def _read_test_data(folder: Path) -> Any:
     return dict(zip(names, arrays, strict=True)) if all(names) else arrays
 
 
+def _read_folder(folder: Path) -> dict[str, Any]:
+    if any(folder.glob("input_*.pb")):
+        return {str(folder): _read_test_data(folder)}
+    visible = _in_order(each for each in folder.iterdir() if not each.name.startswith("."))
+    if sets := [each for each in visible if each.match("test_data_set*") and each.is_dir()]:
+        return read_arrays(sets)
+    if arrays := [each for each in visible if each.suffix.lower() == ".npy"]:
+        return {str(folder): Folder((each.stem, read(each)) for each in arrays)}
+    if samples := [each for each in visible if each.suffix.lower() == ".npz"]:
+        return read_arrays(samples)
+    raise ValueError(
+        f"{folder} has no .npy, .npz or input_*.pb files, and no test_data_set folders."
+    )
+
+
 def read_arrays(paths: Iterable[Path]) -> dict[str, Any]:
-    """By a label, the contents of files and of ONNX's test_data_set folders."""
-    found = {}
+    """By a label, the contents of files and of folders."""
+    found: dict[str, Any] = {}
     for path in paths:
-        if not path.is_dir():
-            found[str(path)] = read(path)
-        else:
-            for folder in sorted(path.glob("test_data_set*/")) or [path]:
-                found[str(folder)] = _read_test_data(folder)
+        found |= _read_folder(path) if path.is_dir() else {str(path): read(path)}
     return found

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import math
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import onnx
 import onnx.parser
 import onnx_ir as ir
 from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
-from onnxscript_nanfix.files import protos
+from onnxscript_nanfix.files import protos, readable, soundness
 
 AnyModel = onnx.ModelProto | ir.Model | str | os.PathLike[str]
 
@@ -46,18 +44,8 @@ def require_file(path: Path) -> None:
     _refuse_lfs_pointer(path)
 
 
-def data_span(tensor: onnx.TensorProto) -> tuple[str, int, int]:
-    """The file, the offset and the length of an external tensor's data."""
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    offset, length = (entries.get(key) or "0" for key in ("offset", "length"))
-    if not (entries.get("location") and offset.isdecimal() and length.isdecimal()):
-        raise ValueError(f"The tensor {tensor.name!r} has no valid reference to its external data.")
-    bits = math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth
-    return entries["location"], int(offset), int(length) or -(-bits // 8)
-
-
 def _check_data(path: Path, tensor: onnx.TensorProto) -> None:
-    location, offset, length = data_span(tensor)
+    location, offset, length = protos.data_span(tensor)
     data = path.parent / location
     # A cache such as Hugging Face's links the model and its data into one other folder.
     folders = (path.parent.resolve(), path.resolve().parent)
@@ -97,6 +85,7 @@ def load_proto(path: Path) -> onnx.ModelProto:
         raise ValueError(f"{path} is truncated or not an ONNX model: it has no graph or no opset.")
     for tensor in protos.external_tensors(proto):
         _check_data(path, tensor)
+    soundness.check(proto, str(path))
     return proto
 
 
@@ -112,31 +101,13 @@ def as_ir(model: object, path: Path | None = None) -> ir.Model:
         return model
     if not isinstance(model, onnx.ModelProto):
         raise TypeError(f"onnx_model must be a model or a path, not {type(model).__name__}.")
-    if model.graph.sparse_initializer:
-        model = _densified(model)
-    result = ir.from_proto(model)
-    if path is not None:
-        ir.external_data.set_base_dir(result.graph, path.parent.absolute())
-    return result
-
-
-def _densified(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The IR has no sparse tensors."""
-    model = protos.copy_of(model, "")
-    for sparse in model.graph.sparse_initializer:
-        values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
-        dense = np.zeros(sparse.dims, values.dtype)
-        dense.put(
-            indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape),
-            values,
-        )
-        model.graph.initializer.append(onnx.numpy_helper.from_array(dense, sparse.values.name))
-    del model.graph.sparse_initializer[:]
-    return model
+    if path is None:
+        soundness.check(model)
+    return readable.from_proto(model, "" if path is None else str(path.parent.absolute()))
 
 
 def data_files(model: onnx.ModelProto, path: Path) -> dict[str, Path]:
-    locations = (data_span(tensor)[0] for tensor in protos.external_tensors(model))
+    locations = (protos.data_span(tensor)[0] for tensor in protos.external_tensors(model))
     return {location: path.parent / location for location in locations}
 
 

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 import onnx
 import onnx_ir as ir
 
 Body = onnx.GraphProto | onnx.FunctionProto
-_Model = TypeVar("_Model", onnx.ModelProto, ir.Model)
 
 # Of subgraphs and function calls together. Protobuf itself stops parsing at 32 subgraphs.
 MAX_NESTING = 30
@@ -38,25 +36,38 @@ def bodies(roots: Iterable[Body], depth: int = 0) -> Iterator[Body]:
         yield from bodies(inner, depth + 1)
 
 
-def external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """The weights and the attributes whose data lies in another file."""
+def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """The weights, and the tensors among the attributes."""
     for body in bodies([model.graph, *model.functions]):
         attributes = [attribute for node in body.node for attribute in node.attribute]
-        tensors = [tensor for each in attributes for tensor in (each.t, *each.tensors)]
+        sparse = [each.sparse_tensor for each in attributes if each.HasField("sparse_tensor")]
+        yield from (each.t for each in attributes if each.HasField("t"))
+        yield from (tensor for each in attributes for tensor in each.tensors)
         if isinstance(body, onnx.GraphProto):
-            tensors += body.initializer
-            tensors += [
-                part for each in body.sparse_initializer for part in (each.values, each.indices)
-            ]
-        yield from (each for each in tensors if each.data_location == onnx.TensorProto.EXTERNAL)
+            yield from body.initializer
+            sparse += body.sparse_initializer
+        yield from (part for each in sparse for part in (each.values, each.indices))
 
 
-def copy_of(model: object, function: str) -> onnx.ModelProto:
+def external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    return (each for each in tensors(model) if each.data_location == onnx.TensorProto.EXTERNAL)
+
+
+def data_span(tensor: onnx.TensorProto) -> tuple[str, int, int]:
+    """The file, the offset and the length of an external tensor's data."""
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    offset, length = (entries.get(key) or "0" for key in ("offset", "length"))
+    if not (entries.get("location") and offset.isdecimal() and length.isdecimal()):
+        raise ValueError(f"The tensor {tensor.name!r} has no valid reference to its external data.")
+    bits = math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth
+    return entries["location"], int(offset), int(length) or -(-bits // 8)
+
+
+def copy_of(model: object) -> onnx.ModelProto:
     if isinstance(model, ir.Model):
         return ir.to_proto(model)
     if not isinstance(model, onnx.ModelProto):
-        kind = type(model).__name__
-        raise TypeError(f"{function} takes a ModelProto or an ir.Model, not {kind}.")
+        raise TypeError(f"onnx_model must be a model or a path, not {type(model).__name__}.")
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     return copy
@@ -64,19 +75,17 @@ def copy_of(model: object, function: str) -> onnx.ModelProto:
 
 def data_folder(model: onnx.ModelProto | ir.Model) -> str:
     """Where its external data lies. A ModelProto doesn't know."""
-    graphs = model.graphs() if isinstance(model, ir.Model) else ()
-    weights = (value.const_value for graph in graphs for value in graph.initializers.values())
+    graphs = list(model.graphs()) if isinstance(model, ir.Model) else []
+    weights = [value.const_value for graph in graphs for value in graph.initializers.values()]
+    weights += [a.value for graph in graphs for node in graph for a in node.attributes.values()]
     return next((str(w.base_dir) for w in weights if isinstance(w, ir.ExternalTensor)), "")
 
 
-def like(original: _Model, result: onnx.ModelProto) -> _Model:
-    """A result as the type of model that it was made from."""
-    if isinstance(original, onnx.ModelProto):
-        return result
-    model = ir.from_proto(result)
-    if folder := data_folder(original):
-        ir.external_data.set_base_dir(model.graph, folder)
-    return model
+def take_data_in(model: onnx.ModelProto, folder: str) -> None:
+    for tensor in external_tensors(model):
+        tensor.raw_data = ir.serde.deserialize_tensor(tensor, folder).tobytes()
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
 
 
 def without_weights(model: onnx.ModelProto) -> onnx.ModelProto:

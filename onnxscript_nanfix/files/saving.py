@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import glob
+import itertools
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
-from onnxscript_nanfix.files import loading, protos
+from onnxscript_nanfix.files import loading, protos, readable, scratch
 
 # Runtimes map data from offsets that are multiples of the largest page size.
 _ALIGNMENT = 1 << 16
-_SCRATCH = ".nanfix-"
+# Runtimes need shapes and other small constants in the graph.
+_INLINE = 256
 
 
 def check_destination(path: Path) -> None:
@@ -30,13 +31,20 @@ def check_destination(path: Path) -> None:
         raise ValueError(f"Cannot write the model to {path}: it is no regular file.")
 
 
-def _data_paths(path: Path) -> list[Path]:
+def _data_paths(path: Path, tag: str = "") -> list[Path]:
     """Where a model's data goes. Through a link, a runtime may look in either folder."""
     real = path.resolve()
     name, namesake = real.name, path.with_name(real.name)
     if namesake.exists() and not is_same(namesake, real):
         name = f"{name}.{path.name}"
-    return [each / f"{name}.data" for each in dict.fromkeys([real.parent, path.parent.resolve()])]
+    folders = dict.fromkeys([real.parent, path.parent.resolve()])
+    return [each / f"{name}{tag}.data" for each in folders]
+
+
+def unused_tag(path: Path, word: str) -> str:
+    """One with which a model's data overwrites no file."""
+    tags = (f".{word}{f'-{number}' * (number > 1)}" for number in itertools.count(1))
+    return next(tag for tag in tags if not any(map(os.path.lexists, _data_paths(path, tag))))
 
 
 def refuse_overwriting(path: Path, read: Iterable[Path], *, data: bool, advice: str = "") -> None:
@@ -61,13 +69,13 @@ def _write_graph(model: onnx.ModelProto, path: Path, data_name: str) -> None:
     onnx.save(model, path)
 
 
-def _publish(graph: Path, data: Path, path: Path) -> None:
+def _publish(graph: Path, data: Path, path: Path, tag: str) -> None:
     """Move a model into place, so that after any step the path holds a whole model.
 
     While old data is replaced, the graph reads a copy of the new data under a name of its own. A
     hard link would do without the copy, but ONNX refuses to load one.
     """
-    model, places, real = loading.parse(graph), _data_paths(path), path.resolve()
+    model, places, real = loading.parse(graph), _data_paths(path, tag), path.resolve()
     name = places[0].name
     if real.exists() and any(place.exists() for place in places):
         interim = f"{name}{graph.parent.name}"
@@ -80,23 +88,27 @@ def _publish(graph: Path, data: Path, path: Path) -> None:
         _move(graph, real)
     _write_graph(model, graph, name)
     for place in places[1:]:
-        with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=place.parent) as scratch:
-            _move(Path(shutil.copy(data, scratch)), place)
+        with scratch.folder_in(place.parent) as folder:
+            _move(Path(shutil.copy(data, folder)), place)
     _move(data, places[0])
     _move(graph, real)
     for place in places:
         # With those that an interrupted save has left.
-        for leftover in place.parent.glob(f"{glob.escape(name)}{_SCRATCH}*"):
+        for leftover in place.parent.glob(f"{glob.escape(name)}{scratch.PREFIX}*"):
             leftover.unlink()
 
 
-def save_atomically(path: Path, save: Callable[[Path], object]) -> None:
-    """Call `save` with a scratch path of the same name, then move what it wrote into place."""
-    with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=path.resolve().parent) as scratch:
-        new, data = Path(scratch, path.name), Path(scratch, f"{path.name}.data")
+def save_atomically(path: Path, save: Callable[[Path], object], tag: str = "") -> None:
+    """Call `save` with a scratch path of the same name, then move what it wrote into place.
+
+    Args:
+        tag: What stands before ".data" in the name of the data file.
+    """
+    with scratch.folder_in(path.resolve().parent) as folder:
+        new, data = folder / path.name, folder / f"{path.name}.data"
         save(new)
         if data.exists():
-            _publish(new, data, path)
+            _publish(new, data, path, tag)
         else:
             _move(new, path.resolve())
 
@@ -105,7 +117,7 @@ def is_same(a: Path, b: Path) -> bool:
     return a.exists() and b.exists() and a.samefile(b)
 
 
-def _write(model: onnx.ModelProto, path: Path, data: dict[str, Path]) -> None:
+def write_proto(model: onnx.ModelProto, path: Path, data: dict[str, Path]) -> None:
     """Write a model, streaming the given data files into one beside it."""
     if data:
         starts = {}
@@ -116,7 +128,7 @@ def _write(model: onnx.ModelProto, path: Path, data: dict[str, Path]) -> None:
                 with file.open("rb") as part:
                     shutil.copyfileobj(part, combined)
         for tensor in protos.external_tensors(model):
-            location, offset, length = loading.data_span(tensor)
+            location, offset, length = protos.data_span(tensor)
             moved = {
                 "location": f"{path.name}.data",
                 "offset": starts[location] + offset,
@@ -129,10 +141,11 @@ def _write(model: onnx.ModelProto, path: Path, data: dict[str, Path]) -> None:
     onnx.save(model, path)
 
 
-def save_proto(model: onnx.ModelProto, path: Path, data: dict[str, Path]) -> None:
-    save_atomically(path, lambda scratch: _write(model, scratch, data))
-
-
-def save_model(model: ir.Model, path: Path, *, external: bool) -> None:
-    data = f"{path.name}.data" if external else None
-    save_atomically(path, lambda scratch: ir.save(model, scratch, external_data=data))
+def write_model(model: ir.Model, path: Path, *, external: bool) -> None:
+    """The same for an IR, whose weights are streamed from wherever they are."""
+    if external:
+        data = f"{path.name}.data"
+        model = ir.external_data.unload_from_model(
+            model.clone(), path.parent, data, size_threshold_bytes=_INLINE
+        )
+    onnx.save(readable.to_proto(model) if external else readable.with_weights(model), path)

@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxscript_nanfix.comparing.summaries import Summary
+from onnxscript_nanfix.float16 import flows
+from onnxscript_nanfix.float16.feedback import RECURRENT
 from onnxscript_nanfix.graphs.retyping import takes
-from onnxscript_nanfix.graphs.typing import MOVING, dtypes_of, float_dtype, reads, subgraphs
+from onnxscript_nanfix.graphs.signatures import signature
+from onnxscript_nanfix.graphs.typing import (
+    MOVING,
+    dtypes_of,
+    float_dtype,
+    is_control_flow,
+    subgraphs,
+)
 
 HALF, FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 _LARGEST, _SMALLEST = 65504.0, 2.0**-14
 # How many times larger or smaller than in calibration a value may turn out.
 HEADROOM = 4.0
 
-PRODUCTS = {"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "Attention", "LSTM", "GRU", "RNN"}
+PRODUCTS = RECURRENT | set(
+    """MatMul Gemm Conv ConvTranspose Einsum Attention FusedMatMul FusedGemm FusedConv
+    GemmFastGelu""".split()
+)
 # What a mask value or an epsilon may pass through unchanged, or nearly so.
 _CARRYING = MOVING | set("Where Add Sub Sum Neg Min Max Clip".split())
 _SINGULAR = {"Div": 1, "Reciprocal": 0, "Log": 0, "Sqrt": 0}
@@ -27,13 +39,27 @@ UNDERFLOW = "a value is too small for float16"
 MASK = "a constant, such as a mask's, is beyond float16"
 EPSILON = "a constant, such as an epsilon, would be lost"
 COUNT = "it computes with positions or sizes"
-NO_FORM = "it has no float16 form, or has subgraphs"
+NO_FORM = "it has no float16 form"
+STATE = "it carries state from step to step, where rounding would add up"
 BETWEEN = "it only moves data between float32 nodes"
 
 
 def _is_constant(value: ir.Value) -> bool:
     source = value.producer()
     return value.is_initializer() or (source is not None and source.op_type.startswith("Constant"))
+
+
+def _operands(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None]
+
+
+def _in_order(graph: ir.Graph) -> Iterator[ir.Node]:
+    """A node with subgraphs comes before their nodes, and again after them."""
+    for node in graph:
+        yield node
+        for inner in subgraphs(node):
+            yield from _in_order(inner)
+            yield node
 
 
 def _is_square(node: ir.Node | None) -> bool:
@@ -44,19 +70,54 @@ def _is_square(node: ir.Node | None) -> bool:
 
 
 class Plan:
-    """`reasons` has the nodes that stay in float32."""
+    """`reasons` has the nodes that stay in float32.
 
-    def __init__(self, model: ir.Model, seen: Mapping[str, Summary]) -> None:
-        self._model, self._seen = model, seen
-        self.nodes = [
-            node for node in model.graph if FLOAT in dtypes_of(node) or any(subgraphs(node))
-        ]
+    Args:
+        reached: The names of the nodes that were run. The others stay as they were given.
+        halves: The names of those that were given in float16.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        seen: Mapping[str, Summary],
+        reached: Collection[str | None],
+        halves: Collection[str | None],
+    ) -> None:
+        self._model, self._seen, self.flows = model, seen, flows.Flows(model)
+        self._unseen_halves = {name for name in halves if name not in reached}
+        self.nodes: list[ir.Node] = []
         self.reasons: dict[ir.Node, str] = {}
         self._values: dict[ir.Value, str] = {}
         self._squares: set[ir.Value] = set()
-        for node in self.nodes:
-            self._judge(node)
+        self._kept_squares: set[ir.Value] = set()
+        for node in (each for each in _in_order(model.graph) if each.name in reached):
+            if is_control_flow(node):
+                self._hand_across(node)
+            elif FLOAT in dtypes_of(node):
+                self.nodes.append(node)
+                self._judge(node)
         self._keep_counts()
+        for node in model.graph.all_nodes():
+            for value, result in flows.carried(node):
+                self.keep_state(value, result)
+
+    def names(self, narrow: Iterable[ir.Node]) -> set[str | None]:
+        """Of all that is float16 when these nodes are."""
+        return {*(node.name for node in narrow), *self._unseen_halves}
+
+    def fits(self, value: ir.Value) -> bool:
+        return value not in self._values and not self._reason_of(value)
+
+    def keep_state(self, value: ir.Value, result: ir.Value) -> None:
+        """What adds to a state directly. A product mixes its errors, so that they fade."""
+        nodes = self.flows.between(value, result, lambda n: n.op_type not in PRODUCTS - RECURRENT)
+        self.keep(nodes if any(n.op_type not in MOVING for n in nodes) else (), STATE)
+
+    def _hand_across(self, node: ir.Node) -> None:
+        for source, target in flows.crossings(node):
+            if (reason := self._values.get(source)) in (MASK, EPSILON):
+                self.keep_value(target, reason)
 
     def keep(self, nodes: Iterable[ir.Node | None], reason: str) -> None:
         for node in nodes:
@@ -81,11 +142,17 @@ class Plan:
     def _judge(self, node: ir.Node) -> None:
         inputs, outputs = takes(node, HALF, self._model.opset_imports)
         floats = [i for i, value in enumerate(node.inputs) if float_dtype(value)]
-        numbers = (a.value for a in node.attributes.values() if a.type == ir.AttributeType.FLOAT)
+        numbers = (
+            each.value
+            for each in node.attributes.values()
+            # The fused attentions apply their mask in float32.
+            if each.type == ir.AttributeType.FLOAT and each.name != "mask_filter_value"
+        )
         first = floats[:1] and floats[0] not in inputs
         if (
-            node.domain
+            node.domain not in ("", "com.microsoft")
             or any(subgraphs(node))
+            or signature(node, self._model.opset_imports) is None
             or first
             or not (inputs or outputs)
             or dtypes_of(node) != {FLOAT}
@@ -100,18 +167,18 @@ class Plan:
             "Add",
         ) and not self._squares.isdisjoint(node.inputs)
         self._squares.update(node.outputs if _is_square(node) or is_sum else ())
-        for value in filter(float_dtype, (*reads(node), *node.outputs)):
+        for value in filter(float_dtype, (*_operands(node), *node.outputs)):
             if reason := self._reason_of(value):
                 self.keep_value(value, reason)
 
         # On other inputs, such as a padded row, the constant itself may come out of these.
-        carried = {self._values.get(value) for value in reads(node)}
+        carried = {self._values.get(value) for value in _operands(node)}
         if MASK in carried and node.op_type in _CARRYING | {"Mul"}:
             self._keep_outputs(node, MASK)
         elif EPSILON in carried and node.op_type in _CARRYING | {"Sqrt", "Reciprocal", "Pow"}:
             self._keep_outputs(node, EPSILON)
             # What an epsilon is added to matters when it is as small.
-            for value in reads(node):
+            for value in _operands(node):
                 self._keep_squares_behind(value, EPSILON)
 
         operand = node.inputs[_SINGULAR[node.op_type]] if node.op_type in _SINGULAR else None
@@ -131,17 +198,19 @@ class Plan:
             self._values[value] = reason
 
     def _keep_squares_behind(self, value: ir.Value, reason: str) -> None:
-        source = value.producer()
-        if source is not None and value in self._squares:
-            self.keep([source], reason)
-            for each in reads(source):
-                self._keep_squares_behind(each, reason)
+        pending = [value]
+        while pending:
+            source = (value := pending.pop()).producer()
+            if source is not None and value in self._squares and value not in self._kept_squares:
+                self._kept_squares.add(value)
+                self.keep([source], reason)
+                pending += _operands(source)
 
     def _keep_counts(self) -> None:
         """float16 holds whole numbers only up to 2,048, and a longer input may well exceed that."""
         is_count: dict[ir.Value, bool] = {}
         for node in self.nodes:
-            operands = list(filter(float_dtype, reads(node)))
+            operands = list(filter(float_dtype, _operands(node)))
             is_table = node.op_type == "Gather" and operands[0].is_initializer()
             counts = not is_table and all(
                 is_count.get(each, each.is_initializer()) for each in operands
@@ -154,7 +223,9 @@ class Plan:
                 and node.outputs[0].dtype
                 and node.outputs[0].dtype.is_integer()
             )
-            operands = [each for each in reads(node) if float_dtype(each) and is_count.get(each)]
+            operands = [
+                each for each in _operands(node) if float_dtype(each) and is_count.get(each)
+            ]
             if not needed.isdisjoint(node.outputs) or to_integer or node.op_type in _COUNTING:
                 needed.update(operands)
                 is_own = node.op_type != "Resize" and (
@@ -167,11 +238,11 @@ class Plan:
         idle = {node for node in self.nodes if node.op_type in MOVING and node not in self.reasons}
         narrow = [node for node in self.nodes if node not in idle and node not in self.reasons]
         # A table of weights is worth halving even if its rows are cast back.
-        tables = [n for n in idle if n.op_type == "Gather" and reads(n)[0].is_initializer()]
+        tables = [n for n in idle if n.op_type == "Gather" and _operands(n)[0].is_initializer()]
         pending, idle = [*narrow, *tables], idle.difference(tables)
         while pending:
             node = pending.pop()
-            near = [value.producer() for value in reads(node) if float_dtype(value)]
+            near = [value.producer() for value in _operands(node) if float_dtype(value)]
             near += [
                 use.node for value in node.outputs if float_dtype(value) for use in value.uses()
             ]

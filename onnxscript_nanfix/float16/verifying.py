@@ -9,16 +9,19 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxscript_nanfix.comparing import comparer, pairing, placing, sides, ties
+from onnxscript_nanfix._errors import first_line
+from onnxscript_nanfix.comparing import comparer, feeding, pairing, placing, sides, ties
 from onnxscript_nanfix.comparing.comparer import Tolerance
 from onnxscript_nanfix.comparing.noise import seeded
-from onnxscript_nanfix.comparing.report import counted
+from onnxscript_nanfix.comparing.report import counted, listed
 from onnxscript_nanfix.comparing.sides import Side
 from onnxscript_nanfix.comparing.summaries import Summary
+from onnxscript_nanfix.float16 import feedback
 from onnxscript_nanfix.float16.narrowing import narrowed
-from onnxscript_nanfix.float16.planning import PRODUCTS, Plan
+from onnxscript_nanfix.float16.planning import FLOAT, NO_FORM, PRODUCTS, STATE, Plan
 from onnxscript_nanfix.graphs.typing import MOVING, float_dtype
 from onnxscript_nanfix.runtimes import Feeds
+from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
 from onnxscript_nanfix.runtimes.strict import Strict
 
 # The distance that a conversion aims at, which leaves room for other inputs than those it saw.
@@ -31,6 +34,12 @@ _ROUNDING = "in float16 its rounding moved the outputs too far"
 _GROUPS = 36
 # The share of the matrix work that may go to float32 for the sake of a margin.
 _SPARE = 0.2
+# A stream has as many steps as this much work allows, with each node counted as some of it.
+_STREAM_WORK, _WORK_OF_A_NODE, _FEWEST_STEPS, _MOST_STEPS = 2e9, 2e4, 16, 1024
+_STEPS_JUDGED = 128
+# With more nodes of an operator that fails, it is not worth finding out which of them do.
+_FEW = 4
+_LOADED_WHOLE = 1 << 29
 
 
 def work(node: ir.Node, seen: Mapping[str, Summary]) -> float:
@@ -39,9 +48,25 @@ def work(node: ir.Node, seen: Mapping[str, Summary]) -> float:
     if node.op_type not in PRODUCTS or not all(v is not None and v.name in seen for v in values):
         return 0
     a, b, result = (seen[str(each.name)].shape for each in values if each is not None)
-    if node.op_type.startswith("Conv"):
-        return math.prod(result if node.op_type == "Conv" else a) * math.prod(b[1:])
-    return math.prod(result) * a[-1 - node.attributes.get_int("transA", 0)]
+    if "Conv" in node.op_type:
+        return math.prod(a if node.op_type == "ConvTranspose" else result) * math.prod(b[1:])
+    if node.op_type in feedback.RECURRENT:
+        return math.prod(a[:2]) * math.prod(b)
+    is_transposed = node.attributes.get_int("transA", 0) and len(a) > 1
+    return math.prod(result) * (a[-1 - is_transposed] if a else 1)
+
+
+def failure(model: ir.Model, feeds: Feeds) -> str | None:
+    """Why ONNX Runtime as users start it can't run a model, if it can't."""
+    weights = (x.const_value for graph in model.graphs() for x in graph.initializers.values())
+    try:
+        if sum(each.nbytes for each in weights if each is not None) < _LOADED_WHOLE:
+            OnnxRuntime().load(model)(feeds)
+        else:
+            sides.results_of(model, [feeds], OnnxRuntime())
+    except Exception as error:
+        return first_line(error)
+    return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +115,63 @@ class Search:
         self.work = {node: work(node, seen) for node in plan.nodes}
         # The input on which steps are tried: the one that fared worst.
         self._worst = 0
+        # The inputs and outputs that become float16.
+        self.ends: set[str] = set()
+        self._states = feedback.states(model, plan.flows, feeds, self._expected)
+        for value, result in self._carried():
+            plan.keep_state(value, result)
+        cost = sum(self.work.values()) + _WORK_OF_A_NODE * (len(plan.nodes) + 1)
+        self._steps = int(np.clip(_STREAM_WORK / cost, _FEWEST_STEPS, _MOST_STEPS))
+        self._expected_stream = self._stream(self._reference)
+
+    def _carried(self) -> list[tuple[ir.Value, ir.Value]]:
+        inputs, outputs = self._model.graph.inputs, self._model.graph.outputs
+        return [(x, outputs[self._states[x.name]]) for x in inputs if x.name in self._states]
+
+    def _stream(self, model: ir.Model) -> list[list[np.ndarray]]:
+        """The float outputs of each step, with the state fed back."""
+        if not self._states:
+            return []
+        feeds = [feeding.in_the_types_of(model, each) for each in self._feeds]
+        steps = feedback.stream(Strict().load(model), feeds, self._states, self._steps)
+        arrays = (map(sides.as_array, each) for each in steps)
+        return [[x if comparer.is_float(x) else np.empty(0) for x in each] for each in arrays]
+
+    def notes(self) -> list[str]:
+        if not self._states:
+            return []
+        pairs = listed([f"{result.name!r} into {x.name!r}" for x, result in self._carried()])
+        steps = len(self._expected_stream)
+        return [f"The state was fed back, and verified over {steps} steps: {pairs}."]
+
+    def _float32_ends(self) -> list[ir.Value]:
+        ends = (*feeding.required(self._model).values(), *self._model.graph.outputs)
+        return [value for value in ends if float_dtype(value) == FLOAT]
+
+    def narrow_the_ends(self) -> None:
+        """But for those that float16 can't hold, and for state that must stay exact."""
+        wide = {
+            value
+            for pair in self._carried()
+            if any(self._plan.reasons.get(use.node) == STATE for use in pair[0].uses())
+            or self._plan.reasons.get(pair[1].producer()) == STATE  # type: ignore[arg-type]
+            for value in pair
+        }
+        self.ends = {
+            str(value.name)
+            for value in self._float32_ends()
+            if self._plan.fits(value) and value not in wide
+        }
+        if self.ends and any(x.distance > 1 for x in self._results((), range(len(self._feeds)))):
+            raise ValueError(
+                "The inputs and outputs can't be float16: rounding them alone spoils the outputs."
+            )
+
+    def wide_ends(self) -> list[str]:
+        return [repr(value.name) for value in self._float32_ends() if value.name not in self.ends]
+
+    def _narrowed(self, nodes: Iterable[ir.Node]) -> ir.Model:
+        return narrowed(self._model, self._plan.names(nodes), self.ends)
 
     def narrow_nodes(self) -> list[ir.Node]:
         kept = self._plan.settled()
@@ -109,14 +191,15 @@ class Search:
 
     def _results(self, nodes: Collection[ir.Node], runs: Sequence[int]) -> list[Result]:
         self._progress(f"verifying with {counted(len(nodes), 'node')} in float16")
-        model, feeds = seeded(narrowed(self._model, nodes)), [self._feeds[run] for run in runs]
+        model = seeded(self._narrowed(nodes))
+        feeds = [feeding.in_the_types_of(model, self._feeds[run]) for run in runs]
         actual = sides.outputs_of(model, feeds, Strict())
         results = [
             self._result(x, self._expected[run]) for x, run in zip(actual, runs, strict=True)
         ]
         wrong = [position for position, each in enumerate(results) if each.distance > 1]
         both = [
-            (Side(model, Strict(), feeds[n]), Side(self._reference, Strict(), feeds[n]))
+            (Side(model, Strict(), feeds[n]), Side(self._reference, Strict(), self._feeds[runs[n]]))
             for n in wrong
         ]
         pairs = pairing.by_name(model, self._reference)
@@ -124,6 +207,9 @@ class Search:
         for position, reference in zip(wrong, settled, strict=True):
             if reference.pinned:
                 results[position] = self._result(actual[position], reference.outputs())
+        steps = list(zip(self._stream(model), self._expected_stream, strict=True))
+        for pair in steps[:: -max(len(steps) // _STEPS_JUDGED, 1)]:
+            results[0] = max(results[0], self._result(*pair), key=lambda each: each.distance)
         return results
 
     def _try(self, nodes: Collection[ir.Node]) -> Result:
@@ -170,6 +256,22 @@ class Search:
         while (seen := self._verify()).distance > 1 and groups:
             self._plan.keep(groups.pop(0), _ROUNDING)
         return seen
+
+    def make_loadable(self) -> bool:
+        """Widen the nodes that the plain runtime can't run in float16. False if that is no help."""
+
+        def fails(nodes: Sequence[ir.Node]) -> bool:
+            self._progress("loading it on ONNX Runtime")
+            model = self._narrowed(nodes)
+            return failure(model, feeding.in_the_types_of(model, self._feeds[0])) is not None
+
+        while fails(nodes := self.narrow_nodes()):
+            if fails([]):
+                return False
+            guilty = nodes[placing.first(nodes[:-1], fails)]
+            alike = [node for node in nodes if node.op_type == guilty.op_type]
+            self._plan.keep(alike if len(alike) > _FEW else [guilty], NO_FORM)
+        return True
 
     def run(self) -> Result:
         seen = self._verify()

@@ -16,6 +16,13 @@ Choice = Callable[[ir.Node], "ir.DataType | None"]
 # These read a float in whatever dtype it comes.
 _INDIFFERENT = ("Cast", "Shape", "Size")
 _SMALL = 64
+# The attribute without which an operator gives float32.
+_FLOAT_BY_DEFAULT = {
+    **dict.fromkeys(("RandomNormal", "RandomUniform"), "dtype"),
+    **dict.fromkeys(
+        ("HannWindow", "HammingWindow", "BlackmanWindow", "MelWeightMatrix"), "output_datatype"
+    ),
+}
 
 
 def release(tensor: ir.TensorProtocol) -> None:
@@ -31,10 +38,17 @@ def _converted(tensor: ir.TensorProtocol, dtype: ir.DataType, name: str | None =
     return result
 
 
+def weight_in(tensor: ir.TensorProtocol, dtype: ir.DataType, name: str) -> ir.LazyTensor:
+    """It is converted whenever it is read, and so takes no memory."""
+    make = functools.partial(_converted, tensor, dtype)
+    return ir.LazyTensor(make, dtype, ir.Shape(tensor.shape.numpy()), name=name)
+
+
 def takes(node: ir.Node, dtype: ir.DataType, opsets: dict[str, int]) -> tuple[set[int], set[int]]:
     """The positions of the inputs and of the outputs that the specification allows in a dtype."""
     values = (*node.inputs, *node.outputs)
-    if any(v is not None and v.name and not isinstance(v.type, ir.TensorType) for v in values):
+    is_of_tensors = all(isinstance(v.type, ir.TensorType) for v in values if v and v.name)
+    if node.op_type == "BitCast" or not is_of_tensors:
         return set(), set()
     if (found := signature(node, opsets)) is None:
         return set(range(len(node.inputs))), set(range(len(node.outputs)))
@@ -101,8 +115,7 @@ class _Retyping:
                 dtype.bitwidth < tensor.dtype.bitwidth or tensor.size <= _SMALL
             ):
                 name = self._name(value, dtype)
-                make = functools.partial(_converted, tensor, dtype)
-                lazy = ir.LazyTensor(make, dtype, ir.Shape(tensor.shape.numpy()), name=name)
+                lazy = weight_in(tensor, dtype, name)
                 form = ir.Value(
                     name=name, type=ir.TensorType(dtype), shape=value.shape, const_value=lazy
                 )
@@ -127,8 +140,8 @@ class _Retyping:
                 )
         if node.op_type == "ConstantOfShape" and "value" not in node.attributes:
             node.attributes["value"] = ir.AttrTensor("value", ir.tensor(np.zeros(1, dtype.numpy())))
-        if node.op_type in ("RandomNormal", "RandomUniform"):
-            node.attributes["dtype"] = ir.AttrInt64("dtype", dtype)
+        if attribute_name := _FLOAT_BY_DEFAULT.get(node.op_type):
+            node.attributes[attribute_name] = ir.AttrInt64(attribute_name, dtype)
         # A new type, since copies of a model share theirs.
         value.type, value.const_value = ir.TensorType(dtype), None
 

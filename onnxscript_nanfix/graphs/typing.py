@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from onnxscript_nanfix.files import loading
+from onnxscript_nanfix.files import readable
 from onnxscript_nanfix.graphs.signatures import signature
 
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -56,11 +56,13 @@ def declare_size(value: ir.Value, axis: int, name: str | None) -> None:
     value.shape = ir.Shape([*value.shape[:axis], name, *value.shape[axis + 1 :]])
 
 
-def infer_types(node: ir.Node, opsets: Mapping[str, int]) -> None:
+def _infer_by_onnx(node: ir.Node, opsets: Mapping[str, int]) -> None:
     given = [value for value in node.inputs if value is not None]
     if all(value.type for value in node.outputs) or not all(value.type for value in given):
         return
-    types = {str(value.name): ir.serde.serialize_value(value).type for value in given}
+    types = {
+        str(value.name): readable.reveal(ir.serde.serialize_value(value).type) for value in given
+    }
     with contextlib.suppress(
         onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError
     ):
@@ -68,7 +70,9 @@ def infer_types(node: ir.Node, opsets: Mapping[str, int]) -> None:
         found = onnx.shape_inference.infer_node_outputs(schema, ir.to_proto(node), types)
         for value in node.outputs:
             if value.type is None and value.name in found:
-                value.type = ir.serde.deserialize_type_proto_for_type(found[value.name])
+                value.type = ir.serde.deserialize_type_proto_for_type(
+                    readable.hide(found[value.name])
+                )
 
 
 def is_control_flow(node: ir.Node) -> bool:
@@ -110,6 +114,12 @@ def _infer_from_signature(node: ir.Node, opsets: Mapping[str, int]) -> None:
         value.type = value.type or (ir.TensorType(dtype) if dtype else known.get(variable))
 
 
+def infer_types(node: ir.Node, opsets: Mapping[str, int]) -> None:
+    _infer_by_onnx(node, opsets)
+    if not all(value.type for value in node.outputs):
+        _infer_from_signature(node, opsets)
+
+
 def _infer_graph(graph: ir.Graph, opsets: Mapping[str, int]) -> None:
     for node in graph:
         for inner in subgraphs(node):
@@ -117,16 +127,24 @@ def _infer_graph(graph: ir.Graph, opsets: Mapping[str, int]) -> None:
             _infer_graph(inner, opsets)
             share_dtypes(inner.outputs if is_control_flow(node) else (), node.outputs)
         infer_types(node, opsets)
-        if not all(value.type for value in node.outputs):
-            _infer_from_signature(node, opsets)
+
+
+def _sorted_copy(model: ir.Model) -> ir.Model:
+    """Converters append their casts out of order, which runtimes put up with, but no copy does."""
+    orders = {graph: list(graph) for graph in model.graphs()}
+    model.graph.sort()
+    try:
+        return model.clone()
+    finally:
+        for graph, nodes in orders.items():
+            if list(graph) != nodes:
+                graph.remove(nodes)
+                graph.extend(nodes)
 
 
 def flattened(model: onnx.ModelProto | ir.Model) -> ir.Model:
     """A copy with its functions inlined and its values typed. It shares the weights."""
-    model = loading.as_ir(model)
-    # Converters append their casts out of order, which runtimes put up with.
-    model.graph.sort()
-    copy = model.clone()
+    copy = _sorted_copy(readable.from_proto(model) if isinstance(model, onnx.ModelProto) else model)
     ir.passes.Sequential(common.InlinePass(), common.NameFixPass())(copy)
     for value in (value for graph in copy.graphs() for value in graph.initializers.values()):
         if value.const_value is not None and not value.is_graph_input():

@@ -25,8 +25,9 @@ def _any(condition: Tensor, axes: Any, **attributes: int) -> Tensor:
 
 
 def _has_bytes(*_: Any, **__: Any) -> bool:
-    # TensorRT, which is among the targets without IsNaN, computes nothing in uint8.
-    return tracer().opset >= 12 and not shows("IsNaN", "missing", FLOAT)
+    # TensorRT, which is among the targets without IsNaN, computes nothing in uint8. OpenVINO
+    # reduces it only from opset 13 on.
+    return tracer().opset >= 13 and not shows("IsNaN", "missing", FLOAT)
 
 
 def _keeping_nan_by_bytes(op_type: str, x: Tensor, axes: Any = None, **attributes: int) -> Tensor:

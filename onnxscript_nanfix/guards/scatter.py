@@ -31,22 +31,25 @@ for _op_type, _indices in (("ScatterND", [[0]]), ("ScatterElements", [0])):
     )(functools.partial(_widened, _op_type))
 
 
-@guard(
-    "ScatterElements",
-    "nan",
-    Witness(lambda x: np.maximum(x, x[::-1]), {"reduction": "max"}, (X, [1, 0], X), [1, NAN]),
-    when=lambda *_, reduction=None, **__: reduction in ("max", "min"),
-    name="scatter_extrema",
-)
-def scatter_extrema(data: Tensor, indices: Tensor, updates: Tensor, **how: Any) -> Tensor:
+def _extrema(op_type: str, data: Tensor, indices: Tensor, updates: Tensor, **how: Any) -> Tensor:
     """The same reduction once more, over a mask in which NaN wins."""
-    winner = 1 if how["reduction"] == "max" else -1
+    scatter, winner = getattr(op, op_type), 1 if how["reduction"] == "max" else -1
     into, values = (cast(op.IsNaN(each), FLOAT) * winner for each in (data, updates))
-    has_nan = op.Equal(op.ScatterElements(into, indices, values, **how), winner)
-    return op.Where(has_nan, NAN, op.ScatterElements(data, indices, updates, **how))
+    has_nan = op.Equal(scatter(into, indices, values, **how), winner)
+    return op.Where(has_nan, NAN, scatter(data, indices, updates, **how))
 
 
-@guard("ScatterND", "race", when=_reduces, name="scatter_rows")
+for _op_type, _indices in (("ScatterND", [[1], [0]]), ("ScatterElements", [1, 0])):
+    guard(
+        _op_type,
+        "nan",
+        Witness(lambda x: np.maximum(x, x[::-1]), {"reduction": "max"}, (X, _indices, X), [1, NAN]),
+        when=lambda *_, reduction=None, **__: reduction in ("max", "min"),
+        name="scatter_extrema",
+    )(functools.partial(_extrema, _op_type))
+
+
+@guard("ScatterND", "race nan", when=_reduces, name="scatter_rows")
 def scatter_rows(data: Tensor, indices: Tensor, updates: Tensor, reduction: str) -> Tensor:
     """By ScatterElements, which takes the updates to one place in turn."""
     shape, depth = op.Shape(data), size_of(indices, -1)

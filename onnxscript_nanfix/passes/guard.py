@@ -21,12 +21,13 @@ from onnxscript_nanfix.targets import Target
 COSTLY = "it loses only last digits here, and its cure is applied only with exact"
 INEXACT = "it can lose digits, and nothing cures that on this target"
 UNTESTED = "the target's runtime had no kernel for it in this dtype, so it wasn't examined"
+UNKNOWN = "its domain is not ONNX's own"
 UNTYPED = "the dtype of its input can't be inferred"
 TOO_OLD = f"its cure needs opset {templates.OLDEST_OPSET}"
 # In the names of the values that a cure adds.
 INSIDE_A_GUARD = "__guard"
 # The reasons that are worth a note, and no warning.
-QUIET = (None, COSTLY, INEXACT, UNTESTED)
+QUIET = (None, COSTLY, INEXACT, UNTESTED, UNKNOWN)
 
 
 @dataclasses.dataclass(frozen=True)

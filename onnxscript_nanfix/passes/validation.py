@@ -65,16 +65,34 @@ def _checkable(probe: onnx.ModelProto) -> onnx.ModelProto:
     return copy
 
 
-def _problem(model: ir.Model) -> str | None:
-    probe = _probe(model)
+def _malformed(probe: onnx.ModelProto) -> str | None:
     try:
         onnx.checker.check_model(_checkable(probe))
     except onnx.checker.ValidationError as error:
         return str(error)
+    return None
+
+
+def _mistyped(probe: onnx.ModelProto) -> str | None:
     try:
         onnx.shape_inference.infer_shapes(probe, check_type=True, strict_mode=True)
     except _ERRORS as error:
         return str(error)
+    return None
+
+
+def _problem(model: ir.Model) -> str | None:
+    probe = _probe(model)
+    return _malformed(probe) or _mistyped(probe)
+
+
+def new_problem(before: onnx.ModelProto, after: onnx.ModelProto) -> str | None:
+    """One that a change has caused. Many files that run have others from the start."""
+    for probe in (before, after):
+        probe.graph.name = probe.graph.name or "graph"
+    for test in (_malformed, _mistyped):
+        if (problem := test(after)) and not test(before):
+            return " ".join(problem.split())
     return None
 
 

@@ -10,6 +10,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxscript_nanfix.files import readable
+
 Feeds = Mapping[str, np.ndarray]
 Runner = Callable[[onnx.ModelProto, Feeds], list[np.ndarray]]
 Loaded = Callable[[Feeds], list[np.ndarray]]
@@ -49,9 +51,7 @@ class Runtime(abc.ABC):
 
 def as_proto(model: onnx.ModelProto | ir.Model) -> onnx.ModelProto:
     """With all its weights inside."""
-    if isinstance(model, onnx.ModelProto):
-        return model
-    return ir.to_proto(ir.external_data.load_to_model(model.clone()))
+    return model if isinstance(model, onnx.ModelProto) else readable.with_weights(model)
 
 
 def _is_fixed(size: object) -> bool:
@@ -59,12 +59,18 @@ def _is_fixed(size: object) -> bool:
     return type(size) is int and size >= 0
 
 
+def has_shape(shape: tuple[int, ...], value: ir.Value) -> bool:
+    if value.shape is None:
+        return True
+    sizes = zip(value.shape, shape, strict=False)
+    return len(shape) == len(value.shape) and not any(_is_fixed(n) and n != m for n, m in sizes)
+
+
 def misfit(array: np.ndarray, value: ir.Value) -> str | None:
-    if value.dtype is not None and value.dtype.numpy() != array.dtype:
-        return f"has dtype {array.dtype}, but the ONNX model takes {value.dtype.numpy()}"
-    if value.shape is not None and (
-        array.ndim != len(value.shape)
-        or any(_is_fixed(n) and n != m for n, m in zip(value.shape, array.shape, strict=True))
-    ):
+    if not isinstance(value.type, ir.TensorType):
+        return None
+    if value.type.dtype.numpy() != array.dtype:
+        return f"has dtype {array.dtype}, but the ONNX model takes {value.type.dtype.numpy()}"
+    if not has_shape(array.shape, value):
         return f"has shape {list(array.shape)}, but the ONNX model takes {value.shape}"
     return None

@@ -19,6 +19,7 @@ import onnx_ir as ir
 
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix._errors import first_line
+from onnxscript_nanfix.files import readable, saving
 from onnxscript_nanfix.runtimes import Feeds, Loaded, Runtime
 
 _PROTOBUF_LIMIT = 1 << 30
@@ -111,10 +112,10 @@ class OnnxRuntime(Runtime):
         if isinstance(model, ir.Model) and _needs_data_file(model):
             folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
             source = Path(folder.name, "model.onnx")
-            ir.save(model, source, external_data="model.data")
+            saving.write_model(model, source, external=True)
         else:
             source = (
-                ir.to_proto(model) if isinstance(model, ir.Model) else model
+                readable.to_proto(model) if isinstance(model, ir.Model) else model
             ).SerializeToString()
         try:
             session = open_session(source, options, self.provider)
@@ -132,7 +133,7 @@ class OnnxRuntime(Runtime):
 
 
 def _needs_data_file(model: ir.Model) -> bool:
-    weights = [value.const_value for value in model.graph.initializers.values()]
+    weights = [value.const_value for g in model.graphs() for value in g.initializers.values()]
     external = any(isinstance(each, ir.ExternalTensor) for each in weights)
     return external or sum(each.nbytes for each in weights if each is not None) > _PROTOBUF_LIMIT
 
@@ -141,7 +142,7 @@ def _missing_kernel(model: onnx.ModelProto | ir.Model, message: str) -> str | No
     found = re.search(r"implementation for (\w+)\(\d+\) node with name '(.*)'", message)
     if found is None:
         return None
-    graph = (model if isinstance(model, ir.Model) else ir.from_proto(model)).graph
+    graph = (model if isinstance(model, ir.Model) else readable.from_proto(model)).graph
     nodes = (n for n in graph.all_nodes() if (n.op_type, n.name or "") == found.groups())
     text = f"it has no kernel for the {found[1]} node {found[2]!r}"
     if node := next(nodes, None):

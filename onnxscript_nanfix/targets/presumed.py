@@ -12,19 +12,24 @@ import onnx_ir as ir
 # Any other, such as a user's function, may have ONNX Runtime's CPU kernels behind it.
 _WITH_OWN_KERNELS = {"OpenVINO", "TVM", "tract", "ONNX Runtime, WebGpuExecutionProvider"}
 _MADE_OF_SUMS = ("Einsum", "ReduceLogSumExp", "ReduceSumSquare")
+# Where the first loses a NaN, so does the second.
+_SIBLINGS = {"LSTM": "RNN", "ScatterElements": "ScatterND"}
+# An operator, a dtype and a symptom.
+Symptom = tuple[str, ir.DataType, str]
 
 
 def faults(
-    runtime: str, drifting: Collection[ir.DataType], clipping: Collection[ir.DataType]
-) -> Iterator[tuple[str, ir.DataType, str]]:
-    """Each as an operator, a dtype and a symptom.
+    runtime: str, measured: Collection[Symptom], drifting: Collection[ir.DataType]
+) -> Iterator[Symptom]:
+    """Those that follow from the measured ones, and from the kind of runtime.
 
     Args:
         runtime: The target's runtimes, joined by "; ".
         drifting: The dtypes in which a long ReduceSum loses digits, and can be cured of it.
-        clipping: Those in which an LSTM loses a NaN.
     """
-    yield from (("RNN", dtype, "nan") for dtype in clipping)
+    for op_type, dtype, symptom in measured:
+        if op_type in _SIBLINGS and symptom == "nan":
+            yield _SIBLINGS[op_type], dtype, symptom
     yield from ((op_type, dtype, "digits") for op_type in _MADE_OF_SUMS for dtype in drifting)
     if runtime and not _WITH_OWN_KERNELS.issuperset(runtime.split("; ")):
         # It shows only in some runs, and only on several threads.

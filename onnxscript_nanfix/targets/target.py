@@ -93,13 +93,10 @@ class Target:
             if op_type == "ReduceSum" and "digits" in fault.symptoms - fault.uncured
         ]
         measured = [(*key, each) for key, fault in self.assumed.items() for each in fault.symptoms]
-        clipping = [
-            dtype for op_type, dtype, each in measured if (op_type, each) == ("LSTM", "nan")
-        ]
         found: dict[tuple[str, ir.DataType | None, str], set[str]] = {}
         for op_type, dtype, symptom in (
             *measured,
-            *presumed.faults(self.runtime, drifting, clipping),
+            *presumed.faults(self.runtime, measured, drifting),
         ):
             when = "costly" if symptom in costly(op_type, dtype) else "always"
             for each in (dtype, None):
