@@ -77,6 +77,10 @@ class Diagnosis:
         self._tolerance = sides.tolerance_for(tolerance, self.reference.model, model)
         self._pairs = functools.partial(self.reference.pairs, tolerance=self._tolerance)
 
+    @property
+    def _is_int8(self) -> bool:
+        return self._tolerance.precision == "int8"
+
     def made_up(self) -> Labelled:
         """The first that leaves no output empty, if there is one."""
         for scale, offset in ((1, 0), *feeding.FILLING):
@@ -119,14 +123,14 @@ class Diagnosis:
                 )
 
     def _is_the_references_rounding(self, case: _Case) -> bool:
-        """Whether a float32 reference is about as far from a wider run of itself."""
-        if self.reference.title == _WIDER or self._tolerance.precision != "float32":
+        """Whether a float32 or an int8 reference is about as far from a wider run of itself."""
+        if self.reference.title == _WIDER or self._tolerance.precision not in ("float32", "int8"):
             return False
 
         def roundings() -> list[list[np.ndarray]]:
-            wide = widening.widened(case.reference.model)
-            side = dataclasses.replace(case.reference, model=wide, runtime=Strict())
-            return [case.expected, side.outputs()]
+            plain = dataclasses.replace(case.reference, runtime=Strict())
+            wide = dataclasses.replace(plain, model=widening.widened(plain.model))
+            return [plain.outputs() if self._is_int8 else case.expected, wide.outputs()]
 
         return comparer.is_rounding(case.actual, case.expected, self._tolerance, roundings)
 
@@ -147,7 +151,9 @@ class Diagnosis:
                 if is_slight
                 else findings.unplaced(case.candidate, *outputs, tolerance, case.label)
             )
-        if not (fault.own or fault.is_fusion) and self._is_the_references_rounding(case):
+        # Quantization can turn the last digits that a sound fusion changes into whole steps.
+        may_be_rounding = self._is_int8 if fault.is_fusion else not fault.own
+        if may_be_rounding and self._is_the_references_rounding(case):
             return None
         finding = findings.of_a_fault(fault, case.candidate, *outputs, tolerance, case.label)
         return findings.in_both_files(finding, fault) if self.reference.is_another_file else finding

@@ -106,7 +106,9 @@ def _real_branches(
         earlier = met[: met.index(condition)]
         fixed = [c for c in met if c.is_branch and (c in earlier or c not in padding)]
         others = search.beyond(condition, point, [*space.given, *fixed], met)
-        if others and trials.at(others[0]).outcome in (Outcome.WRONG, Outcome.FAILS):
+        outcome = trials.at(others[0]).outcome if others else None
+        is_misfit = outcome is Outcome.RIGHT and not trials.pads_as_eager_does(others[0])
+        if is_misfit or outcome in (Outcome.WRONG, Outcome.FAILS):
             found[condition.names[0]] = condition.source
     return set(found.values())
 

@@ -19,20 +19,18 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from onnxscript_nanfix.capture import eager, eager_kernels, programs
-from onnxscript_nanfix.capture.calls import packet_name
+from onnxscript_nanfix.capture.calls import intercepting, packet_name
 from onnxscript_nanfix.capture.inputs import Call, has_values, to_array
 from onnxscript_nanfix.capture.programs import value_of
 from onnxscript_nanfix.capture.sizes import caution
 from onnxscript_nanfix.capture.sizes.conditions import Point, value_at
 from onnxscript_nanfix.capture.sizes.space import ORDINARY, Space, Values
 from onnxscript_nanfix.capture.values import markers
-from onnxscript_nanfix.comparing.comparer import Tolerance, compare, distance, own_rounding
+from onnxscript_nanfix.comparing.comparer import Tolerance, compare, own_rounding
 
 # In multiplications, about a second. A value that is only moved counts as this many of them.
 MOST_WORK, _WORK_OF_A_MOVE = 5e10, 100
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "matmul", "linear", "einsum")
-# Padding by 0 changes the layout, and so the rounding. This keeps each row within rtol.
-_SAME_PATH = 1 / 3
 
 
 class Outcome(enum.Enum):
@@ -129,10 +127,22 @@ def work(program: ExportedProgram, sizes: Point) -> float:
 def _agrees(actual: np.ndarray, expected: np.ndarray, values: Values) -> bool:
     """Extreme values go only to small models, in which little rounding builds up."""
     if values in ORDINARY:
-        return distance(actual, expected, Tolerance()) <= _SAME_PATH or not compare(
-            actual, expected, Tolerance()
-        )
+        return not compare(actual, expected, Tolerance())
     return not compare(actual, expected, own_rounding(expected, sums=False, rtol=None))
+
+
+@contextlib.contextmanager
+def _padded_shapes() -> Iterator[list[torch.Size]]:
+    found = []
+
+    def note(operator: Any, args: Any, kwargs: Any) -> Any:
+        result = operator(*args, **kwargs)
+        if packet_name(operator) in ("pad", "constant_pad_nd") and result.shape != args[0].shape:
+            found.append(result.shape)
+        return result
+
+    with intercepting(note):
+        yield found
 
 
 class Trials:
@@ -210,6 +220,19 @@ class Trials:
         if point != self._home and self.at(self._home, values).outcome is Outcome.WRONG:
             return result
         return Result(Outcome.WRONG)
+
+    def pads_as_eager_does(self, point: Point) -> bool:
+        """In 16 bits, a row too many at an edge can pass for rounding."""
+        if self._model is None or not self.can_run(point):
+            return True
+        call, count = self._space.call(point, None), len(programs.user_outputs(self._program))
+        updated = programs.updated_parameters(self._program)
+        with self._running(call), eager.preserving_tensors(updated), _padded_shapes() as expected:
+            eager.run(self._model, call, count)
+        fast = eager_kernels.fast_products([*call.leaves, *self._weights.values()])
+        with self._running(call), fast, _padded_shapes() as actual:
+            self._run(point, call, self._weights)
+        return actual == expected
 
     def _on_fakes(self, point: Point) -> Result:
         """With tensors that have only shapes."""

@@ -1,0 +1,1 @@
+"""The three commands on ONNX files that others have published."""
