@@ -18,7 +18,7 @@ from benchmarks import timing
 from e2e import harness, pages, pretrained
 from onnxscript_nanfix.comparing import sides, summaries
 from onnxscript_nanfix.files import loading
-from onnxscript_nanfix.float16 import verifying
+from onnxscript_nanfix.float16 import planning
 from onnxscript_nanfix.graphs.typing import flattened
 from onnxscript_nanfix.runtimes.strict import Strict
 
@@ -133,7 +133,7 @@ def judged(source, result):
             torch.cosine_similarity(torch.tensor(a), torch.tensor(b), -1).nan_to_num().flatten()
         )
     seen, _ = summaries.summarize(narrow, feeds[:1], Strict())
-    work = {node: verifying.work(node, seen) for node in narrow.graph}
+    work = {node: planning.work(node, seen) for node in narrow.graph}
     share = sum(n for node, n in work.items() if n and node.outputs[0].dtype.bitwidth == 16) / sum(
         work.values()
     )

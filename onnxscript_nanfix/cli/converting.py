@@ -12,7 +12,7 @@ from onnxscript_nanfix.comparing.comparer import Tolerance
 from onnxscript_nanfix.comparing.report import listed
 from onnxscript_nanfix.files import inputs, loading, saving
 from onnxscript_nanfix.float16.converting import Conversion, Settings, convert
-from onnxscript_nanfix.float16.verifying import failure
+from onnxscript_nanfix.float16.loading import failure
 
 
 def _save(done: Conversion, path: Path, *, external: bool, in_place: bool) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxscript_nanfix.comparing import parts
 from onnxscript_nanfix.comparing.comparer import POINTWISE_ROUNDING, Tolerance, is_float
 from onnxscript_nanfix.comparing.sides import Side
 from onnxscript_nanfix.graphs.typing import float_dtype
@@ -42,8 +43,8 @@ def _decides(node: ir.Node) -> bool:
     return bool(is_known and not is_mere_cast and float_dtype(node.inputs[0]))
 
 
-def has_decisions(model: ir.Model) -> bool:
-    return any(map(_decides, model.graph))
+def decisions(model: ir.Model) -> list[str]:
+    return [str(node.outputs[-1].name) for node in model.graph if _decides(node)]
 
 
 def _gaps(
@@ -92,23 +93,23 @@ def _tie(
     return _Tie(actual, 0 if is_ordering else int(near.sum()))
 
 
-def _ties(
-    candidate: Side, reference: Side, pairs: Mapping[str, str], tolerance: Tolerance
-) -> dict[str, _Tie]:
-    ours = {theirs: name for name, theirs in pairs.items()}
-    nodes = {}
+def _deciding(candidate: Side, reference: Side, pairs: Mapping[str, str]) -> dict[str, ir.Node]:
+    """By the reference's name for its result, each node that both sides decide at."""
+    paired, nodes = set(pairs.values()), {}
     # A guard may have replaced the node in either model.
     for node in filter(_decides, (*candidate.model.graph, *reference.model.graph)):
         computed = [v for v in node.inputs if v and not ir.convenience.get_const_tensor(v)]
         is_shared = node.graph is reference.model.graph or all(
             pairs.get(str(value.name)) == value.name for value in (*computed, node.outputs[-1])
         )
-        if is_shared and node.outputs[-1].name in ours:
+        if is_shared and node.outputs[-1].name in paired:
             nodes[str(node.outputs[-1].name)] = node
-    if not nodes:
-        return {}
-    found = candidate.values([ours[name] for name in nodes], in_one_piece=True)
-    decided = {name: found[ours[name]] for name in nodes}
+    return nodes
+
+
+def _ties(
+    reference: Side, nodes: dict[str, ir.Node], decided: dict[str, Any], tolerance: Tolerance
+) -> dict[str, _Tie]:
     read = {str(v.name) for node in nodes.values() for v in node.inputs if v}
     try:
         seen = reference.values({*nodes, *(read & reference.by_name.keys())}, decided)
@@ -138,12 +139,22 @@ def settled(
         pairs: The reference's name for values of the candidate.
         inputs: How many there are in all.
     """
-    ties = [_ties(*each, pairs, tolerance) for each in sides]
+    if not (nodes := _deciding(*sides[0], pairs) if sides else {}):
+        return [reference for _, reference in sides]
+    # All inputs in one run, since loading takes longest.
+    ours = {theirs: name for name, theirs in pairs.items() if theirs in nodes}
+    first, feeds = sides[0][0], [candidate.feeds for candidate, _ in sides]
+    stream = parts.watch(first.model, feeds, first.runtime, set(ours.values()), in_one_piece=True)
+    found = {(position, name): array for position, name, array in stream}
+    ties = [
+        _ties(reference, nodes, {name: found[n, ours[name]] for name in nodes}, tolerance)
+        for n, (_, reference) in enumerate(sides)
+    ]
     shares: dict[str, float] = collections.defaultdict(float)
     for name, tie in (item for each in ties for item in each.items()):
         shares[name] += tie.near / tie.decision.size / inputs
     return [
         dataclasses.replace(reference, pinned=pinned) if pinned else reference
-        for (_, reference), found in zip(sides, ties, strict=True)
-        for pinned in [{n: tie.decision for n, tie in found.items() if shares[n] <= _RARE}]
+        for (_, reference), own in zip(sides, ties, strict=True)
+        for pinned in [{n: tie.decision for n, tie in own.items() if shares[n] <= _RARE}]
     ]

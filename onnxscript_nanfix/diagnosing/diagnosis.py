@@ -111,7 +111,7 @@ class Diagnosis:
 
     def _settle_ties(self, cases: list[_Case]) -> None:
         wrong = [case for case in cases if self._distance(case.actual, case) > 1]
-        if not (wrong and ties.has_decisions(self._model)):
+        if not (wrong and ties.decisions(self._model)):
             return
         both = [(case.candidate, case.reference) for case in wrong]
         settled = ties.settled(both, self._pairs(*both[0]), self._tolerance, len(cases))

@@ -20,9 +20,11 @@ from onnxscript_nanfix.comparing.report import counted, listed
 from onnxscript_nanfix.comparing.summaries import summarize
 from onnxscript_nanfix.files import loading, readable
 from onnxscript_nanfix.files.loading import AnyModel
-from onnxscript_nanfix.float16.narrowing import in_float32, narrowed
+from onnxscript_nanfix.float16 import searching
+from onnxscript_nanfix.float16.loading import failure, make_loadable
+from onnxscript_nanfix.float16.narrowing import in_float32
 from onnxscript_nanfix.float16.planning import FLOAT, HALF, Plan
-from onnxscript_nanfix.float16.verifying import Search, failure
+from onnxscript_nanfix.float16.verifying import Verifier
 from onnxscript_nanfix.graphs.typing import MOVING, dtypes_of, flattened, has_halves, subgraphs
 from onnxscript_nanfix.runtimes import Feeds
 from onnxscript_nanfix.runtimes.strict import Strict
@@ -168,20 +170,19 @@ def convert(
     plan = Plan(model, seen, reached, halves)
     plan.keep(asked, _ASKED)
     plan.keep(as_given, _AS_GIVEN)
-    search = Search(model, plan, seen, calibration, settings.tolerance, progress)
-    if settings.io_types == "float16":
-        search.narrow_the_ends()
-    result = search.run()
-    is_loadable = search.make_loadable()
-    narrow, reasons = search.narrow_nodes(), plan.settled()
+    verifier = Verifier(model, plan, calibration, settings.tolerance, progress)
+    shortfalls = []
+    if settings.io_types == "float16" and (wide := verifier.narrow_the_ends()):
+        shortfalls.append(f"These inputs and outputs need float32, and keep it: {listed(wide)}.")
+    result = searching.widen(plan, verifier, with_a_margin=settings.tolerance.is_default)
+    progress("running it on ONNX Runtime")
+    is_loadable = make_loadable(plan, verifier.narrowed, calibration[0])
+    narrow, reasons = plan.narrow_nodes(), plan.settled()
+    converted = verifier.narrowed(narrow)
 
-    notes = [*adapter.notes, *search.notes()]
+    notes = [*adapter.notes, *verifier.notes()]
     if unreached := _unreached(model.graph, reached):
         notes.append(f"Left as it is, since no input reached it: {listed(unreached)}.")
-    shortfalls = []
-    if settings.io_types == "float16" and (wide := search.wide_ends()):
-        shortfalls.append(f"These inputs and outputs need float32, and keep it: {listed(wide)}.")
-    converted = narrowed(model, plan.names(narrow), search.ends)
     if not (was_float16 or any(HALF in dtypes_of(n) for n in converted.graph.all_nodes())):
         shortfalls.append(_NOTHING)
     kept = [
@@ -189,8 +190,8 @@ def convert(
         for node in plan.nodes
         if node in reasons and node.op_type not in MOVING
     ]
-    share = search.share(narrow) if any(search.work.values()) else None
-    example = feeding.in_the_types_of(converted, calibration[0])
+    share = plan.share(narrow) if any(plan.work.values()) else None
+    example = calibration[0]
     if not (is_loadable or failure(given, calibration[0])):
         raise ValueError(f"ONNX Runtime can't run the result: {failure(converted, example)}")
     return Conversion(

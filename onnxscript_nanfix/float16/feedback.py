@@ -25,6 +25,7 @@ _MAYBE_STATE = re.compile(
 )
 _NEXT = re.compile(r"next|new|updated", re.IGNORECASE)
 _INITIAL_STATE = 5
+_RECORDING = 32
 
 
 def _words(name: str) -> set[str]:
@@ -67,11 +68,14 @@ def states(
 def stream(
     run: Loaded, feeds: Sequence[Feeds], fed_back: Mapping[str, int], steps: int
 ) -> Iterator[list[Any]]:
-    """The outputs of each step. The inputs come in turn, each for as many steps as the others."""
+    """The outputs of each step. Many inputs are taken for a recording, and a few are each held."""
+    turns = max(steps // len(feeds), 1)
+    order = (
+        [*feeds] * turns if len(feeds) >= _RECORDING else [x for x in feeds for _ in range(turns)]
+    )
     state: dict[str, np.ndarray] = {}
-    for given in feeds:
+    for given in order:
         if any(name in given and given[name].shape != x.shape for name, x in state.items()):
             state = {}
-        for _ in range(max(steps // len(feeds), 1)):
-            yield (outputs := run({**given, **state}))
-            state = {name: outputs[position] for name, position in fed_back.items()}
+        yield (outputs := run({**given, **state}))
+        state = {name: outputs[position] for name, position in fed_back.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import numpy as np
@@ -53,6 +54,10 @@ def _operands(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None]
 
 
+def is_table(node: ir.Node) -> bool:
+    return node.op_type == "Gather" and _operands(node)[0].is_initializer()
+
+
 def _in_order(graph: ir.Graph) -> Iterator[ir.Node]:
     """A node with subgraphs comes before their nodes, and again after them."""
     for node in graph:
@@ -67,6 +72,20 @@ def _is_square(node: ir.Node | None) -> bool:
         node.op_type in ("Pow", "Exp", "ReduceSumSquare")
         or (node.op_type == "Mul" and node.inputs[0] is node.inputs[1])
     )
+
+
+def work(node: ir.Node, seen: Mapping[str, Summary]) -> float:
+    """The multiplications of a product."""
+    values = (*node.inputs[:2], node.outputs[0])
+    if node.op_type not in PRODUCTS or not all(v is not None and v.name in seen for v in values):
+        return 0
+    a, b, result = (seen[str(each.name)].shape for each in values if each is not None)
+    if "Conv" in node.op_type:
+        return math.prod(a if node.op_type == "ConvTranspose" else result) * math.prod(b[1:])
+    if node.op_type in RECURRENT:
+        return math.prod(a[:2]) * math.prod(b)
+    is_transposed = node.attributes.get_int("transA", 0) and len(a) > 1
+    return math.prod(result) * (a[-1 - is_transposed] if a else 1)
 
 
 class Plan:
@@ -97,10 +116,30 @@ class Plan:
             elif FLOAT in dtypes_of(node):
                 self.nodes.append(node)
                 self._judge(node)
+        self.work = {node: work(node, seen) for node in self.nodes}
+        self._weights = {node: sum(map(self._size, _operands(node))) for node in self.nodes}
         self._keep_counts()
         for node in model.graph.all_nodes():
             for value, result in flows.carried(node):
                 self.keep_state(value, result)
+
+    def narrow_nodes(self) -> list[ir.Node]:
+        kept = self.settled()
+        return [node for node in self.nodes if node not in kept]
+
+    def share(self, nodes: Iterable[ir.Node]) -> float:
+        """Of the matrix work."""
+        return sum(map(self.work.__getitem__, nodes)) / (sum(self.work.values()) or 1)
+
+    def burden(self, nodes: Iterable[ir.Node]) -> float:
+        """Their share of the matrix work or of the weights, whichever is larger."""
+        nodes = list(nodes)
+        weights = sum(map(self._weights.__getitem__, nodes)) / (sum(self._weights.values()) or 1)
+        return max(self.share(nodes), weights)
+
+    def _size(self, value: ir.Value) -> int:
+        seen = self._seen.get(str(value.name))
+        return math.prod(seen.shape) if seen and _is_constant(value) else 0
 
     def names(self, narrow: Iterable[ir.Node]) -> set[str | None]:
         """Of all that is float16 when these nodes are."""
@@ -126,7 +165,16 @@ class Plan:
 
     def keep_value(self, value: ir.Value, reason: str) -> None:
         self._values.setdefault(value, reason)
-        self.keep([value.producer(), *(node for node, _ in value.uses())], reason)
+        readers = (use for use in value.uses() if reason != EPSILON or self._needs_epsilon(*use))
+        self.keep([value.producer(), *(node for node, _ in readers)], reason)
+
+    def _needs_epsilon(self, node: ir.Node, position: int) -> bool:
+        """A product does if that is all there is to a factor, or if its result must not be 0."""
+        operand = node.inputs[position]
+        if node.op_type not in PRODUCTS or (position < 2 and operand and self._reason_of(operand)):
+            return True
+        forms = self.flows.after(node.outputs[0], lambda each: each.op_type in MOVING)
+        return any(_SINGULAR.get(use.node.op_type) == use.idx for x in forms for use in x.uses())
 
     def _reason_of(self, value: ir.Value) -> str | None:
         if (seen := self._seen.get(str(value.name))) is None:
@@ -211,8 +259,7 @@ class Plan:
         is_count: dict[ir.Value, bool] = {}
         for node in self.nodes:
             operands = list(filter(float_dtype, _operands(node)))
-            is_table = node.op_type == "Gather" and operands[0].is_initializer()
-            counts = not is_table and all(
+            counts = not is_table(node) and all(
                 is_count.get(each, each.is_initializer()) for each in operands
             )
             is_count |= dict.fromkeys(node.outputs, counts)
@@ -238,7 +285,7 @@ class Plan:
         idle = {node for node in self.nodes if node.op_type in MOVING and node not in self.reasons}
         narrow = [node for node in self.nodes if node not in idle and node not in self.reasons]
         # A table of weights is worth halving even if its rows are cast back.
-        tables = [n for n in idle if n.op_type == "Gather" and _operands(n)[0].is_initializer()]
+        tables = list(filter(is_table, idle))
         pending, idle = [*narrow, *tables], idle.difference(tables)
         while pending:
             node = pending.pop()

@@ -1,72 +1,30 @@
-"""Widen a plan until the model is as good as float32 on the calibration inputs."""
+"""How far a conversion is from float32 on the calibration inputs."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxscript_nanfix._errors import first_line
-from onnxscript_nanfix.comparing import comparer, feeding, pairing, placing, sides, ties
+from onnxscript_nanfix.comparing import comparer, feeding, pairing, sides, ties
 from onnxscript_nanfix.comparing.comparer import Tolerance
 from onnxscript_nanfix.comparing.noise import seeded
 from onnxscript_nanfix.comparing.report import counted, listed
 from onnxscript_nanfix.comparing.sides import Side
-from onnxscript_nanfix.comparing.summaries import Summary
 from onnxscript_nanfix.float16 import feedback
 from onnxscript_nanfix.float16.narrowing import narrowed
-from onnxscript_nanfix.float16.planning import FLOAT, NO_FORM, PRODUCTS, STATE, Plan
-from onnxscript_nanfix.graphs.typing import MOVING, float_dtype
-from onnxscript_nanfix.runtimes import Feeds
-from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
+from onnxscript_nanfix.float16.planning import FLOAT, STATE, Plan
+from onnxscript_nanfix.float16.simulating import Simulation, can_simulate
+from onnxscript_nanfix.graphs.typing import float_dtype
+from onnxscript_nanfix.runtimes import Feeds, Loaded
 from onnxscript_nanfix.runtimes.strict import Strict
 
-# The distance that a conversion aims at, which leaves room for other inputs than those it saw.
-_AIM = 2 / 3
-# A distance at which the outputs are garbage.
-_RUINED = 16
-_ROUNDS = 12
-_ROUNDING = "in float16 its rounding moved the outputs too far"
-# How many runs of products are told apart, when no single step is to blame.
-_GROUPS = 36
-# The share of the matrix work that may go to float32 for the sake of a margin.
-_SPARE = 0.2
 # A stream has as many steps as this much work allows, with each node counted as some of it.
 _STREAM_WORK, _WORK_OF_A_NODE, _FEWEST_STEPS, _MOST_STEPS = 2e9, 2e4, 16, 1024
 _STEPS_JUDGED = 128
-# With more nodes of an operator that fails, it is not worth finding out which of them do.
-_FEW = 4
-_LOADED_WHOLE = 1 << 29
-
-
-def work(node: ir.Node, seen: Mapping[str, Summary]) -> float:
-    """The multiplications of a product."""
-    values = (*node.inputs[:2], node.outputs[0])
-    if node.op_type not in PRODUCTS or not all(v is not None and v.name in seen for v in values):
-        return 0
-    a, b, result = (seen[str(each.name)].shape for each in values if each is not None)
-    if "Conv" in node.op_type:
-        return math.prod(a if node.op_type == "ConvTranspose" else result) * math.prod(b[1:])
-    if node.op_type in feedback.RECURRENT:
-        return math.prod(a[:2]) * math.prod(b)
-    is_transposed = node.attributes.get_int("transA", 0) and len(a) > 1
-    return math.prod(result) * (a[-1 - is_transposed] if a else 1)
-
-
-def failure(model: ir.Model, feeds: Feeds) -> str | None:
-    """Why ONNX Runtime as users start it can't run a model, if it can't."""
-    weights = (x.const_value for graph in model.graphs() for x in graph.initializers.values())
-    try:
-        if sum(each.nbytes for each in weights if each is not None) < _LOADED_WHOLE:
-            OnnxRuntime().load(model)(feeds)
-        else:
-            sides.results_of(model, [feeds], OnnxRuntime())
-    except Exception as error:
-        return first_line(error)
-    return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +34,10 @@ class Result:
     cosine: float
     # Whether a label, a shape, a NaN or an infinity is wrong, which no small step mends a little.
     is_dire: bool
+
+
+# Of a model that stops with an error, as where a rounded index is out of range.
+_FAILED = Result(math.inf, 0, True)
 
 
 @np.errstate(all="ignore")
@@ -92,12 +54,15 @@ def _lowest_cosine(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray])
     return float(min(found))
 
 
-class Search:
+def _worst(results: Iterable[Result]) -> Result:
+    return max(results, key=lambda each: each.distance)
+
+
+class Verifier:
     def __init__(
         self,
         model: ir.Model,
         plan: Plan,
-        seen: Mapping[str, Summary],
         feeds: list[Feeds],
         tolerance: Tolerance,
         progress: Callable[[str], None],
@@ -112,30 +77,24 @@ class Search:
             raise ValueError(
                 "Nothing can be verified: on these inputs the outputs are empty or all NaN."
             )
-        self.work = {node: work(node, seen) for node in plan.nodes}
-        # The input on which steps are tried: the one that fared worst.
-        self._worst = 0
         # The inputs and outputs that become float16.
-        self.ends: set[str] = set()
+        self._ends: set[str] = set()
+        self._last_narrowed: tuple[object, ir.Model] | None = None
+        # The input on which steps are tried, which is the one that fared worst, and how it fared.
+        self._worst, self._seen = 0, Result(0, 1, False)
+        self._simulations: dict[int | None, Simulation] = {}
+        self._simulation: Simulation | None = None
+
         self._states = feedback.states(model, plan.flows, feeds, self._expected)
         for value, result in self._carried():
             plan.keep_state(value, result)
-        cost = sum(self.work.values()) + _WORK_OF_A_NODE * (len(plan.nodes) + 1)
+        cost = sum(plan.work.values()) + _WORK_OF_A_NODE * (len(plan.nodes) + 1)
         self._steps = int(np.clip(_STREAM_WORK / cost, _FEWEST_STEPS, _MOST_STEPS))
-        self._expected_stream = self._stream(self._reference)
+        self._expected_stream = self._stream_of(self._reference)
 
     def _carried(self) -> list[tuple[ir.Value, ir.Value]]:
         inputs, outputs = self._model.graph.inputs, self._model.graph.outputs
         return [(x, outputs[self._states[x.name]]) for x in inputs if x.name in self._states]
-
-    def _stream(self, model: ir.Model) -> list[list[np.ndarray]]:
-        """The float outputs of each step, with the state fed back."""
-        if not self._states:
-            return []
-        feeds = [feeding.in_the_types_of(model, each) for each in self._feeds]
-        steps = feedback.stream(Strict().load(model), feeds, self._states, self._steps)
-        arrays = (map(sides.as_array, each) for each in steps)
-        return [[x if comparer.is_float(x) else np.empty(0) for x in each] for each in arrays]
 
     def notes(self) -> list[str]:
         if not self._states:
@@ -148,37 +107,26 @@ class Search:
         ends = (*feeding.required(self._model).values(), *self._model.graph.outputs)
         return [value for value in ends if float_dtype(value) == FLOAT]
 
-    def narrow_the_ends(self) -> None:
-        """But for those that float16 can't hold, and for state that must stay exact."""
-        wide = {
-            value
-            for pair in self._carried()
-            if any(self._plan.reasons.get(use.node) == STATE for use in pair[0].uses())
-            or self._plan.reasons.get(pair[1].producer()) == STATE  # type: ignore[arg-type]
-            for value in pair
-        }
-        self.ends = {
-            str(value.name)
-            for value in self._float32_ends()
-            if self._plan.fits(value) and value not in wide
-        }
-        if self.ends and any(x.distance > 1 for x in self._results((), range(len(self._feeds)))):
+    def narrow_the_ends(self) -> list[str]:
+        """Gives those that stay: what float16 can't hold, and state that must stay exact."""
+        wide = {value for value in self._float32_ends() if not self._plan.fits(value)}
+        for value, result in self._carried():
+            between = self._plan.flows.between(value, result, lambda _: True)
+            is_exact = any(self._plan.reasons.get(node) == STATE for node in between)
+            if is_exact or not wide.isdisjoint((value, result)) or value.is_initializer():
+                wide |= {value, result}
+        self._ends = {str(value.name) for value in self._float32_ends() if value not in wide}
+        if self._ends and _worst(self._results((), range(len(self._feeds)))).distance > 1:
             raise ValueError(
                 "The inputs and outputs can't be float16: rounding them alone spoils the outputs."
             )
+        return [str(value.name) for value in self._float32_ends() if value in wide]
 
-    def wide_ends(self) -> list[str]:
-        return [repr(value.name) for value in self._float32_ends() if value.name not in self.ends]
-
-    def _narrowed(self, nodes: Iterable[ir.Node]) -> ir.Model:
-        return narrowed(self._model, self._plan.names(nodes), self.ends)
-
-    def narrow_nodes(self) -> list[ir.Node]:
-        kept = self._plan.settled()
-        return [node for node in self._plan.nodes if node not in kept]
-
-    def share(self, nodes: Iterable[ir.Node]) -> float:
-        return sum(map(self.work.__getitem__, nodes)) / (sum(self.work.values()) or 1)
+    def narrowed(self, nodes: Iterable[ir.Node]) -> ir.Model:
+        key = self._plan.names(nodes), set(self._ends)
+        if self._last_narrowed is None or self._last_narrowed[0] != key:
+            self._last_narrowed = key, narrowed(self._model, *key)
+        return self._last_narrowed[1]
 
     def _result(self, actual: list[np.ndarray], expected: list[np.ndarray]) -> Result:
         distance = comparer.distance_of_all(actual, expected, self._tolerance)
@@ -189,11 +137,40 @@ class Search:
         )
         return Result(distance, _lowest_cosine(actual, expected), is_dire)
 
+    def _stream(self, run: Loaded, feeds: Sequence[Feeds]) -> list[list[np.ndarray]]:
+        """The float outputs of each step. The state matters only for what it does to others."""
+        outputs = self._model.graph.outputs
+        floats = [position for position, value in enumerate(outputs) if float_dtype(value)]
+        judged = [each for each in floats if each not in self._states.values()]
+        steps = feedback.stream(run, feeds, self._states, self._steps) if self._states else ()
+        # The others are left empty, since a tolerance goes by position.
+        return [
+            [
+                x if position in (judged or floats) else np.empty(0)
+                for position, x in enumerate(each)
+            ]
+            for each in steps
+        ]
+
+    def _stream_of(self, model: ir.Model) -> list[list[np.ndarray]]:
+        feeds = [feeding.in_the_types_of(model, each) for each in self._feeds]
+        return self._stream(Strict().load(model), feeds) if self._states else []
+
+    def _of_a_stream(self, stream: list[list[np.ndarray]]) -> list[Result]:
+        steps = list(zip(stream, self._expected_stream, strict=True))
+        return [self._result(*pair) for pair in steps[:: -max(len(steps) // _STEPS_JUDGED, 1)]]
+
     def _results(self, nodes: Collection[ir.Node], runs: Sequence[int]) -> list[Result]:
+        """Of the converted model itself. The first is also that of the stream."""
         self._progress(f"verifying with {counted(len(nodes), 'node')} in float16")
-        model = seeded(self._narrowed(nodes))
+        model = seeded(self.narrowed(nodes))
         feeds = [feeding.in_the_types_of(model, self._feeds[run]) for run in runs]
-        actual = sides.outputs_of(model, feeds, Strict())
+        try:
+            actual, stream = sides.outputs_of(model, feeds, Strict()), self._stream_of(model)
+        except Exception:
+            if not nodes:
+                raise
+            return [_FAILED] * len(runs)
         results = [
             self._result(x, self._expected[run]) for x, run in zip(actual, runs, strict=True)
         ]
@@ -207,85 +184,49 @@ class Search:
         for position, reference in zip(wrong, settled, strict=True):
             if reference.pinned:
                 results[position] = self._result(actual[position], reference.outputs())
-        steps = list(zip(self._stream(model), self._expected_stream, strict=True))
-        for pair in steps[:: -max(len(steps) // _STEPS_JUDGED, 1)]:
-            results[0] = max(results[0], self._result(*pair), key=lambda each: each.distance)
-        return results
+        return [_worst([results[0], *self._of_a_stream(stream)]), *results[1:]]
 
-    def _try(self, nodes: Collection[ir.Node]) -> Result:
-        return self._results(nodes, [self._worst])[0]
-
-    def _verify(self) -> Result:
-        found = self._results(self.narrow_nodes(), range(len(self._feeds)))
+    def verify(self) -> Result:
+        found = self._results(self._plan.narrow_nodes(), range(len(self._feeds)))
         self._worst = max(range(len(found)), key=lambda run: found[run].distance)
-        return dataclasses.replace(found[self._worst], cosine=min(each.cosine for each in found))
+        self._seen, self._simulation = found[self._worst], None
+        return dataclasses.replace(self._seen, cosine=min(each.cosine for each in found))
 
-    def _widen_one_step(self, seen: Result) -> bool:
-        """Widen the step at which the damage appears, if that mends most of it or it is dire."""
-        nodes, is_dire = self.narrow_nodes(), seen.is_dire or seen.distance > _RUINED
+    def _simulated(self, simulation: Simulation, nodes: Iterable[ir.Node]) -> Result:
+        run = simulation.with_narrow({node.name for node in nodes})
+        try:
+            actual = list(map(sides.as_array, run(self._feeds[self._worst])))
+            stream = self._stream(run, self._feeds)
+        except Exception:
+            return _FAILED
+        result = self._result(actual, self._expected[self._worst])
+        return _worst([result, *self._of_a_stream(stream)])
 
-        def is_as_bad(narrow: Sequence[ir.Node]) -> bool:
-            found = self._try(narrow)
-            return found.is_dire if seen.is_dire else found.distance >= seen.distance / 2
+    def _simulation_on(self, pinned_run: int | None) -> Simulation:
+        """With the reference's decisions on an input, or with its own."""
+        if pinned_run not in self._simulations:
+            pinned = {}
+            if pinned_run is not None:
+                side = Side(self._reference, Strict(), self._feeds[pinned_run])
+                pinned = side.values(ties.decisions(self._reference), in_one_piece=True)
+            names = {node.name for node in self._plan.narrow_nodes()}
+            simulation = Simulation(self._reference, names, self._ends, pinned)
+            self._simulations = {pinned_run: simulation}
+        return self._simulations[pinned_run]
 
-        last = placing.first(nodes[:-1], is_as_bad)
-        values = list(filter(float_dtype, nodes[last].outputs))
-        step = {nodes[last], *(use.node for value in values for use in value.uses())}
-        rest = [node for node in nodes if node not in step]
-        if not is_dire and self._try(rest).distance > seen.distance / 4:
-            return False
-        self._plan.keep(step, _ROUNDING)
-        return True
+    def _chosen_simulation(self) -> Simulation:
+        """Ties would blur the trials, unless it is a decision that went wrong."""
+        if ties.decisions(self._reference) and not (self._seen.is_dire or self._states):
+            pinned = self._simulation_on(self._worst)
+            seen = self._simulated(pinned, self._plan.narrow_nodes())
+            if seen.distance >= self._seen.distance / 2:
+                return pinned
+        return self._simulation_on(None)
 
-    def _widen_broadly(self) -> Result:
-        """For rounding that the model magnifies, wherever it arises.
-
-        Other inputs may magnify it more, so all that is cheap goes to float32, not just enough.
-        """
-        cheap = (node for node in self.narrow_nodes() if node.op_type not in PRODUCTS | MOVING)
-        self._plan.keep(cheap, _ROUNDING)
-        products = [node for node in self.narrow_nodes() if node.op_type in PRODUCTS]
-        size = math.ceil(len(products) / _GROUPS)
-        groups = [products[start : start + size] for start in range(0, len(products), size or 1)]
-        # Independent errors add as squares.
-        groups.sort(key=lambda g: -(self._try(g).distance ** 2) / (self.share(g) + 1e-3))
-        for group in list(groups):
-            if self.share(self.narrow_nodes()) - self.share(group) >= 1 - _SPARE:
-                self._plan.keep(group, _ROUNDING)
-                groups.remove(group)
-        while (seen := self._verify()).distance > 1 and groups:
-            self._plan.keep(groups.pop(0), _ROUNDING)
-        return seen
-
-    def make_loadable(self) -> bool:
-        """Widen the nodes that the plain runtime can't run in float16. False if that is no help."""
-
-        def fails(nodes: Sequence[ir.Node]) -> bool:
-            self._progress("loading it on ONNX Runtime")
-            model = self._narrowed(nodes)
-            return failure(model, feeding.in_the_types_of(model, self._feeds[0])) is not None
-
-        while fails(nodes := self.narrow_nodes()):
-            if fails([]):
-                return False
-            guilty = nodes[placing.first(nodes[:-1], fails)]
-            alike = [node for node in nodes if node.op_type == guilty.op_type]
-            self._plan.keep(alike if len(alike) > _FEW else [guilty], NO_FORM)
-        return True
-
-    def run(self) -> Result:
-        seen = self._verify()
-        aim = _AIM if self._tolerance.is_default else 1
-        for _ in range(_ROUNDS):
-            if seen.distance <= aim or not self.narrow_nodes():
-                break
-            if not self._widen_one_step(seen):
-                seen = self._widen_broadly()
-                break
-            seen = self._verify()
-        if seen.distance > 1:
-            raise ValueError(
-                "The model can't be converted: even with its worst steps in float32, it fails on "
-                f"the calibration inputs, with a lowest cosine of {seen.cosine:.5f}."
-            )
-        return seen
+    def trial(self, nodes: Collection[ir.Node]) -> Result:
+        """With only these in float16, on the input that fared worst in the last verification."""
+        if self._seen is _FAILED or not can_simulate(self._reference):
+            return self._results(nodes, [self._worst])[0]
+        self._progress(f"trying {counted(len(nodes), 'node')} in float16")
+        self._simulation = self._simulation or self._chosen_simulation()
+        return self._simulated(self._simulation, nodes)

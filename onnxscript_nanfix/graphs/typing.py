@@ -144,7 +144,9 @@ def _sorted_copy(model: ir.Model) -> ir.Model:
 
 def flattened(model: onnx.ModelProto | ir.Model) -> ir.Model:
     """A copy with its functions inlined and its values typed. It shares the weights."""
-    copy = _sorted_copy(readable.from_proto(model) if isinstance(model, onnx.ModelProto) else model)
+    copy = readable.from_proto(model) if isinstance(model, onnx.ModelProto) else _sorted_copy(model)
+    if isinstance(model, onnx.ModelProto):
+        copy.graph.sort()
     ir.passes.Sequential(common.InlinePass(), common.NameFixPass())(copy)
     for value in (value for graph in copy.graphs() for value in graph.initializers.values()):
         if value.const_value is not None and not value.is_graph_input():

@@ -49,3 +49,8 @@ def range_of(tensor: ir.TensorProtocol) -> Range:
         return anything_in(dtype)
     pieces = (each.astype(np.float32) if dtype in HALVES else each for each in _pieces(tensor))
     return Arithmetic(dtype).rounded(functools.reduce(operator.or_, map(Range.of, pieces)), EXACT)
+
+
+def size_of_weights(model: ir.Model) -> int:
+    weights = (x.const_value for graph in model.graphs() for x in graph.initializers.values())
+    return sum(each.nbytes for each in weights if each is not None)

@@ -147,3 +147,10 @@ def test_a_conversion_keeps_to_your_tolerance():
     assert (
         np.abs(nanfix.run(nanfix.to_float16(model, inputs), inputs)[0][0] - expected).max() > 5e-4
     )
+
+
+def test_the_smallest_of_a_gated_state_are_no_band_of_their_own():
+    gates = np.float32([*np.geomspace(1, 1e-3, 60), *[3e-5] * 4])
+    text = "g(float[64] x) => (float[64] y) { a = Mul(x, gates)  y = Add(a, error) }"
+    exact, rounded = (parsed(text, gates=gates, error=np.float32(each)) for each in (0, 1e-6))
+    assert nanfix.diagnose(rounded, [{"x": np.ones(64, np.float32)}], reference=exact).ok

@@ -147,7 +147,7 @@ def test_bad_calibration(inputs, message):
 
 
 def test_it_refuses_what_it_has_seen_fail(monkeypatch):
-    monkeypatch.setattr("onnxscript_nanfix.float16.verifying._ROUNDS", 0)
+    monkeypatch.setattr("onnxscript_nanfix.float16.searching._ROUNDS", 0)
     with pytest.raises(ValueError, match="can't be converted"):
         nanfix.to_float16(
             with_a_product(f"{{ {number('c', 3000.0)}  a = Add(x, c)  y = Sub(a, c) }}"), [x_of(1)]
