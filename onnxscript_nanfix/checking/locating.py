@@ -80,6 +80,9 @@ class Verdict:
 
 
 _ROUNDING = Verdict(excuse="The outputs differ, but by rounding that the model magnifies")
+_SIGN = Verdict(
+    excuse="No operator errs, but an infinity meets a number near 0, whose sign goes by rounding"
+)
 
 
 def own_error(
@@ -201,6 +204,8 @@ class Locator:
         # Between 16-bit operators, ONNX Runtime keeps what eager rounds away.
         dtypes = {value.dtype for value in run.values.values() if torch.is_tensor(value)}
         if self._tolerance.is_default and dtypes & {torch.float16, torch.bfloat16}:
+            if runs.call.kind == "inf":
+                return _SIGN
             return Verdict(unplaced="eager rounds or underflows where this runtime keeps float32")
         return Verdict(unplaced="no single operator errs by more than rounding")
 

@@ -24,7 +24,7 @@ def _lower_band(size: np.ndarray, axis: int, *, has_probabilities: bool) -> np.n
     below, above = tops[order[:-1]], tops[order[1:]]
     # Numbers that span many magnitudes, as gated states do, leave wide gaps among their smallest.
     spans, roots = tops.max() / above, 1 / np.cumsum(counts[order[:-1]])
-    gaps = np.maximum(_GAP * spans**roots, _CHANCE**-roots)
+    gaps = np.maximum(_GAP * spans ** (2 * roots), _CHANCE**-roots)
     if has_probabilities:
         gaps = np.where(below <= 1, _GAP, gaps)
     borders = np.flatnonzero(above > gaps * below)
