@@ -18,8 +18,10 @@ from onnxscript_nanfix.float16.loading import failure
 def _save(done: Conversion, path: Path, *, external: bool, in_place: bool) -> None:
     def write(scratch: Path) -> None:
         saving.write_model(done.model, scratch, external=external)
-        stored = loading.load_model(scratch)
-        if done.example is not None and (cause := failure(stored, done.example)):
+        stored = loading.load_proto(scratch)
+        if done.example is None or (scratch.suffix == ".onnx" and not external):
+            return  # The runtime lacks a kernel, or has run these very bytes.
+        if cause := failure(loading.as_ir(stored, scratch), done.example):
             raise ValueError(f"Nothing was written, since the result doesn't run: {cause}")
 
     # The float32 weights stay where they are.

@@ -71,6 +71,8 @@ class _Run:
                 self._reads[node] = reads(node)
                 self._readers.update(v.name for v in self._reads[node] if v.name not in given)
         self._keeps_shapes = not (given or isinstance(runtime, Strict))
+        # The time to load grows faster than the graph, and "strict" fuses nothing.
+        self._longest_part = _MOST_NODES if isinstance(runtime, Strict) else len(model.graph)
         if isinstance(runtime, Strict) and not has_halves(model):
             self._runtime = OnnxRuntime(optimize=False)  # The same, without retyping each part.
 
@@ -158,7 +160,7 @@ class _Run:
                 yield position, name, live[name] if name in live else weight.numpy()  # type: ignore[union-attr]
 
         pending = collections.deque(reversed(self._reads))
-        most_nodes = 2 * _FEWEST_NODES if is_watching else len(graph)
+        most_nodes = 2 * _FEWEST_NODES if is_watching else self._longest_part
         while pending:
             nodes = self._next_part(pending, most_nodes)
             self._keeps_shapes &= not pending

@@ -7,14 +7,15 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from onnxscript_nanfix._errors import first_line
-from onnxscript_nanfix.comparing import feeding, placing, sides
+from onnxscript_nanfix.comparing import feeding, parts, placing
 from onnxscript_nanfix.float16.planning import NO_FORM, Plan
 from onnxscript_nanfix.graphs.weights import size_of_weights
 from onnxscript_nanfix.runtimes import Feeds
 from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
 
-# The CPU provider holds float32 copies of float16 weights, so a larger model is run in parts.
-_LOADED_WHOLE = 1 << 29
+# A larger model is run in parts. The CPU provider holds float32 copies of float16 weights, and its
+# optimizer's time grows faster than the graph.
+_MOST_BYTES, _MOST_NODES = 1 << 29, 8000
 # With more nodes of an operator that fails, it is not worth finding out which of them do.
 _FEW = 4
 
@@ -23,10 +24,11 @@ def failure(model: ir.Model, feeds: Feeds) -> str | None:
     """Why it can't run a model, if it can't."""
     feeds = feeding.in_the_types_of(model, feeds)
     try:
-        if size_of_weights(model) < _LOADED_WHOLE:
+        if size_of_weights(model) < _MOST_BYTES and len(model.graph) < _MOST_NODES:
             OnnxRuntime().load(model)(feeds)
         else:
-            sides.results_of(model, [feeds], OnnxRuntime())
+            outputs = [str(value.name) for value in model.graph.outputs]
+            list(parts.watch(model, [feeds], OnnxRuntime(), outputs))
     except Exception as error:
         return first_line(error)
     return None

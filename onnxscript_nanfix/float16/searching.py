@@ -17,6 +17,8 @@ _AIM = 2 / 3
 # A distance at which the outputs are garbage.
 _RUINED = 16
 _ROUNDS = 12
+# Among so many nodes, a small error is their sum, and trials are slow.
+_TOO_MANY_TO_TRY = 4000
 _ROUNDING = "in float16 its rounding moved the outputs too far"
 # How many runs of products are told apart, when no single step is to blame.
 _GROUPS = 36
@@ -42,12 +44,16 @@ def _widen_one_step(plan: Plan, verifier: Verifier, seen: Result) -> bool:
     return True
 
 
+def _widen_the_cheap(plan: Plan) -> None:
+    plan.keep((n for n in plan.narrow_nodes() if n.op_type not in PRODUCTS | MOVING), _ROUNDING)
+
+
 def _widen_broadly(plan: Plan, verifier: Verifier, aim: float) -> Result:
     """For rounding that the model magnifies, wherever it arises.
 
     Other inputs may magnify it more, so all that is cheap goes to float32, not just enough.
     """
-    plan.keep((n for n in plan.narrow_nodes() if n.op_type not in PRODUCTS | MOVING), _ROUNDING)
+    _widen_the_cheap(plan)
     products = [node for node in plan.narrow_nodes() if node.op_type in PRODUCTS or is_table(node)]
     size = math.ceil(len(products) / _GROUPS)
     groups = [products[start : start + size] for start in range(0, len(products), size or 1)]
@@ -67,6 +73,10 @@ def _widen_broadly(plan: Plan, verifier: Verifier, aim: float) -> Result:
 
 def widen(plan: Plan, verifier: Verifier, *, with_a_margin: bool) -> Result:
     seen, aim = verifier.verify(), _AIM if with_a_margin else 1
+    if aim < seen.distance < _RUINED and not seen.is_dire and len(plan.nodes) > _TOO_MANY_TO_TRY:
+        _widen_the_cheap(plan)
+        if (seen := verifier.verify()).distance <= 1:
+            return seen
     for _ in range(_ROUNDS):
         if seen.distance <= aim or not plan.narrow_nodes():
             break

@@ -40,11 +40,19 @@ def _of_onnx_runtime() -> dict[tuple[str, str], Any]:
 
 
 def signature(node: ir.Node, opsets: Mapping[str, int]) -> Signature | None:
+    counts = len(node.inputs), len(node.outputs)
+    return _signature(node.op_type, node.domain, opsets.get(node.domain, 0), *counts)
+
+
+@functools.lru_cache(1024)
+def _signature(
+    op_type: str, domain: str, opset: int, inputs: int, outputs: int
+) -> Signature | None:
     schema: Any
     try:
-        schema = onnx.defs.get_schema(node.op_type, opsets.get(node.domain, 0), node.domain)
+        schema = onnx.defs.get_schema(op_type, opset, domain)
     except onnx.defs.SchemaError:
-        schema = _of_onnx_runtime().get((node.domain, node.op_type))
+        schema = _of_onnx_runtime().get((domain, op_type))
     if schema is None:
         return None
     is_standard = isinstance(schema, onnx.defs.OpSchema)
@@ -55,8 +63,8 @@ def signature(node: ir.Node, opsets: Mapping[str, int]) -> Signature | None:
         return (names + names[-1:] * count)[:count]
 
     return Signature(
-        variables(schema.inputs, len(node.inputs)),
-        variables(schema.outputs, len(node.outputs)),
+        variables(schema.inputs, inputs),
+        variables(schema.outputs, outputs),
         {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints},
         is_standard,
     )

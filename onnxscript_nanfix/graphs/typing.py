@@ -20,6 +20,11 @@ MOVING = set(
     """Cast Identity Reshape Flatten Squeeze Unsqueeze Transpose Concat Slice Split Expand Tile Pad
     Trilu Gather GatherElements ScatterND Constant ConstantOfShape Shape Size""".split()
 )
+# The commonest operators whose result has the float of their first operand. Asking ONNX is slow.
+_LIKE_THE_FIRST = set(
+    """Add Sub Mul Div Pow Neg Sqrt Exp Erf Tanh Sigmoid Relu Softmax MatMul Gemm Conv ReduceMean
+    LayerNormalization Identity Reshape Transpose Concat Slice Gather Unsqueeze""".split()
+)
 
 
 def joined(a: ir.DataType, b: ir.DataType) -> ir.DataType:
@@ -115,6 +120,9 @@ def _infer_from_signature(node: ir.Node, opsets: Mapping[str, int]) -> None:
 
 
 def infer_types(node: ir.Node, opsets: Mapping[str, int]) -> None:
+    first = node.inputs[0] if node.inputs else None
+    if node.op_type in _LIKE_THE_FIRST and not node.domain and float_dtype(first):
+        node.outputs[0].type = node.outputs[0].type or ir.TensorType(first.dtype)  # type: ignore[union-attr,arg-type]
     _infer_by_onnx(node, opsets)
     if not all(value.type for value in node.outputs):
         _infer_from_signature(node, opsets)
