@@ -141,6 +141,15 @@ def models(session):
 
 
 @nox.session
+def published(session):
+    """Run the commands on files that others have published, and write docs/files.md."""
+    install(session, "transformers", "pillow")
+    pip_install(session, *PINNED, "--no-deps", "openvino")
+    downloads = session.cache_dir / "published"
+    module(session, "e2e.published", "--downloads", downloads, *session.posargs)
+
+
+@nox.session
 def programs(session):
     """Judge 1,000 fresh random programs, and write their totals into docs/conformance.md."""
     install(session)

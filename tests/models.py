@@ -33,7 +33,11 @@ def rows(scale=1.0, dtype="float16", seed=0):
 
 
 def parsed(text, opset=17, **weights):
-    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> {text}')
+    domains = (
+        f', "{name}": 1' for name in ("ai.onnx.ml", "com.microsoft", "my") if f"{name}." in text
+    )
+    imports = f'["": {opset}{"".join(domains)}]'
+    model = onnx.parser.parse_model(f"<ir_version: 8, opset_import: {imports}> {text}")
     tensors = (onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in weights.items())
     model.graph.initializer.extend(tensors)
     return model

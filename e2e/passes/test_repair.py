@@ -200,3 +200,26 @@ def test_onnxs_own_node_tests_pass_after_repair(target):
                     actual, expected, case.rtol, case.atol, err_msg=case.name
                 )
     print(f"{target}: {tried} rewritten cases, {len(on_reference)} on ONNX's reference runtime")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_function_that_is_called_without_its_optional_input(provider, target):
+    model = parse("""
+        g(float[3] x, float low, float high) => (float[3] a, float[3] b, float[3] c) {
+            a = my.Bound(x, low)  b = my.Bound(x, , high)  c = my.Bound(x, low, high) }
+        <domain: "my", opset_import: ["": 18]>
+        Bound(v, low, high) => (w) { w = Clip(v, low, high) }""")
+    args = [np.float32([-5, NAN, 5]), np.array(-1, "float32"), np.array(1, "float32")]
+    outputs = load(repaired(model, target), provider)(args)
+    np.testing.assert_equal(outputs, [[-1, NAN, 5], [-5, NAN, 1], [-1, NAN, 1]])
+
+
+@pytest.mark.parametrize("target", [*TARGETS, "openvino"])
+@pytest.mark.parametrize("reduction", ["max", "min"])
+def test_scatter_nd_keeps_a_nan(provider, target, reduction):
+    model = parse(f"""g(float[3] x, int64[3,1] i, float[3] u) => (float[3] y)
+        {{ y = ScatterND<reduction="{reduction}">(x, i, u) }}""")
+    args = [np.float32([1, NAN, 2]), np.int64([[0], [1], [2]]), np.float32([NAN, 1, 2])]
+    result = repaired(model, target)
+    assert result != model
+    np.testing.assert_array_equal(load(result, provider)(args)[0], [NAN, NAN, 2])

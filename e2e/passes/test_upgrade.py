@@ -11,6 +11,7 @@ from onnx import numpy_helper
 import onnxscript_nanfix as nanfix
 from e2e.contract import NAN
 from e2e.harness import load
+from tests.models import parsed
 
 ZOO = Path(onnx.__file__).parent / "backend/test/data/light"
 NAMES = "bvlc_alexnet densenet121 inception_v1 inception_v2 resnet50 shufflenet squeezenet vgg19"
@@ -82,3 +83,31 @@ def test_a_sound_model_keeps_its_opset():
     model = parse("y = Relu(x)", 7)
     del model.graph.node[1], model.graph.output[1]
     assert nanfix.repair(model) == model
+
+
+@pytest.mark.parametrize("is_constant", [False, True])
+@pytest.mark.parametrize("scales", [(0.6, 0.6), (0.6, 1.7), (1.7, 1)], ids=str)
+def test_a_nearest_resize_keeps_its_pixels(scales, is_constant):
+    text = "g(float[1,1,5,5] x, float[4] s) => (float[1,1,h,w] y)"
+    model = parsed(f"{text} {{ m = ReduceMax<axes=[0]>(x)  y = Resize(m, s) }}", 10)
+    args = [np.arange(25, dtype="float32").reshape(1, 1, 5, 5), np.float32([1, 1, *scales])]
+    if is_constant:
+        model.graph.initializer.append(numpy_helper.from_array(args.pop(), "s"))
+        del model.graph.input[1]
+    np.testing.assert_array_equal(load(repaired(model))(args)[0], load(model)(args)[0])
+
+
+@pytest.mark.parametrize(
+    ("kind", "step"),
+    [
+        ("float16", "Clip<min=0.5, max=6.0>"),
+        ("float16", "Clip<min=0.5>"),
+        ("float16", "Pad<pads=[1,1], value=2.0>"),
+        ("double", "Pad<pads=[1,1], value=2.0>"),
+    ],
+)
+def test_bounds_and_padding_get_their_operands_dtype(kind, step):
+    text = f"g({kind}[4] x) => ({kind}[n] y, {kind}[1] top)"
+    model = parsed(f"{text} {{ y = {step}(x)  top = ReduceMax(x) }}", 10)
+    x = np.array([-1, 1, 3, 9], kind)
+    np.testing.assert_array_equal(load(repaired(model))([x])[0], load(model)([x])[0], strict=True)

@@ -1,11 +1,13 @@
 """Each shipped target, and the portable one, on the runtimes themselves."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
 import onnxscript_nanfix as nanfix
 from e2e import contract, harness
+from e2e.guards.nodes import is_valid
 from e2e.runtimes import exports
 from onnxscript_nanfix.guards._declaration import WITNESSES, costly
 from onnxscript_nanfix.measuring.measurement import bench, guarded
@@ -15,6 +17,8 @@ from onnxscript_nanfix.targets import SHIPPED, get_target
 from onnxscript_nanfix.targets.target import DTYPES
 
 pytestmark = pytest.mark.runtimes
+# `repair` takes older models to the first of these.
+OPSETS = range(11, 25)
 
 
 @pytest.mark.parametrize("portable", [False, True], ids=["own", "portable"])
@@ -96,3 +100,26 @@ def test_paths_are_followed(name):
     run = get_runtime(name).load(model.model_proto)
     for x in (torch.ones(5, 4), torch.ones(6, 4)):
         np.testing.assert_array_equal(run({"args_0": x.numpy()})[0], function(x))
+
+
+@pytest.mark.parametrize("opset", OPSETS)
+@pytest.mark.parametrize("name", SHIPPED)
+def test_each_cure_holds_at_each_opset(name, opset):
+    """Wherever the runtime runs the bare node, and an operator of the cure has a new version."""
+    target, wrong, tried = get_target(name), {}, 0
+    with bench(get_runtime(name)) as on:
+        for key in (each for each in target.faults if onnx.defs.has(each[0], opset)):
+            for probe in probes(*key):
+                if probe.feeds[0]["x0"].size > 10_000 or not is_valid(bare := probe.model(opset)):
+                    continue
+                model = nanfix.repair(bare, target=target, exact=True)
+                operators = {node.op_type for node in (*bare.graph.node, *model.graph.node)}
+                versions = {onnx.defs.get_schema(op, opset).since_version for op in operators}
+                if model == bare or (opset > OPSETS[0] and opset not in versions):
+                    continue
+                tried += 1
+                found = on.symptoms(probe, model) - target.uncured(*key)
+                if found and "missing" not in on.symptoms(probe, bare):
+                    wrong[key[0], key[1].name] = found
+    print(f"{tried} cures")
+    assert not wrong

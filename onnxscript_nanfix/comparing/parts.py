@@ -52,6 +52,18 @@ def _described(name: str, arrays: Sequence[np.ndarray]) -> onnx.ValueInfoProto:
     return onnx.helper.make_tensor_value_info(name, kind, shape)
 
 
+def _with_scalar_ranges(graph: onnx.GraphProto) -> None:
+    """ONNX Runtime takes a vector of one for a bound, but only where it doesn't know the shape."""
+    for position, node in reversed(
+        [each for each in enumerate(graph.node) if each[1].op_type == "Range"]
+    ):
+        bounds, shape = list(node.input), f"{node.output[0]}:scalar"
+        node.input[:] = scalars = [f"{shape}{number}" for number in range(len(bounds))]
+        graph.initializer.append(onnx.numpy_helper.from_array(np.zeros(0, np.int64), shape))
+        for bound, scalar in zip(bounds, scalars, strict=True):
+            graph.node.insert(position, onnx.helper.make_node("Reshape", [bound, shape], [scalar]))
+
+
 class _Run:
     def __init__(
         self,
@@ -148,6 +160,8 @@ class _Run:
                 graph.input.append(_described(name, arrays))
                 fed[name] = arrays
 
+        if handed and isinstance(self._runtime, Strict | OnnxRuntime):
+            _with_scalar_ranges(graph)
         run = self._loaded(proto)
         for position in range(len(self._live)):
             yield run({name: arrays[position] for name, arrays in fed.items()})

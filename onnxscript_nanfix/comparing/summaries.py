@@ -92,9 +92,14 @@ class _Survey:
             self.found[name] = self.found[name] | summary if name in self.found else summary
 
     def _enter(self, side: Side, node: ir.Node, read: dict[str, Any]) -> None:
-        body, feeds = subgraphs.entered(side, node, read)
-        if feeds:
-            self.graph(body, feeds, lambda _: None)
+        reached = set(self.reached)
+        try:
+            body, feeds = subgraphs.entered(side, node, read)
+            if feeds:
+                self.graph(body, feeds, lambda _: None)
+        except Exception:
+            # Some run only in their place, such as a Scan that takes its shapes from outside.
+            self.reached = reached
 
     def graph(
         self, model: ir.Model, feeds: Sequence[Feeds], progress: Callable[[float], None]

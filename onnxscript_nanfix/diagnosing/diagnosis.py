@@ -41,6 +41,17 @@ class _Case:
     expected: list[np.ndarray]
 
 
+def _with_other_steps(side: Side) -> list[np.ndarray]:
+    """The outputs if the first computed value that is quantized is off in its last digits."""
+    quantizing = (node for node in side.model.graph if node.op_type.endswith("QuantizeLinear"))
+    names = [str(x.name) for node in quantizing if (x := node.inputs[0]) and x.producer()][:1]
+    random, rtol = np.random.default_rng(0), comparer.BOUNDS["float32"].rtol
+    values = side.values(names).items()
+    return side.outputs(
+        {name: x * random.uniform(1 - rtol, 1 + rtol, x.shape) for name, x in values}
+    )
+
+
 class Diagnosis:
     """The model must be `prepared`."""
 
@@ -123,14 +134,16 @@ class Diagnosis:
                 )
 
     def _is_the_references_rounding(self, case: _Case) -> bool:
-        """Whether a float32 or an int8 reference is about as far from a wider run of itself."""
+        """Whether a float32 or an int8 reference moves about as far under other rounding."""
         if self.reference.title == _WIDER or self._tolerance.precision not in ("float32", "int8"):
             return False
 
         def roundings() -> list[list[np.ndarray]]:
-            plain = dataclasses.replace(case.reference, runtime=Strict())
-            wide = dataclasses.replace(plain, model=widening.widened(plain.model))
-            return [plain.outputs() if self._is_int8 else case.expected, wide.outputs()]
+            if self._is_int8:
+                return [case.expected, _with_other_steps(case.reference)]
+            wide = widening.widened(case.reference.model)
+            side = dataclasses.replace(case.reference, model=wide, runtime=Strict())
+            return [case.expected, side.outputs()]
 
         return comparer.is_rounding(case.actual, case.expected, self._tolerance, roundings)
 

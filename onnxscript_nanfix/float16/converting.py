@@ -182,7 +182,7 @@ def convert(
 
     notes = [*adapter.notes, *verifier.notes()]
     if unreached := _unreached(model.graph, reached):
-        notes.append(f"Left as it is, since no input reached it: {listed(unreached)}.")
+        notes.append(f"Left as it is, since no input was seen to reach it: {listed(unreached)}.")
     if not (was_float16 or any(HALF in dtypes_of(n) for n in converted.graph.all_nodes())):
         shortfalls.append(_NOTHING)
     kept = [

@@ -77,7 +77,8 @@ def _is_square(node: ir.Node | None) -> bool:
 def work(node: ir.Node, seen: Mapping[str, Summary]) -> float:
     """The multiplications of a product."""
     values = (*node.inputs[:2], node.outputs[0])
-    if node.op_type not in PRODUCTS or not all(v is not None and v.name in seen for v in values):
+    is_seen = all(v is not None and v.name in seen for v in values)
+    if node.op_type not in PRODUCTS or len(node.inputs) < 2 or not is_seen:
         return 0
     a, b, result = (seen[str(each.name)].shape for each in values if each is not None)
     if "Conv" in node.op_type:
@@ -173,6 +174,9 @@ class Plan:
         operand = node.inputs[position]
         if node.op_type not in PRODUCTS or (position < 2 and operand and self._reason_of(operand)):
             return True
+        return self._must_not_be_zero(node)
+
+    def _must_not_be_zero(self, node: ir.Node) -> bool:
         forms = self.flows.after(node.outputs[0], lambda each: each.op_type in MOVING)
         return any(_SINGULAR.get(use.node.op_type) == use.idx for x in forms for use in x.uses())
 
@@ -228,6 +232,8 @@ class Plan:
             # What an epsilon is added to matters when it is as small.
             for value in _operands(node):
                 self._keep_squares_behind(value, EPSILON)
+        elif EPSILON in carried and node.op_type in PRODUCTS and self._must_not_be_zero(node):
+            self._keep_outputs(node, EPSILON)
 
         operand = node.inputs[_SINGULAR[node.op_type]] if node.op_type in _SINGULAR else None
         seen = self._seen.get(str(operand.name)) if operand else None

@@ -1,6 +1,7 @@
 """The commands diagnose and float16."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -54,14 +55,65 @@ def test_from_the_symptom_to_the_cured_file_without_torch():
     assert run("diagnose cured.onnx")[0] == 0
 
 
-def test_external_data_stays_external(tmp_path):
+def test_in_place_leaves_the_float32_weights(tmp_path):
     model = parse("{ y = MatMul(x, w) }", "float", shape="3,40")
     model.graph.initializer.append(numpy_helper.from_array(np.eye(40, dtype="float32"), "w"))
     onnx.save(model, "wide.onnx", save_as_external_data=True, location="wide.onnx.data")
     np.save("x.npy", np.ones((3, 40), "float32"))
-    assert main("float16 wide.onnx --in-place --inputs x.npy".split()) == 0
-    assert (tmp_path / "wide.onnx.data").stat().st_size == 40 * 40 * 2
-    assert (numpy_helper.to_array(onnx.load("wide.onnx").graph.initializer[0]) == np.eye(40)).all()
+    for name in ("wide.onnx.float16.data", "wide.onnx.float16-2.data"):
+        assert main("float16 wide.onnx --in-place --inputs x.npy".split()) == 0
+        assert (tmp_path / "wide.onnx.data").read_bytes() == np.eye(40, dtype="float32").tobytes()
+        assert (tmp_path / name).stat().st_size == 40 * 40 * 2
+        (weight,) = onnx.load("wide.onnx").graph.initializer
+        assert (numpy_helper.to_array(weight) == np.eye(40)).all()
+
+
+def test_converting_nothing_is_no_success(tmp_path, capsys):
+    onnx.save(parse("{ y = Mul(x, x) }", "float"), "square.onnx")
+    assert main("float16 square.onnx -o half.onnx --inputs big.npy".split()) == 1
+    printed = capsys.readouterr().out
+    assert "Nothing was converted" in printed and "Verified" not in printed
+    assert not (tmp_path / "half.onnx").exists()
+
+
+def test_keep_and_io_types(capsys):
+    onnx.save(parse("{ [a] t = Tanh(x)  [b] y = Neg(t) }", "float"), "two.onnx")
+    command = "float16 two.onnx -o half.onnx --inputs big.npy --keep a --io-types float16"
+    assert main(command.split()) == 0
+    assert "since you asked for it: Tanh 'a'" in capsys.readouterr().out
+    assert onnx.load("half.onnx").graph.input[0].type.tensor_type.elem_type == 10
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "m.onnx --inputs a.npy b.npy",
+        "--inputs a.npy b.npy m.onnx",
+        "--inputs a.npy m.onnx --inputs b.npy",
+    ],
+)
+def test_several_paths_after_one_flag(capsys, arguments):
+    for name in "ab":
+        np.save(name, rows())
+    assert main(["diagnose", *arguments.split(), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["inputs"] == ["a.npy", "b.npy"]
+
+
+def test_long_work_prints_progress_into_a_pipe(capsys, monkeypatch):
+    monkeypatch.setattr("onnxscript_nanfix.cli.console._SECONDS_BETWEEN_LINES", 0)
+    main("float16 m.onnx --dry-run --json --inputs big.npy".split())
+    printed = capsys.readouterr()
+    assert "calibrating" in printed.err and json.loads(printed.out)
+
+
+@pytest.mark.parametrize(("scale", "status"), [(1, 0), (400, 1)])
+def test_a_closed_stdout_changes_no_status(scale, status):
+    np.save("x.npy", rows(scale))
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "onnxscript_nanfix", "diagnose", "m.onnx", "--inputs", "x.npy"]
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (status, b"")
 
 
 @pytest.mark.parametrize(
@@ -70,11 +122,12 @@ def test_external_data_stays_external(tmp_path):
         ("float16 m.onnx -o m.onnx --inputs big.npy", "which this command reads"),
         ("float16 m.onnx -o big.npy --inputs big.npy", "which this command reads"),
         ("float16 m.onnx -o out.onnx", "at least one input"),
-        ("diagnose m.onnx --inputs .", "has no input_*.pb"),
+        ("diagnose m.onnx --inputs empty", "has no .npy, .npz or input_*.pb"),
         ("diagnose m.onnx --runtime tpu", "Valid runtimes"),
     ],
 )
 def test_errors_are_one_line(capsys, command, message):
+    os.mkdir("empty")
     assert main(command.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line

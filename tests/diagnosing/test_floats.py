@@ -121,7 +121,7 @@ def test_the_module_and_the_line_where_the_file_has_them():
     [
         ({"z": rows()}, r"inputs\[0\] has the inputs \['z'\], but the model takes \['x'\]"),
         ({"x": rows().T}, r"'x' has shape \[4, 3\]"),
-        ({"x": rows(1, "float64")}, "'x' has dtype float64, but the ONNX model takes float16"),
+        ({"x": rows(1e6, "float64")}, "'x' has dtype float64, but the ONNX model takes float16"),
     ],
 )
 def test_bad_inputs(function, feeds, message):

@@ -11,7 +11,7 @@ import onnxruntime
 import pytest
 from onnx import numpy_helper
 
-from onnxscript_nanfix.files import saving
+from onnxscript_nanfix.files import saving, scratch
 
 CHANGES = {"open", "os.rename", "os.remove", "os.chmod", "os.rmdir", "shutil.copyfile"}
 
@@ -62,7 +62,7 @@ def test_a_whole_model_after_every_step(tmp_path, stop, through_a_link):
     seen = []
     for step in itertools.count():
         save(path, 1)
-        assert sorted(each.name for each in real.parent.glob("m*")) == ["m.onnx", "m.onnx.data"]
+        assert sorted(os.listdir(real.parent)) == ["m.onnx", "m.onnx.data"]
         finished = save_until(step, path, stop)
         seen.append(version(real))
         assert version(path) == seen[-1]
@@ -88,3 +88,9 @@ def test_a_special_file_is_not_replaced(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(ValueError, match="no regular file"):
         saving.check_destination(tmp_path / "pipe")
+
+
+def test_a_save_leaves_the_folder_of_one_that_is_still_running(tmp_path):
+    with scratch.folder_in(tmp_path) as folder:
+        save(tmp_path / "m.onnx", 1)
+        assert folder.is_dir()

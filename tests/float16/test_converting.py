@@ -11,6 +11,8 @@ from onnxscript_nanfix.runtimes.strict import Strict
 from tests.models import masked, number, parse, rms, rows
 from tests.runtimes.test_strict import BODIES
 
+pytestmark = pytest.mark.filterwarnings("ignore:Nothing was converted")
+
 
 def x_of(scale, seed=0):
     return {"x": rows(scale, "float32", seed)}
