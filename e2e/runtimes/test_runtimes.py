@@ -1,5 +1,8 @@
 """Each shipped target, and the portable one, on the runtimes themselves."""
 
+import collections
+import itertools
+
 import numpy as np
 import onnx
 import pytest
@@ -102,24 +105,29 @@ def test_paths_are_followed(name):
         np.testing.assert_array_equal(run({"args_0": x.numpy()})[0], function(x))
 
 
-@pytest.mark.parametrize("opset", OPSETS)
+def cures_at_each_opset(target):
+    """Each witness and its cure, at each opset that has a new version of one of their operators."""
+    for key, opset in itertools.product(target.faults, OPSETS):
+        for probe in probes(*key) if onnx.defs.has(key[0], opset) else ():
+            if probe.feeds[0]["x0"].size > 10_000 or not is_valid(bare := probe.model(opset)):
+                continue
+            model = nanfix.repair(bare, target=target, exact=True)
+            operators = {node.op_type for node in (*bare.graph.node, *model.graph.node)}
+            versions = {onnx.defs.get_schema(op, opset).since_version for op in operators}
+            if model != bare and opset in (OPSETS[0], *versions):
+                yield probe, opset, bare, model
+
+
+@pytest.mark.filterwarnings("ignore:repair skipped")
 @pytest.mark.parametrize("name", SHIPPED)
-def test_each_cure_holds_at_each_opset(name, opset):
-    """Wherever the runtime runs the bare node, and an operator of the cure has a new version."""
-    target, wrong, tried = get_target(name), {}, 0
+def test_each_cure_holds_wherever_the_bare_node_runs(name):
+    target, wrong, tried = get_target(name), collections.defaultdict(list), 0
     with bench(get_runtime(name)) as on:
-        for key in (each for each in target.faults if onnx.defs.has(each[0], opset)):
-            for probe in probes(*key):
-                if probe.feeds[0]["x0"].size > 10_000 or not is_valid(bare := probe.model(opset)):
-                    continue
-                model = nanfix.repair(bare, target=target, exact=True)
-                operators = {node.op_type for node in (*bare.graph.node, *model.graph.node)}
-                versions = {onnx.defs.get_schema(op, opset).since_version for op in operators}
-                if model == bare or (opset > OPSETS[0] and opset not in versions):
-                    continue
-                tried += 1
-                found = on.symptoms(probe, model) - target.uncured(*key)
-                if found and "missing" not in on.symptoms(probe, bare):
-                    wrong[key[0], key[1].name] = found
-    print(f"{tried} cures")
-    assert not wrong
+        for probe, opset, bare, model in cures_at_each_opset(target):
+            tried += 1
+            found = on.symptoms(probe, model) - target.uncured(probe.op_type, probe.dtype)
+            error = on.errors[-1] if "missing" in found else ""
+            if found and "missing" not in on.symptoms(probe, bare):
+                wrong[probe.op_type, probe.dtype.name, *sorted(found), error].append(opset)
+    print(f"{tried} cures", *wrong.items(), sep="\n")
+    assert tried and not wrong
