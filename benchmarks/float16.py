@@ -97,11 +97,10 @@ def audio_model():
     return pretrained.whisper_encoder()[0], found, None
 
 
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = {
     "flan-t5-small encoder": lambda: text_model("google/flan-t5-small", "T5EncoderModel"),
-    "SmolLM2, 14 layers": lambda: text_model(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", num_hidden_layers=14
-    ),
+    "SmolLM2, 14 layers": lambda: text_model(SMOL, num_hidden_layers=14),
     "MiniLM": lambda: text_model(pretrained.MINILM),
     "Whisper-tiny encoder": audio_model,
     "ResNet-50": image_model,
@@ -109,8 +108,8 @@ MODELS = {
 
 
 @torch.no_grad()
-def write_stock_export(name, path):
-    model, inputs, shapes = MODELS[name]()
+def write_stock_export(make, path):
+    model, inputs, shapes = make()
     program = harness.export_program(model, inputs[0], "stock", dynamic_shapes=shapes)
     names = [value.name for value in program.model.graph.inputs]
     for number, args in enumerate(inputs):
@@ -169,6 +168,12 @@ def row(converter, source):
         return [f"over {SECONDS} s" if is_slow else "no usable model", *[""] * 6]
 
 
+def whole_language_model(folder):
+    write_stock_export(lambda: text_model(SMOL, "AutoModelForCausalLM"), folder / "whole.onnx")
+    cosine, share, *_, seconds, _ = row("`float16`", folder / "whole.onnx")
+    return f"All of SmolLM2-135M converts in {seconds} s, to {cosine} and {share}."
+
+
 def large(folder):
     """The peak memory of converting nine matrices of 8,192 by 8,192."""
     path, width, random = folder / "large.onnx", 8192, np.random.default_rng(0)
@@ -203,12 +208,12 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         for name in MODELS:
             source = (arguments.exports or Path(scratch)) / f"{name.split()[0].strip(',')}.onnx"
-            if not source.exists():
-                write_stock_export(name, source)
+            if not source.with_suffix(f".onnx.unseen{CALIBRATING}.npz").exists():
+                write_stock_export(MODELS[name], source)
             for converter in CONVERTERS:
                 rows.append([name, converter, *row(converter, source)])
                 print(*rows[-1], sep="  ", flush=True)
-        size = large(Path(scratch))
+        size = f"{whole_language_model(Path(scratch))} {large(Path(scratch))}"
     header = [
         "Model",
         "Converter",

@@ -34,7 +34,7 @@ SIGNATURES = {
     "diagnose": "onnx_model, inputs=None, *, runtime='strict', reference=None, rtol=None, "
     "atol=None",
     "run": "onnx_model, inputs, *, runtime='strict'",
-    "to_float16": "onnx_model, inputs, *, rtol=None, atol=None",
+    "to_float16": "onnx_model, inputs, *, keep=(), io_types='keep', rtol=None, atol=None",
     "measure": "runtime",
 }
 FIXES = """
@@ -55,6 +55,7 @@ COMMANDS = [
     "repair m --exact --assume-finite",
     "diagnose m --inputs i --runtime r --reference f --rtol 1 --atol 1 --json",
     "float16 m --inputs i -o f --in-place --dry-run --rtol 1 --atol 1 --json",
+    "float16 m --inputs i j --keep n --io-types float16",
     "measure --runtime r -o f --json",
 ]
 FINDING = {"op", "source", "module", "input", "expected", "actual", "stage", "fix", "effect"}

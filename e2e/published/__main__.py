@@ -61,13 +61,14 @@ def converted(source, result, seen, unseen):
     start = time.perf_counter()
     status, report = command("float16", source, "-o", result, "--inputs", *seen)
     seconds = f"{time.perf_counter() - start:.0f}"
-    print(*report["notes"], sep="\n")
+    unreached = [note.rstrip(".") for note in report["notes"] if note.startswith("Left as it is")]
     kept = collections.defaultdict(collections.Counter)
     for each in report["float32"]:
         kept[each["reason"]][each["op_type"]] += 1
-    reasons = "; ".join(
+    reasons = [
         f"{', '.join(op for op, _ in ops.most_common(3))}, since {why}" for why, ops in kept.items()
-    )
+    ]
+    reasons = "; ".join(unreached + reasons)
     if status:
         return ["not converted", "", seconds, reasons]
     assert_same(result, source, unseen, "strict")
