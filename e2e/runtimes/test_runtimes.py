@@ -121,13 +121,13 @@ def cures_at_each_opset(target):
 @pytest.mark.filterwarnings("ignore:repair skipped")
 @pytest.mark.parametrize("name", SHIPPED)
 def test_each_cure_holds_wherever_the_bare_node_runs(name):
-    target, wrong, tried = get_target(name), collections.defaultdict(list), 0
+    target, wrong, ran = get_target(name), collections.defaultdict(list), 0
     with bench(get_runtime(name)) as on:
         for probe, opset, bare, model in cures_at_each_opset(target):
-            tried += 1
             found = on.symptoms(probe, model) - target.uncured(probe.op_type, probe.dtype)
+            ran += "missing" not in found
             error = on.errors[-1] if "missing" in found else ""
             if found and "missing" not in on.symptoms(probe, bare):
                 wrong[probe.op_type, probe.dtype.name, *sorted(found), error].append(opset)
-    print(f"{tried} cures", *wrong.items(), sep="\n")
-    assert tried and not wrong
+    print(f"{ran} cures ran", *wrong.items(), sep="\n")
+    assert ran > 100 and not wrong
