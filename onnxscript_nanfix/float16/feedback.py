@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxscript_nanfix.comparing.comparer import is_float
 from onnxscript_nanfix.float16.flows import Flows
 from onnxscript_nanfix.graphs.typing import MOVING, float_dtype
 from onnxscript_nanfix.runtimes import Feeds, Loaded
@@ -25,7 +26,7 @@ _MAYBE_STATE = re.compile(
 )
 _NEXT = re.compile(r"next|new|updated", re.IGNORECASE)
 _INITIAL_STATE = 5
-_RECORDING = 32
+_RECORDING, _QUIET = 32, 0.01
 
 
 def _words(name: str) -> set[str]:
@@ -65,16 +66,34 @@ def states(
     return found
 
 
-def stream(
-    run: Loaded, feeds: Sequence[Feeds], fed_back: Mapping[str, int], steps: int
+def _quiet(feeds: Feeds, fed_back: Collection[str]) -> Feeds:
+    def is_signal(name: str, x: Any) -> bool:
+        is_floats = isinstance(x, np.ndarray) and x.ndim and is_float(x)
+        return bool(is_floats) and name not in fed_back and "mask" not in name.lower()
+
+    return {
+        name: x * x.dtype.type(_QUIET) if is_signal(name, x) else x for name, x in feeds.items()
+    }
+
+
+def streams(feeds: Sequence[Feeds], fed_back: Collection[str], steps: int) -> list[list[Feeds]]:
+    """The inputs of each step. Many inputs are taken for a recording, and a few are each held.
+
+    The second stream is a quiet one, in which a state adds up errors as large as the signal.
+    """
+    turns = max(steps // 2 // len(feeds), 1)
+    return [
+        each * turns if len(each) >= _RECORDING else [x for x in each for _ in range(turns)]
+        for each in ([*feeds], [_quiet(x, fed_back) for x in feeds])
+    ]
+
+
+def played(
+    run: Loaded, stream: Sequence[Feeds], fed_back: Mapping[str, int]
 ) -> Iterator[list[Any]]:
-    """The outputs of each step. Many inputs are taken for a recording, and a few are each held."""
-    turns = max(steps // len(feeds), 1)
-    order = (
-        [*feeds] * turns if len(feeds) >= _RECORDING else [x for x in feeds for _ in range(turns)]
-    )
+    """The outputs of each step."""
     state: dict[str, np.ndarray] = {}
-    for given in order:
+    for given in stream:
         if any(name in given and given[name].shape != x.shape for name, x in state.items()):
             state = {}
         yield (outputs := run({**given, **state}))

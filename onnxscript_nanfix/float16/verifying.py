@@ -89,7 +89,8 @@ class Verifier:
         for value, result in self._carried():
             plan.keep_state(value, result)
         cost = sum(plan.work.values()) + _WORK_OF_A_NODE * (len(plan.nodes) + 1)
-        self._steps = int(np.clip(_STREAM_WORK / cost, _FEWEST_STEPS, _MOST_STEPS))
+        steps = int(np.clip(_STREAM_WORK / cost, _FEWEST_STEPS, _MOST_STEPS))
+        self._streams = feedback.streams(feeds, self._states, steps) if self._states else []
         self._expected_stream = self._stream_of(self._reference)
 
     def _carried(self) -> list[tuple[ir.Value, ir.Value]]:
@@ -137,12 +138,12 @@ class Verifier:
         )
         return Result(distance, _lowest_cosine(actual, expected), is_dire)
 
-    def _stream(self, run: Loaded, feeds: Sequence[Feeds]) -> list[list[np.ndarray]]:
+    def _stream(self, run: Loaded) -> list[list[np.ndarray]]:
         """The float outputs of each step. The state matters only for what it does to others."""
         outputs = self._model.graph.outputs
         floats = [position for position, value in enumerate(outputs) if float_dtype(value)]
         judged = [each for each in floats if each not in self._states.values()]
-        steps = feedback.stream(run, feeds, self._states, self._steps) if self._states else ()
+        steps = (x for each in self._streams for x in feedback.played(run, each, self._states))
         # The others are left empty, since a tolerance goes by position.
         return [
             [
@@ -153,8 +154,10 @@ class Verifier:
         ]
 
     def _stream_of(self, model: ir.Model) -> list[list[np.ndarray]]:
-        feeds = [feeding.in_the_types_of(model, each) for each in self._feeds]
-        return self._stream(Strict().load(model), feeds) if self._states else []
+        if not self._states:
+            return []
+        run = Strict().load(model)
+        return self._stream(lambda feeds: run(feeding.in_the_types_of(model, feeds)))
 
     def _of_a_stream(self, stream: list[list[np.ndarray]]) -> list[Result]:
         steps = list(zip(stream, self._expected_stream, strict=True))
@@ -196,7 +199,7 @@ class Verifier:
         run = simulation.with_narrow({node.name for node in nodes})
         try:
             actual = list(map(sides.as_array, run(self._feeds[self._worst])))
-            stream = self._stream(run, self._feeds)
+            stream = self._stream(run)
         except Exception:
             return _FAILED
         result = self._result(actual, self._expected[self._worst])

@@ -113,6 +113,17 @@ def test_state_that_is_fed_back_does_not_stall(said, io_types):
     assert weights(result)["w"] == HALF and "'next' into 'state'" in said()
 
 
+def test_a_quiet_stream_is_tried_though_calibration_was_loud():
+    model = parsed(
+        """g(float[2,16] x, float[2,16] h) => (float[2,16] y, float[2,16] hn) { p = MatMul(x, w)
+        a = Add(p, four)  b = Sub(a, four)  old = Mul(h, half)  hn = Add(old, b)  y = Neg(hn) }""",
+        **{"w": W, "four": np.float32(4), "half": np.float32(0.5)},
+    )
+    result = converted(model, [X | {"h": noise(2, 16, seed=1)}])
+    quiet = {"x": X["x"] / 100, "h": np.zeros((2, 16), np.float32)}
+    np.testing.assert_allclose(Strict()(result, quiet)[0], -quiet["x"] @ W, atol=1e-4)
+
+
 def test_an_output_of_the_same_shape_is_not_taken_for_state(said):
     text = "g(float[2,16] hidden_states) => (float[2,16] y)"
     model = parsed(f"{text} {{ p = MatMul(hidden_states, w)  y = Add(p, hidden_states) }}", w=W)
