@@ -16,7 +16,7 @@ from onnx import helper
 import onnxscript_nanfix as nanfix
 from benchmarks import timing
 from e2e import harness, pages, pretrained
-from onnxscript_nanfix.comparing import sides, summaries
+from onnxscript_nanfix.comparing import sides, surveying
 from onnxscript_nanfix.files import loading
 from onnxscript_nanfix.float16 import planning
 from onnxscript_nanfix.graphs.typing import flattened
@@ -131,7 +131,7 @@ def judged(source, result):
         cosines += (
             torch.cosine_similarity(torch.tensor(a), torch.tensor(b), -1).nan_to_num().flatten()
         )
-    seen, _ = summaries.summarize(narrow, feeds[:1], Strict())
+    seen, _ = surveying.summarize(narrow, feeds[:1], Strict())
     work = {node: planning.work(node, seen) for node in narrow.graph}
     share = sum(n for node, n in work.items() if n and node.outputs[0].dtype.bitwidth == 16) / sum(
         work.values()

@@ -93,7 +93,7 @@ def test_a_side_that_raises_needs_no_way_and_no_warning(file):
     exported = file(asserting, X)
     assert not exported.count("If") and not exported.warnings
     assert line_of(asserting, 1) in exported.error(X + 200)
-    assert line_of(asserting, 2) in exported.error(X * 0)
+    assert line_of(asserting, 3) in exported.error(X * 0)
 
 
 def halving(x):

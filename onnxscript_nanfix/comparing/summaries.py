@@ -2,21 +2,10 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
 
 import ml_dtypes
 import numpy as np
-import onnx_ir as ir
-
-from onnxscript_nanfix.comparing import parts, subgraphs
-from onnxscript_nanfix.comparing.comparer import is_float
-from onnxscript_nanfix.comparing.sides import Side
-from onnxscript_nanfix.graphs.retyping import release
-from onnxscript_nanfix.graphs.typing import float_dtype, is_control_flow, reads
-from onnxscript_nanfix.runtimes import Feeds, Runtime
 
 _BLOCK = 1 << 22
 
@@ -78,69 +67,3 @@ class Summary:
         span = [f"{self.low:.4g} to {self.high:.4g}"] * (self.low <= self.high)
         counts = {"NaN": self.nans, "infinite": self.infinities}
         return ", ".join([*span, *(f"{n} {what}" for what, n in counts.items() if n)]) or "empty"
-
-
-class _Survey:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self.found: dict[str, Summary] = {}
-        self.reached: set[str | None] = set()
-
-    def _add(self, name: str, array: object) -> None:
-        if isinstance(array, np.ndarray) and is_float(array):
-            summary = Summary.of(array)
-            self.found[name] = self.found[name] | summary if name in self.found else summary
-
-    def _enter(self, side: Side, node: ir.Node, read: dict[str, Any]) -> None:
-        reached = set(self.reached)
-        try:
-            body, feeds = subgraphs.entered(side, node, read)
-            if feeds:
-                self.graph(body, feeds, lambda _: None)
-        except Exception:
-            # Some run only in their place, such as a Scan that takes its shapes from outside.
-            self.reached = reached
-
-    def graph(
-        self, model: ir.Model, feeds: Sequence[Feeds], progress: Callable[[float], None]
-    ) -> None:
-        self.reached.update(node.name for node in model.graph)
-        for name, value in model.graph.initializers.items():
-            if name not in self.found and float_dtype(value) and value.const_value is not None:
-                self._add(name, value.const_value.numpy())
-                release(value.const_value)
-        for each in feeds:
-            for name, array in each.items():
-                self._add(name, array)
-        constants = (node.outputs[0] for node in model.graph if node.op_type == "Constant")
-        names = {*parts.tensors_of(model), *(str(v.name) for v in constants if float_dtype(v))}
-        # What each If, Loop and Scan still waits for, on each input.
-        flows = {
-            node: {str(v.name) for v in reads(node) if v in node.inputs or not v.is_initializer()}
-            for node in filter(is_control_flow, model.graph)
-        }
-        read: dict[tuple[int, ir.Node], dict[str, Any]] = collections.defaultdict(dict)
-        wanted = names.union(*flows.values())
-        for done, (position, name, array) in enumerate(
-            parts.watch(model, feeds, self._runtime, wanted), 1
-        ):
-            if name in names:
-                self._add(name, array)
-            for node in (each for each in flows if name in flows[each]):
-                read[position, node][name] = array
-                if len(read[position, node]) == len(flows[node]):
-                    side = Side(model, self._runtime, feeds[position])
-                    self._enter(side, node, {**side.feeds, **read.pop((position, node))})
-            progress(done / (len(wanted) * len(feeds)))
-
-
-def summarize(
-    model: ir.Model,
-    feeds: Sequence[Feeds],
-    runtime: Runtime,
-    progress: Callable[[float], None] = lambda _: None,
-) -> tuple[dict[str, Summary], set[str | None]]:
-    """By name, over all the inputs together. Also gives the names of the nodes that were run."""
-    survey = _Survey(runtime)
-    survey.graph(model, feeds, progress)
-    return survey.found, survey.reached

@@ -7,17 +7,16 @@ import dataclasses
 import fnmatch
 import logging
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import onnx_ir as ir
 
-from onnxscript_nanfix.comparing import adapting, feeding
+from onnxscript_nanfix.comparing import adapting, feeding, surveying
 from onnxscript_nanfix.comparing.adapting import Input
 from onnxscript_nanfix.comparing.comparer import Tolerance
 from onnxscript_nanfix.comparing.noise import seeded
 from onnxscript_nanfix.comparing.report import counted, listed
-from onnxscript_nanfix.comparing.summaries import summarize
 from onnxscript_nanfix.files import loading, readable
 from onnxscript_nanfix.files.loading import AnyModel
 from onnxscript_nanfix.float16 import searching
@@ -84,30 +83,6 @@ class Conversion:
         return [*lines, *self.shortfalls, verified]
 
 
-def _name_apart(model: ir.Model) -> None:
-    """Two subgraphs may use one name, and calibration goes by names."""
-    graphs = list(model.graphs())
-    nodes = [node for graph in graphs for node in graph]
-    values = [
-        value
-        for graph in graphs
-        for value in dict.fromkeys(
-            (*graph.inputs, *graph.initializers.values(), *(v for n in graph for v in n.outputs))
-        )
-    ]
-    named: Sequence[ir.Node | ir.Value]
-    for named in (nodes, values):
-        taken, seen = {each.name for each in named}, set()
-        for each in (each for each in named if each.name):
-            if each.name in seen:
-                name = str(each.name)
-                while name in taken:
-                    name += "_"
-                each.name = name
-                taken.add(name)
-            seen.add(each.name)
-
-
 def _asked_for(model: ir.Model, patterns: Sequence[str]) -> set[ir.Node]:
     found: set[ir.Node] = set()
     for pattern in patterns:
@@ -121,27 +96,12 @@ def _asked_for(model: ir.Model, patterns: Sequence[str]) -> set[ir.Node]:
     return found
 
 
-def _unreached(graph: ir.Graph, reached: Collection[str | None]) -> list[str]:
-    """The subgraphs that compute with floats, and that no input has led into."""
-    found = []
-    for node in graph:
-        for name, each in node.attributes.items():
-            if each.type != ir.AttributeType.GRAPH:
-                continue
-            inner = each.as_graph()
-            if any(n.name in reached for n in inner):
-                found += _unreached(inner, reached)
-            elif any(dtypes_of(n) and n.op_type not in MOVING for n in inner.all_nodes()):
-                found.append(f"{name} of {node.op_type} {node.name!r}")
-    return found
-
-
 def _prepared(model: ir.Model) -> ir.Model:
     if model.ir_version < 4:
         # These had to be inputs, and can't be overridden.
         model.graph.inputs[:] = feeding.required(model).values()
         model.ir_version = 4
-    _name_apart(model)
+    surveying.name_apart(model)
     return model
 
 
@@ -164,7 +124,7 @@ def convert(
 
     calibration = list(feeds.values())
     with feeding.explaining_failures(seeded(model), feeds, Strict()):
-        seen, reached = summarize(
+        seen, reached = surveying.summarize(
             seeded(model), calibration, Strict(), lambda done: progress(f"calibrating, {done:.0%}")
         )
     plan = Plan(model, seen, reached, halves)
@@ -181,7 +141,7 @@ def convert(
     converted = verifier.narrowed(narrow)
 
     notes = [*adapter.notes, *verifier.notes()]
-    if unreached := _unreached(model.graph, reached):
+    if unreached := surveying.unreached(model.graph, reached):
         notes.append(f"Left as it is, since no input was seen to reach it: {listed(unreached)}.")
     if not (was_float16 or any(HALF in dtypes_of(n) for n in converted.graph.all_nodes())):
         shortfalls.append(_NOTHING)

@@ -1,5 +1,6 @@
 """What published files hold: subgraphs, other domains, state, and constants of every size."""
 
+import io
 import logging
 import time
 
@@ -35,9 +36,13 @@ def weights(model):
 
 
 @pytest.fixture
-def said(caplog):
-    caplog.set_level(logging.INFO, "onnxscript_nanfix")
-    return lambda: caplog.text
+def said():
+    logger, log = logging.getLogger("onnxscript_nanfix"), io.StringIO()
+    logger.addHandler(handler := logging.StreamHandler(log))
+    logger.setLevel(logging.INFO)
+    yield log.getvalue
+    logger.removeHandler(handler)
+    logger.setLevel(logging.NOTSET)
 
 
 def test_both_branches_of_an_if():
@@ -49,6 +54,8 @@ def test_a_branch_that_no_input_reached_is_named_and_left(said):
     result = converted(parsed(BRANCHES, w=W, v=-W), [X | {"c": YES}])
     assert weights(result) == {"w": HALF, "v": FLOAT}
     assert "else_branch of If 'fork'" in said()
+    report = nanfix.diagnose(result, [X | {"c": ~YES}])
+    assert "then_branch of If 'fork'" in report.not_examined[0]
 
 
 def test_an_overflow_inside_an_if_is_cured():
