@@ -43,6 +43,7 @@ class _Trial:
         self.nodes, self._run, self._candidate = nodes, suspect.run, candidate
         self.runtime = candidate.runtime
         self._zeros_matter = suspect.mismatch.kind == "zero"
+        self._wrong_dtype = suspect.actual.dtype if suspect.mismatch.kind == "dtype" else None
         self.snippet = Snippet(nodes, suspect.run.values)
 
     def export(self, export: Callable[..., Any] = torch.onnx.export, **options: Any) -> Any:
@@ -59,6 +60,8 @@ class _Trial:
                 )
         else:
             results = self.runtime.load(program.model)(feeds)
+        if self._wrong_dtype is not None and results[0].dtype == self._wrong_dtype:
+            return False
         error = own_error(self.nodes, np.asarray(results[0]), self._run)
         return error is None or (error.kind == "zero" and not self._zeros_matter)
 

@@ -172,9 +172,14 @@ class Locator:
 
     def _in_an_operator(self, runs: Runs, run: Run, rounding: Rounding) -> Verdict | None:
         suspects, tied = [], {}
+        # Between operators another width is no fault, unless it reaches an output.
+        widths_count = any(each.kind == "dtype" for each in runs.differences.values())
         for end, actual in self._cut.own_values(runs.call, run).items():
             nodes = segment(end, self._cut.anchors)
-            if mismatch := own_error(nodes, actual, run, self._tolerance.rtol):
+            mismatch = own_error(nodes, actual, run, self._tolerance.rtol)
+            if widths_count and actual.dtype != (expected := to_array(run.values[end])).dtype:
+                mismatch = compare(actual, expected, self._tolerance)
+            if mismatch:
                 if _is_a_tie(end, actual, run):
                     tied[end] = actual
                 else:
@@ -204,7 +209,8 @@ class Locator:
         # Between 16-bit operators, ONNX Runtime keeps what eager rounds away.
         dtypes = {value.dtype for value in run.values.values() if torch.is_tensor(value)}
         if self._tolerance.is_default and dtypes & {torch.float16, torch.bfloat16}:
-            if runs.call.kind == "inf":
+            kinds = {each.kind for each in runs.differences.values()}
+            if runs.call.kind == "inf" and kinds == {"special"}:
                 return _SIGN
             return Verdict(unplaced="eager rounds or underflows where this runtime keeps float32")
         return Verdict(unplaced="no single operator errs by more than rounding")
