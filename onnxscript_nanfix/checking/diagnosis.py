@@ -125,6 +125,10 @@ def _culprit(suspect: Suspect, candidate: Candidate) -> Node:
     return operators[-1]
 
 
+def _is_only_cast_after(culprit: Node, nodes: Sequence[Node]) -> bool:
+    return all(node is culprit or "convert_element_type" in str(node.target) for node in nodes)
+
+
 def _stage(trial: _Trial, suspect: Suspect) -> str:
     if suspect.mismatch.kind in ("dtype", "shape"):
         return "translation"
@@ -192,6 +196,9 @@ def diagnose(
     with contextlib.suppress(NotPlain), warnings.catch_warnings(action="ignore"):
         trial = _Trial(suspect.nodes, suspect, candidate)
         stage = stage or _stage(trial, suspect)
+        if suspect.mismatch.kind == "dtype" and _is_only_cast_after(culprit, suspect.nodes):
+            # The cast back that our own decomposition adds would hide the fault.
+            trial.snippet = Snippet([culprit], suspect.run.values)
         fix = _fix(trial, culprit)
         if suspect.stage != "runtime optimizer":
             trial.snippet.shrink_to(suspect.mismatch.index)
