@@ -36,10 +36,10 @@ def _as_lines(stream: TextIO | None) -> Callable[[str], None]:
 
 
 @contextlib.contextmanager
-def progress() -> Iterator[Callable[[str], None]]:
+def progress(*, in_a_pipe: bool = False) -> Iterator[Callable[[str], None]]:
     console = Console(file=sys.stderr)
     if not console.is_terminal:
-        yield _as_lines(sys.stderr)
+        yield _as_lines(sys.stderr if in_a_pipe else None)
         return
     columns = (BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
     with Progress(

@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     with loading.files_read() as read:
         given = inputs.read_arrays(arguments.inputs)
     written = console.destination(arguments, data, also_read=read)
-    with console.progress() as progress:
+    with console.progress(in_a_pipe=True) as progress:
         done = convert(loading.as_ir(proto, arguments.model), given, settings, progress)
         if written := None if arguments.dry_run or done.is_idle else written:
             progress(f"writing {written}")

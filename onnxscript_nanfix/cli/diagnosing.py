@@ -17,7 +17,7 @@ def run(arguments: argparse.Namespace) -> int:
     tolerance, reference = Tolerance(arguments.rtol, arguments.atol), arguments.reference
     if reference and re.search(r":\w+$", reference):
         reference = console.runtime(reference)
-    with console.progress() as progress:
+    with console.progress(in_a_pipe=True) as progress:
         given = inputs.read_arrays(arguments.inputs)
         report = run_diagnosis(
             model, given, runtime, references.loaded(reference), tolerance, progress
