@@ -1,5 +1,6 @@
 """check() on what a new user brings: caches, tokens, detectors and files of other exporters."""
 
+import copy
 import io
 import re
 
@@ -11,6 +12,7 @@ from onnxruntime.quantization import quantize_dynamic
 
 import onnxscript_nanfix as nanfix
 from e2e.harness import Function, noise
+from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
 
 X = noise(3, 4)
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -133,6 +135,19 @@ def test_a_wrong_translation_in_a_file_of_the_torchscript_exporter():
     model[1][1][0].weight.data *= 200
     report = nanfix.check(model, X, onnx_model=torchscript(model, X))
     assert (report.findings[0].module, report.findings[0].fix) == ("1.1.1", "export()")
+
+
+def test_export_is_not_named_for_a_fault_that_it_shares():
+    def softsign_for_tanh(file, feeds):
+        file = copy.deepcopy(file)
+        for node in (each for each in file.graph.node if each.op_type == "Tanh"):
+            node.op_type = "Softsign"
+        return OnnxRuntime()(file, feeds)
+
+    model, ignore = network(torch.nn.Identity()), ["nan", "inf", "magnitudes", "zeros"]
+    options = {"onnx_model": torchscript(model, X), "runtime": softsign_for_tanh, "ignore": ignore}
+    (finding,) = nanfix.check(model, X, **options).findings
+    assert finding.module == "1.0" and finding.fix != "export()"
 
 
 def test_a_scripted_module_without_a_file_is_told_the_way():

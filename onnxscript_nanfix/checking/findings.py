@@ -48,11 +48,16 @@ def _overflow(mismatch: Mismatch) -> str:
     return sides.get((bool(np.isinf(mismatch.actual)), bool(np.isinf(mismatch.expected))), "")
 
 
+def _most_telling(runs: Runs, candidate: Candidate) -> tuple[int, Mismatch, str]:
+    """The position of an output, its difference, and the text for that."""
+    position, mismatch = min(runs.differences.items(), key=lambda item: item[1].kind == "value")
+    return position, mismatch, mismatch.describe(f"output {candidate.output_names[position]!r}")
+
+
 def _of_assumption(runs: Runs, assumption: tuple[str, str | None], candidate: Candidate) -> Finding:
     (condition, source), effect, mismatch = assumption, runs.failure, None
     if runs.differences:
-        position, mismatch = next(iter(runs.differences.items()))
-        effect = mismatch.describe(f"output {candidate.output_names[position]!r}")
+        _, mismatch, effect = _most_telling(runs, candidate)
     return plain(
         f"{effect}. The export assumed that {condition}, which is not so here.",
         *(runs.call, candidate, mismatch),
@@ -64,8 +69,7 @@ def _of_assumption(runs: Runs, assumption: tuple[str, str | None], candidate: Ca
 
 
 def _of_quantization(runs: Runs, candidate: Candidate) -> Finding:
-    position, mismatch = next(iter(runs.differences.items()))
-    effect = mismatch.describe(f"output {candidate.output_names[position]!r}")
+    _, mismatch, effect = _most_telling(runs, candidate)
     return plain(
         f"{effect}. The file was quantized after its export.",
         *(runs.call, candidate, mismatch),
@@ -99,8 +103,7 @@ def of(
     def run_eager() -> None:
         eager.run(model, runs.call, 0)
 
-    position, mismatch = min(runs.differences.items(), key=lambda item: item[1].kind == "value")
-    effect = mismatch.describe(f"output {candidate.output_names[position]!r}")
+    position, mismatch, effect = _most_telling(runs, candidate)
     if node := verdict.overflow:
         finding = plain(
             f"{effect}. Eager overflowed here and ONNX didn't, since this runtime keeps float32 "

@@ -48,6 +48,10 @@ class ForeignLocator:
             return Candidate(self.export(), self.example, self.candidate.names, Strict(), {})
         return None
 
+    @functools.cached_property
+    def _wider(self) -> Reference:
+        return Reference(widening.widened(self.candidate.flat), Strict(), "a wider run")
+
     def _references(self) -> Iterator[Reference]:
         if ours := self._ours:
             inputs = {
@@ -56,7 +60,16 @@ class ForeignLocator:
                 if position in ours.inputs
             }
             yield Reference(ours.flat, Strict(), "our export", True, inputs)
-        yield Reference(widening.widened(self.candidate.flat), Strict(), "a wider run")
+        yield self._wider
+
+    def _is_cured_by_export(self, runs: Runs) -> bool:
+        """On the runtime under test, where our export may have the same fault."""
+        assert self._ours is not None
+        side = dataclasses.replace(self._ours.side(runs.call), runtime=self.candidate.runtime)
+        tolerance = tolerance_for(self.tolerance, side.model)
+        with contextlib.suppress(Exception):
+            return comparer.distance_of_all(side.outputs(), runs.expected, tolerance) <= 1
+        return False
 
     def _paired(self, reference: Reference, tolerance: Tolerance) -> Pairs:
         """On the example, since the values of an edge input are too much alike."""
@@ -85,6 +98,10 @@ class ForeignLocator:
             return None
         if fault.node.name not in self._found:
             found = self._described(fault, side, outputs, tolerance, reference)
+            is_repaired = (found.fix or "").startswith("repair")
+            if reference.is_another_file and not is_repaired and self._is_cured_by_export(runs):
+                remedy = "onnxscript_nanfix.export(), confirmed by trying"
+                found = dataclasses.replace(found, fix="export()", _remedy=remedy)
             self._found[fault.node.name] = dataclasses.replace(found, input=runs.call.label)
         return self._found[fault.node.name]
 
@@ -102,13 +119,9 @@ class ForeignLocator:
             return found
         found, other = findings.in_both_files(found, fault), fault.counterpart
         operator = other and _upstream.recorded_fx_node(other)
-        found = dataclasses.replace(
+        return dataclasses.replace(
             found, op=operator[1] if operator else found.op, reference_node=None
         )
-        if (found.fix or "").startswith("repair"):
-            return found
-        remedy = "onnxscript_nanfix.export(), confirmed by trying"
-        return dataclasses.replace(found, fix="export()", _remedy=remedy)
 
     def locate(self, runs: Runs) -> Finding | None:
         for reference in self._references():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -129,5 +130,7 @@ def branches_left_out(model: ir.Model, feeds: Sequence[Feeds], runtime: Runtime)
         return []
     name_apart(model := model.clone())
     survey = _Survey(runtime, summarizes=False)
-    survey.graph(model, feeds, lambda _: None)
+    # The runtime may lack a kernel, and then no branch after it is seen to be reached.
+    with contextlib.suppress(Exception):
+        survey.graph(model, feeds, lambda _: None)
     return unreached(model.graph, survey.reached)

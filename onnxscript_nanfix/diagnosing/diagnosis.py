@@ -205,10 +205,9 @@ class Diagnosis:
             self.not_examined.append(f"The outputs are empty or all NaN: {listed(void)}.")
         if self.compared and (never := never_filled(cases[0].candidate.output_names, filled)):
             self.not_examined.append(never)
-        # Only ONNX Runtime is known to run a subgraph by itself, and it may lack a kernel.
-        with contextlib.suppress(Exception):
-            if left := surveying.branches_left_out(self._model, list(inputs.values()), Strict()):
-                self.not_examined.append(f"What no input was seen to reach: {listed(left)}.")
+        # Only ONNX Runtime is known to run a subgraph by itself.
+        if left := surveying.branches_left_out(self._model, list(inputs.values()), Strict()):
+            self.not_examined.append(f"What no input was seen to reach: {listed(left)}.")
         self._settle_ties(cases)
         # One by one, so that each case's values are freed.
         pending = collections.deque(self._of_quantization(cases))

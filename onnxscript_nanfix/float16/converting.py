@@ -122,15 +122,15 @@ def convert(
     if was_narrow:
         in_float32(model)
 
-    calibration = list(feeds.values())
-    with feeding.explaining_failures(seeded(model), feeds, Strict()):
+    calibration, reference = list(feeds.values()), seeded(model)
+    with feeding.explaining_failures(reference, feeds, Strict()):
         seen, reached = surveying.summarize(
-            seeded(model), calibration, Strict(), lambda done: progress(f"calibrating, {done:.0%}")
+            reference, calibration, Strict(), lambda done: progress(f"calibrating, {done:.0%}")
         )
     plan = Plan(model, seen, reached, halves)
     plan.keep(asked, _ASKED)
     plan.keep(as_given, _AS_GIVEN)
-    verifier = Verifier(model, plan, calibration, settings.tolerance, progress)
+    verifier = Verifier(model, reference, plan, calibration, settings.tolerance, progress)
     shortfalls = []
     if settings.io_types == "float16" and (wide := verifier.narrow_the_ends()):
         shortfalls.append(f"These inputs and outputs need float32, and keep it: {listed(wide)}.")
@@ -140,7 +140,7 @@ def convert(
     narrow, reasons = plan.narrow_nodes(), plan.settled()
     converted = verifier.narrowed(narrow)
 
-    notes = [*adapter.notes, *verifier.notes()]
+    notes = [*adapter.notes, *verifier.streams.notes()]
     if unreached := surveying.unreached(model.graph, reached):
         notes.append(f"Left as it is, since no input was seen to reach it: {listed(unreached)}.")
     if not (was_float16 or any(HALF in dtypes_of(n) for n in converted.graph.all_nodes())):

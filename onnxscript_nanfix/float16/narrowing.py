@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from onnxscript_nanfix.float16.planning import FLOAT, HALF
-from onnxscript_nanfix.graphs.retyping import retype, weight_in
+from onnxscript_nanfix.graphs.retyping import put_after, retype, weight_in
 from onnxscript_nanfix.graphs.typing import HALVES, dtypes_of, float_dtype, subgraphs
 from onnxscript_nanfix.passes.guard import GuardPass
 from onnxscript_nanfix.targets import get_target
@@ -52,16 +52,7 @@ def in_float32(model: ir.Model) -> None:
 
 
 def _cast_after(value: ir.Value, dtype: ir.DataType) -> ir.Value:
-    name, graph = f"{value.name}_as_{dtype.short_name()}", value.graph
-    node = ir.node("Cast", [value], {"to": dtype}, name=f"node_{name}")
-    (result,) = node.outputs
-    result.name, result.dtype, result.shape = name, dtype, value.shape
-    assert graph is not None
-    if source := value.producer():
-        source.append(node)
-    else:
-        graph[0].prepend(node)
-    return result
+    return put_after(value, "Cast", dtype, f"{value.name}_as_{dtype.short_name()}")
 
 
 def _give_as_half(value: ir.Value) -> None:

@@ -12,19 +12,15 @@ import onnx_ir as ir
 from onnxscript_nanfix.comparing import comparer, feeding, pairing, sides, ties
 from onnxscript_nanfix.comparing.comparer import Tolerance
 from onnxscript_nanfix.comparing.noise import seeded
-from onnxscript_nanfix.comparing.report import counted, listed
+from onnxscript_nanfix.comparing.report import counted
 from onnxscript_nanfix.comparing.sides import Side
-from onnxscript_nanfix.float16 import feedback
 from onnxscript_nanfix.float16.narrowing import narrowed
 from onnxscript_nanfix.float16.planning import FLOAT, STATE, Plan
 from onnxscript_nanfix.float16.simulating import Simulation, can_simulate
+from onnxscript_nanfix.float16.streams import Streams
 from onnxscript_nanfix.graphs.typing import float_dtype
-from onnxscript_nanfix.runtimes import Feeds, Loaded
+from onnxscript_nanfix.runtimes import Feeds
 from onnxscript_nanfix.runtimes.strict import Strict
-
-# A stream has as many steps as this much work allows, with each node counted as some of it.
-_STREAM_WORK, _WORK_OF_A_NODE, _FEWEST_STEPS, _MOST_STEPS = 2e9, 2e4, 16, 1024
-_STEPS_JUDGED = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,16 +55,19 @@ def _worst(results: Iterable[Result]) -> Result:
 
 
 class Verifier:
+    """`reference` is the model with its random nodes seeded."""
+
     def __init__(
         self,
         model: ir.Model,
+        reference: ir.Model,
         plan: Plan,
         feeds: list[Feeds],
         tolerance: Tolerance,
         progress: Callable[[str], None],
     ) -> None:
         self._model, self._plan, self._feeds, self._progress = model, plan, feeds, progress
-        self._reference = seeded(model)
+        self._reference = reference
         self._tolerance = dataclasses.replace(
             sides.tolerance_for(tolerance, model), precision="float16"
         )
@@ -82,27 +81,13 @@ class Verifier:
         self._last_narrowed: tuple[object, ir.Model] | None = None
         # The input on which steps are tried, which is the one that fared worst, and how it fared.
         self._worst, self._seen = 0, Result(0, 1, False)
-        self._simulations: dict[int | None, Simulation] = {}
-        self._simulation: Simulation | None = None
-
-        self._states = feedback.states(model, plan.flows, feeds, self._expected)
-        for value, result in self._carried():
+        # The last simulation, after the input whose decisions it is pinned to, and whether the
+        # trials since the last verification use it.
+        self._simulation: tuple[int | None, Simulation] | None = None
+        self._is_chosen = False
+        self.streams = Streams(reference, model, plan, feeds, self._expected)
+        for value, result in self.streams.carried:
             plan.keep_state(value, result)
-        cost = sum(plan.work.values()) + _WORK_OF_A_NODE * (len(plan.nodes) + 1)
-        steps = int(np.clip(_STREAM_WORK / cost, _FEWEST_STEPS, _MOST_STEPS))
-        self._streams = feedback.streams(feeds, self._states, steps) if self._states else []
-        self._expected_stream = self._stream_of(self._reference)
-
-    def _carried(self) -> list[tuple[ir.Value, ir.Value]]:
-        inputs, outputs = self._model.graph.inputs, self._model.graph.outputs
-        return [(x, outputs[self._states[x.name]]) for x in inputs if x.name in self._states]
-
-    def notes(self) -> list[str]:
-        if not self._states:
-            return []
-        pairs = listed([f"{result.name!r} into {x.name!r}" for x, result in self._carried()])
-        steps = len(self._expected_stream)
-        return [f"The state was fed back, and verified over {steps} steps: {pairs}."]
 
     def _float32_ends(self) -> list[ir.Value]:
         ends = (*feeding.required(self._model).values(), *self._model.graph.outputs)
@@ -111,7 +96,7 @@ class Verifier:
     def narrow_the_ends(self) -> list[str]:
         """Gives those that stay: what float16 can't hold, and state that must stay exact."""
         wide = {value for value in self._float32_ends() if not self._plan.fits(value)}
-        for value, result in self._carried():
+        for value, result in self.streams.carried:
             between = self._plan.flows.between(value, result, lambda _: True)
             is_exact = any(self._plan.reasons.get(node) == STATE for node in between)
             if is_exact or not wide.isdisjoint((value, result)) or value.is_initializer():
@@ -138,30 +123,8 @@ class Verifier:
         )
         return Result(distance, _lowest_cosine(actual, expected), is_dire)
 
-    def _stream(self, run: Loaded) -> list[list[np.ndarray]]:
-        """The float outputs of each step. The state matters only for what it does to others."""
-        outputs = self._model.graph.outputs
-        floats = [position for position, value in enumerate(outputs) if float_dtype(value)]
-        judged = [each for each in floats if each not in self._states.values()]
-        steps = (x for each in self._streams for x in feedback.played(run, each, self._states))
-        # The others are left empty, since a tolerance goes by position.
-        return [
-            [
-                x if position in (judged or floats) else np.empty(0)
-                for position, x in enumerate(each)
-            ]
-            for each in steps
-        ]
-
-    def _stream_of(self, model: ir.Model) -> list[list[np.ndarray]]:
-        if not self._states:
-            return []
-        run = Strict().load(model)
-        return self._stream(lambda feeds: run(feeding.in_the_types_of(model, feeds)))
-
     def _of_a_stream(self, stream: list[list[np.ndarray]]) -> list[Result]:
-        steps = list(zip(stream, self._expected_stream, strict=True))
-        return [self._result(*pair) for pair in steps[:: -max(len(steps) // _STEPS_JUDGED, 1)]]
+        return [self._result(*pair) for pair in self.streams.judged(stream)]
 
     def _results(self, nodes: Collection[ir.Node], runs: Sequence[int]) -> list[Result]:
         """Of the converted model itself. The first is also that of the stream."""
@@ -169,7 +132,10 @@ class Verifier:
         model = seeded(self.narrowed(nodes))
         feeds = [feeding.in_the_types_of(model, self._feeds[run]) for run in runs]
         try:
-            actual, stream = sides.outputs_of(model, feeds, Strict()), self._stream_of(model)
+            actual, stream = (
+                sides.outputs_of(model, feeds, Strict()),
+                self.streams.of_a_model(model),
+            )
         except Exception:
             if not nodes:
                 raise
@@ -192,14 +158,14 @@ class Verifier:
     def verify(self) -> Result:
         found = self._results(self._plan.narrow_nodes(), range(len(self._feeds)))
         self._worst = max(range(len(found)), key=lambda run: found[run].distance)
-        self._seen, self._simulation = found[self._worst], None
+        self._seen, self._is_chosen = found[self._worst], False
         return dataclasses.replace(self._seen, cosine=min(each.cosine for each in found))
 
     def _simulated(self, simulation: Simulation, nodes: Iterable[ir.Node]) -> Result:
         run = simulation.with_narrow({node.name for node in nodes})
         try:
             actual = list(map(sides.as_array, run(self._feeds[self._worst])))
-            stream = self._stream(run)
+            stream = self.streams.of(run)
         except Exception:
             return _FAILED
         result = self._result(actual, self._expected[self._worst])
@@ -207,19 +173,21 @@ class Verifier:
 
     def _simulation_on(self, pinned_run: int | None) -> Simulation:
         """With the reference's decisions on an input, or with its own."""
-        if pinned_run not in self._simulations:
+        if self._simulation is None or self._simulation[0] != pinned_run:
             pinned = {}
             if pinned_run is not None:
                 side = Side(self._reference, Strict(), self._feeds[pinned_run])
                 pinned = side.values(ties.decisions(self._reference), in_one_piece=True)
             names = {node.name for node in self._plan.narrow_nodes()}
-            simulation = Simulation(self._reference, names, self._ends, pinned)
-            self._simulations = {pinned_run: simulation}
-        return self._simulations[pinned_run]
+            self._simulation = pinned_run, Simulation(self._reference, names, self._ends, pinned)
+        return self._simulation[1]
 
     def _chosen_simulation(self) -> Simulation:
         """Ties would blur the trials, unless it is a decision that went wrong."""
-        if ties.decisions(self._reference) and not (self._seen.is_dire or self._states):
+        if self._is_chosen and self._simulation:
+            return self._simulation[1]
+        self._is_chosen = True
+        if ties.decisions(self._reference) and not (self._seen.is_dire or self.streams.carried):
             pinned = self._simulation_on(self._worst)
             seen = self._simulated(pinned, self._plan.narrow_nodes())
             if seen.distance >= self._seen.distance / 2:
@@ -231,5 +199,4 @@ class Verifier:
         if self._seen is _FAILED or not can_simulate(self._reference):
             return self._results(nodes, [self._worst])[0]
         self._progress(f"trying {counted(len(nodes), 'node')} in float16")
-        self._simulation = self._simulation or self._chosen_simulation()
-        return self._simulated(self._simulation, nodes)
+        return self._simulated(self._chosen_simulation(), nodes)

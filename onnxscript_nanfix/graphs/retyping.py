@@ -62,6 +62,22 @@ def takes(node: ir.Node, dtype: ir.DataType, opsets: dict[str, int]) -> tuple[se
     return inputs, outputs
 
 
+def put_after(value: ir.Value, op_type: str, dtype: ir.DataType, name: str) -> ir.Value:
+    """The result of a new Cast or Identity, which stands right behind the value's own node."""
+    attributes = {"to": dtype} if op_type == "Cast" else {}
+    node = ir.node(op_type, [value], attributes, name=f"node_{name}")
+    (result,), graph = node.outputs, value.graph
+    result.name, result.dtype, result.shape = name, dtype, value.shape
+    assert graph is not None
+    if source := value.producer():
+        source.append(node)
+    elif len(graph):
+        graph[0].prepend(node)
+    else:
+        graph.append(node)
+    return result
+
+
 class _Retyping:
     def __init__(self, model: ir.Model, choose: Choice, *, rounds: bool) -> None:
         self._model, self._rounds = model, rounds
@@ -90,20 +106,7 @@ class _Retyping:
         return name
 
     def _after(self, value: ir.Value, op_type: str, dtype: ir.DataType) -> ir.Value:
-        name = self._name(value, dtype)
-        node = ir.node(
-            op_type, [value], {"to": dtype} if op_type == "Cast" else {}, name=f"node_{name}"
-        )
-        (result,), graph = node.outputs, value.graph
-        result.name, result.dtype, result.shape = name, dtype, value.shape
-        assert graph is not None
-        if source := value.producer():
-            source.append(node)
-        elif len(graph):
-            graph[0].prepend(node)
-        else:
-            graph.append(node)
-        return result
+        return put_after(value, op_type, dtype, self._name(value, dtype))
 
     def _form(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         """The value in a dtype, made once for all its readers."""

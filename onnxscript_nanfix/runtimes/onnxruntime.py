@@ -20,6 +20,7 @@ import onnx_ir as ir
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix._errors import first_line
 from onnxscript_nanfix.files import readable, saving
+from onnxscript_nanfix.graphs.weights import size_of_weights
 from onnxscript_nanfix.runtimes import Feeds, Loaded, Runtime
 
 _PROTOBUF_LIMIT = 1 << 30
@@ -133,9 +134,9 @@ class OnnxRuntime(Runtime):
 
 
 def _needs_data_file(model: ir.Model) -> bool:
-    weights = [value.const_value for g in model.graphs() for value in g.initializers.values()]
-    external = any(isinstance(each, ir.ExternalTensor) for each in weights)
-    return external or sum(each.nbytes for each in weights if each is not None) > _PROTOBUF_LIMIT
+    weights = (value.const_value for g in model.graphs() for value in g.initializers.values())
+    is_external = any(isinstance(each, ir.ExternalTensor) for each in weights)
+    return is_external or size_of_weights(model) > _PROTOBUF_LIMIT
 
 
 def _missing_kernel(model: onnx.ModelProto | ir.Model, message: str) -> str | None:

@@ -134,3 +134,19 @@ def test_run_is_strict():
     inputs = [{"x": np.float16([300])}, {"x": np.float16([2])}]
     assert nanfix.run(parsed(text), inputs) == [[np.inf], [2]]
     assert nanfix.run(parsed(text), inputs, runtime="onnxruntime") == [[300], [2]]
+
+
+def test_branches_are_named_where_no_run_can_enter_them():
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 18, "own": 1]>
+        g(float[2] x) => (float[2] y) <bool c> {
+            c = own.Decide(x)
+            [choice] y = If(c) <
+                then_branch = a() => (float[2] p) { p = Exp(x) },
+                else_branch = b() => (float[2] q) { q = Sin(x) }>
+        }""")
+
+    def runner(_, feeds):
+        return [np.exp(feeds["x"])]
+
+    report = nanfix.diagnose(model, {"x": np.ones(2, np.float32)}, runtime=runner, reference=runner)
+    assert "else_branch of If 'choice'" in " ".join(report.not_examined)
