@@ -11,5 +11,8 @@ def pytest_addoption(parser):
         help="the ONNX Runtime execution provider that the e2e tests run on",
     )
     parser.addoption(
+        "--arm", choices=["neon", "sve"], help="run ONNX Runtime on this emulated processor"
+    )
+    parser.addoption(
         "--unpatched", action="store_true", help="leave torch's exporter as slow as users have it"
     )

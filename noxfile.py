@@ -17,7 +17,7 @@ nox.options.reuse_venv = "yes"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 PINNED = ("-c", "constraints.txt")
-DEFAULT_MARKS = "not (models or slow or runtimes or zoo)"
+DEFAULT_MARKS = "not (cuda or models or slow or runtimes or zoo)"
 PEERS = (
     *("onnxconverter-common", "nvidia-modelopt", "onnx-graphsurgeon", "polygraphy", "onnxslim"),
     *("nvidia-ml-py", "lief"),
@@ -25,6 +25,10 @@ PEERS = (
 WEB = "onnxruntime-web@1.31.1"
 SOFTWARE_ADAPTER = {"ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"}
 OLDER_ONNX_RUNTIMES = ("1.20.0", "1.23.2")
+ARM_SAMPLE = (
+    *(f"e2e/ops/test_{name}.py" for name in ("witnesses", "attention", "extrema", "elementwise")),
+    *("e2e/ops/test_known_failures.py", "e2e/guards", "e2e/arm"),
+)
 COMPAT = {
     "oldest": (
         *("torch==2.11.0", "onnxscript==0.7.2", "onnxruntime==1.20.0", "onnx==1.24.0"),
@@ -56,7 +60,11 @@ def install(session, *packages, runtime="cpu", pins=PINNED):
         # The sessions share one environment.
         if pins and wanted <= _installed:
             return
+        _installed.difference_update(("cpu", "gpu"))
         _installed.update(wanted)
+    # The two packages share their files, so one can't be installed over the other.
+    other = "onnxruntime" if runtime == "gpu" else "onnxruntime-gpu"
+    session.run_install(python(session), "-m", "pip", "uninstall", "-y", other, silent=True)
     pip_install(session, *pins, "-e", f".[{runtime},test]", *packages)
 
 
@@ -173,10 +181,24 @@ def install_runtimes(session):
     session.env |= {"NODE_PATH": str(web / "node_modules"), **SOFTWARE_ADAPTER}
 
 
+def install_arm(session):
+    """Python and ONNX Runtime for aarch64. micromamba and qemu-aarch64-static must be there."""
+    folder = session.cache_dir.resolve() / "arm"
+    session.env["NANFIX_ARM"] = str(folder)
+    if not (folder / "env/bin/python").exists():
+        create = ("create", "-y", "-p", folder / "env", "--platform", "linux-aarch64")
+        packages = ("-c", "conda-forge", "python=3.12", "sysroot_linux-aarch64=2.28", "libstdcxx")
+        session.run_install("micromamba", *create, *packages, external=True, silent=True)
+    wheels = ("--platform", "manylinux_2_28_aarch64", "--python-version", "3.12")
+    where = ("--upgrade", "--only-binary", ":all:", "--no-deps", "--target", folder / "site")
+    pip_install(session, *PINNED, *wheels, *where, "onnxruntime", "numpy")
+
+
 @nox.session
 def targets(session):
     """Measure the shipped targets anew, and write docs/runtimes.md. Name some, or measure all."""
     install_runtimes(session)
+    install_arm(session)
     older = session.cache_dir / "onnxruntime"
     for version in OLDER_ONNX_RUNTIMES:
         pip_install(session, "--no-deps", "--target", older / version, f"onnxruntime=={version}")
@@ -200,11 +222,36 @@ def e2e_webgpu(session):
     pytest(session, "--provider", "WebGpuExecutionProvider", "e2e", env=SOFTWARE_ADAPTER)
 
 
+@nox.session(name="e2e-arm")
+@nox.parametrize("processor", ["neon", "sve"], ids=["neon", "sve"])
+def e2e_arm(session, processor):
+    """Run a sample of the e2e suite, with every fix and guard, on an emulated Arm processor."""
+    install(session)
+    install_arm(session)
+    pytest(session, "--arm", processor, "-m", f"{DEFAULT_MARKS} and not thorough", *ARM_SAMPLE)
+
+
+@nox.session(name="cuda-placement")
+def cuda_placement(session):
+    """Load our graphs and stock's on the real CUDA provider, with no GPU. Needs Linux and gcc."""
+    install(session, "transformers")
+    site, libraries = (session.cache_dir.resolve() / "cuda" / each for each in ("site", "lib"))
+    pip_install(session, *PINNED, "--upgrade", "--no-deps", "--target", site, "onnxruntime-gpu")
+    provider = site / "onnxruntime/capi/libonnxruntime_providers_cuda.so"
+    module(session, "e2e.cuda.stand_ins", provider, libraries)
+    environment = {"PYTHONPATH": str(site), "LD_LIBRARY_PATH": str(libraries)}
+    pytest(session, "-m", "cuda", "e2e/cuda", env=environment)
+
+
 @nox.session(name="e2e-cuda")
 def e2e_cuda(session):
-    """Run the e2e suite on ONNX Runtime's CUDA provider. Needs a GPU."""
+    """Measure ONNX Runtime's CUDA provider, and run the e2e suite on it. Needs a GPU."""
     install(session, runtime="gpu")
-    module(session, "pytest", "-q", "--provider", "CUDAExecutionProvider", "e2e", *session.posargs)
+    session.run("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv", external=True)
+    provider = "CUDAExecutionProvider"
+    module(session, "onnxscript_nanfix", "measure", "--runtime", provider)
+    chosen = ("--provider", provider, "-p", "no:logging", "--tb=line", "e2e")
+    module(session, "pytest", "-q", *chosen, *session.posargs)
 
 
 @nox.session

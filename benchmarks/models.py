@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks import timing
+from benchmarks import layers, timing
 from e2e import contract, harness, pages, pretrained
 from onnxscript_nanfix.passes.ranges import Ranges
 
@@ -27,6 +27,10 @@ MODELS = {
     ),
     "ResNet-50": pretrained.resnet,
     "Whisper-tiny encoder": pretrained.whisper_encoder,
+    "LayerNorm by hand": lambda: layers.with_norms(layers.LayerNorm),
+    "RMSNorm by hand": lambda: layers.with_norms(layers.RmsNorm),
+    "RMSNorm by hand, with rsqrt": lambda: layers.with_norms(layers.RsqrtNorm),
+    "A detector's blocks": layers.detector,
 }
 VARIANTS = timing.VARIANTS | {"Portable, finite": {"target": "portable", "assume_finite": True}}
 ROUNDS, EXPORT_ROUNDS = 41, 5

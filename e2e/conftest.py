@@ -1,8 +1,10 @@
+import contextlib
 import functools
 
 import pytest
 
 from e2e import exceptions, harness
+from e2e.arm import emulator
 from e2e.capture.files import File
 
 
@@ -24,6 +26,13 @@ def pytest_collection_modifyitems(config, items):
 def _fast_exports(request):
     if not request.config.getoption("--unpatched"):
         harness.speed_up_exports()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _processor(request):
+    name = request.config.getoption("--arm")
+    with emulator.emulating(name) if name else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session")

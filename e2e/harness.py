@@ -80,11 +80,7 @@ def open_session(model_bytes, provider, optimizer, threads=1):
     options.graph_optimization_level = _LEVELS[optimizer]
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
-    session = runner.open_session(model_bytes, options, provider)
-    # ONNX Runtime falls back to the CPU without an error.
-    if session.get_providers()[0] != provider:
-        raise RuntimeError(f"{provider} is not available: ran on {session.get_providers()}")
-    return session
+    return runner.open_session(model_bytes, options, provider)
 
 
 def feeds(session, args):

@@ -1,13 +1,14 @@
 """Architectures from transformers, shrunk and seeded, with dynamic shapes and padded rows."""
 
 import copy
+from collections import Counter
 
 import numpy as np
 import pytest
 import torch
 
 import onnxscript_nanfix as nanfix
-from e2e import contract, harness, pretrained
+from e2e import contract, fusions, harness, pretrained
 from e2e.harness import noise
 from e2e.pretrained import tokens
 from onnxscript_nanfix.passes.size_checks import size_checks
@@ -158,6 +159,26 @@ def test_check_has_no_finding(provider, name, kind, dtype):
     example, axes = inputs(name, model, dtype, 2, 8)
     report = nanfix.check(model, example, dynamic_shapes=axes, runtime=provider)
     assert report.ok, str(report)
+
+
+@torch.no_grad()
+def ours_and_stock(name, kind, dtype):
+    """The second is None where the stock exporter gives no model."""
+    model = Wrapped(name, kind).to(dtype)
+    example, axes = inputs(name, model, dtype, 2, 8)
+    # Other resolutions add paths, and stock has only one to compare with.
+    options = {"dynamic_shapes": ({0: "batch"},) if kind == "vision" else axes}
+    ours = harness.export_program(model, example, "export", **options).model_proto
+    try:
+        return ours, harness.export_program(model, example, "stock", **options).model_proto
+    except torch.onnx.OnnxExporterError:
+        return ours, None
+
+
+@pytest.mark.parametrize(("name", "kind", "dtype"), CASES[::2])
+def test_no_fusion_is_lost(name, kind, dtype):
+    ours, stock = ours_and_stock(name, kind, dtype)
+    assert not (fusions.fused_nodes(stock) if stock else Counter()) - fusions.fused_nodes(ours)
 
 
 def test_t5_with_gradients_on(provider):

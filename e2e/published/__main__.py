@@ -11,9 +11,10 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 import onnxscript_nanfix as nanfix
-from e2e import pages
+from e2e import fusions, pages
 from e2e.published.files import FILES
 from onnxscript_nanfix import cli
 
@@ -38,6 +39,8 @@ def repaired(source, result, inputs):
     for target in ("onnxruntime", "openvino"):
         _, report = command("repair", source, "-o", result, "--target", target)
         assert not report["skipped"], report["skipped"]
+        if target == "onnxruntime":
+            assert not (lost := fusions.lost(onnx.load(source), onnx.load(result))), lost
         counts.append(str(len(report["changed"])))
         try:
             nanfix.diagnose(source, inputs[:1], reference=source, runtime=target)

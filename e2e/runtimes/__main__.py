@@ -1,15 +1,18 @@
 """Measure the shipped targets anew. Name some, or measure all."""
 
 import argparse
+import dataclasses
 import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from e2e.arm import emulator
 from onnxscript_nanfix import targets
-from onnxscript_nanfix.targets import reported
-from onnxscript_nanfix.targets.target import union
+from onnxscript_nanfix.measuring.measurement import run_measurement
+from onnxscript_nanfix.targets import read, reported
+from onnxscript_nanfix.targets.target import Target, union
 
 
 def measured(name, environment):
@@ -19,6 +22,11 @@ def measured(name, environment):
         command = [sys.executable, "-m", "onnxscript_nanfix", "measure", "--runtime", name]
         subprocess.run([*command, "-o", path], env=os.environ | environment, check=True)
         return targets.get_target(path)
+
+
+def on_arm(processor):
+    target = run_measurement(emulator.Emulated(processor=processor))
+    return dataclasses.replace(target, processor=f"emulated Arm, {processor.upper()}")
 
 
 def main():
@@ -39,6 +47,9 @@ def main():
     for name in arguments.names:
         parts = [measured(name, environment) for environment in (*variants.get(name, ()), {})]
         parts += [reported.WITH_AVX_512] * (name == "openvino")
+        if name == targets.DEFAULT:
+            parts += map(on_arm, emulator.PROCESSORS)
+            parts.append(Target("read", sources_read=frozenset([read.CUDA])))
         union(name, parts).save(targets.FOLDER / f"{name}.json")
 
 

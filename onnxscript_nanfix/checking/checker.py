@@ -110,6 +110,7 @@ def run_check(
         *(arguments.with_caches(model, call).like(example, model) for call in further),
     ]
 
+    tally.not_examined += settings.runtime.not_examined()
     with eager.preserving_random_state(), eager.preserving(module):
         if module is model and any(each.training for each in module.modules()):
             tally.notes.append("The model was in training mode, and was checked in eval mode.")

@@ -68,7 +68,8 @@ class Diagnosis:
         self.compared: Labelled = {}
         # By a note, the inputs that it holds of.
         self.notes: dict[str, list[str]] = collections.defaultdict(list)
-        self.not_examined: list[str] = []
+        runtimes = [runtime, reference] if isinstance(reference, Runtime) else [runtime]
+        self.not_examined = [text for each in runtimes for text in each.not_examined()]
         self._switchable: Switchable | None = None
         is_quantized = sides.is_quantized(model)
         if isinstance(reference, Runtime):

@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxscript_nanfix.formulas.basics import INF, arange, cast, ints, select, size_of, sliced
+from onnxscript_nanfix.formulas.basics import INF, arange, cast, ints, select, size_of
 from onnxscript_nanfix.formulas.tracing import BOOL, FLOAT, Tensor, immune, op
 from onnxscript_nanfix.graphs.intervals import Range
 
@@ -33,21 +33,28 @@ def repeat_heads(x: Tensor, query: Tensor) -> Tensor:
     return op.Gather(x, op.Div(arange(heads), op.Div(heads, size_of(x, -3))), axis=-3)
 
 
-def zero_dead_rows(output: Tensor, scores: Tensor, weights: Tensor, value: Tensor) -> Tensor:
+def are_dead(scores: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """Which rows have an infinite maximum, and which of those are all -inf or empty.
+
+    Softmax is not asked, since kernels differ on such rows. A maximum may pass over a NaN, and
+    a sum doesn't.
+    """
+    with immune("ReduceSum", "digits"), immune("ReduceMax", "nan"):
+        # Equal would broadcast its constant row by row, 15 times slower.
+        is_infinite = op.IsInf(op.ReduceMax(scores, ints(axis)))
+        return is_infinite, op.ReduceSum(scores, ints(axis)) <= 0
+
+
+def zero_dead_rows(output: Tensor, scores: Tensor, value: Tensor) -> Tensor:
     """Replace the rows of `output` whose scores are all -inf by what zero weights would give.
 
-    Softmax gives NaN for a row that holds a NaN, holds +inf, or is all -inf. Only in the last
-    case is the row's sum -inf, so one read of the scores tells a dead row from a real NaN, and the
-    selection is made on the much smaller output.
+    A row with +inf is NaN. The selection is made on the output, which is much smaller.
     """
+    is_infinite, is_dead = are_dead(scores, -1)
     with immune("ReduceSum Where", "digits"):
-        dead = op.And(
-            # Equal would broadcast its constant row by row, 15 times slower.
-            op.IsInf(op.ReduceSum(scores, ints(-1)), detect_positive=0),
-            op.IsNaN(op.ReduceSum(sliced(weights, -1, 0, 1), ints(-1))),
-        )
         # Zero weights still let a NaN or an infinity among the values through, as NaN.
-        return op.Where(dead, op.ReduceSum(value * 0.0, ints(-2)), output)
+        zeros = op.ReduceSum(value * 0.0, ints(-2))
+        return op.Where(is_infinite, zeros / cast(is_dead, zeros.dtype), output)
 
 
 def zero_rows_without_scores(output: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 
 from onnxscript_nanfix.formulas.basics import INF, polynomial
 from onnxscript_nanfix.formulas.fitting import Fit, mp
+from onnxscript_nanfix.formulas.signs import times_sign
 from onnxscript_nanfix.formulas.tracing import Tensor, op
 
 _SERIES_END = 8.0
@@ -39,7 +40,7 @@ def bessel_i(x: Tensor, tolerance: float, *, order: int, scaled: bool) -> Tensor
     near = _series(x, order, tolerance)
     far = _FAR[order](op.Reciprocal(size), tolerance)
     if order:
-        far = far * op.Sign(x)
+        far = times_sign(far, x)
     if scaled:
         near = near * op.Exp(-size)
     else:

@@ -8,6 +8,7 @@ from typing import Any
 from onnxscript_nanfix.formulas.basics import cast
 from onnxscript_nanfix.formulas.fitting import FULL_PRECISION, Fit, in_float64, mp
 from onnxscript_nanfix.formulas.logarithms import log1p
+from onnxscript_nanfix.formulas.signs import times_sign
 from onnxscript_nanfix.formulas.tracing import Tensor, immune, op
 
 _PIVOT = 3.75
@@ -88,7 +89,7 @@ def single_erfc(x: Tensor) -> Tensor:
 
 def _erf(x: Tensor, tolerance: float) -> Tensor:
     size = op.Abs(x)
-    outer = (1 - _erfcx_of_size(size, tolerance) * op.Exp(-(x * x))) * op.Sign(x)
+    outer = times_sign(1 - _erfcx_of_size(size, tolerance) * op.Exp(-(x * x)), x)
     return op.Where(size < 1, x * _ERF_OVER_X(x * x, tolerance), outer)
 
 
@@ -108,7 +109,7 @@ def _erfinv(x: Tensor, complement: Tensor, tolerance: float) -> Tensor:
     w = -op.Log(complement)
     u = op.Log(op.Clip(w, 1, 800))
     near, far = (fit(u, tolerance) for fit in _ERFINV_TAILS)
-    tail = op.Where(u > _FAR_TAIL_START, far, near) * op.Sqrt(w) * op.Sign(x)
+    tail = times_sign(op.Where(u > _FAR_TAIL_START, far, near) * op.Sqrt(w), x)
     return op.Where(w > _TAIL_START, tail, x * _ERFINV_OVER_X(w, tolerance))
 
 

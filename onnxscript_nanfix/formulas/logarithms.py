@@ -10,7 +10,7 @@ from onnxscript_nanfix.formulas.basics import INF, cast, ints, rounds_once
 from onnxscript_nanfix.formulas.fitting import FULL_PRECISION, Fit, mp
 from onnxscript_nanfix.formulas.shortcuts import or_shorter
 from onnxscript_nanfix.formulas.signs import keeping_zero_sign
-from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, Tensor, op
+from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, Tensor, immune, op
 from onnxscript_nanfix.graphs.intervals import Range
 
 # By dtype: the values of exp(x) between which exp(x) - 1 would magnify the error of Exp beyond the
@@ -20,12 +20,6 @@ _TOLERANCE = {FLOAT: 2.0**-25, DOUBLE: FULL_PRECISION}
 # R(z) in 2 atanh(s) = 2s + s z R(z), for z = s^2.
 _ATANH_REMAINDER = Fit(
     lambda z: 2 * (mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 1) / z, 0, 1 / 9, around=0
-)
-# B(z) in t / expm1(t) = 1 - t / 2 + z B(z), for z = t^2.
-# Beyond this, Log is accurate enough as it is.
-_LOG_RANGE = math.log(2)
-_BERNOULLI_REMAINDER = Fit(
-    lambda z: (mp.sqrt(z) / 2 * mp.coth(mp.sqrt(z) / 2) - 1) / z, 0, _LOG_RANGE**2, around=0
 )
 
 
@@ -65,19 +59,23 @@ def log1p_series(x: Tensor) -> Tensor:
     return x - s * (x - square * _ATANH_REMAINDER(square, _TOLERANCE[FLOAT] * 27))
 
 
-def refined_log(log: Tensor, excess: Tensor) -> Tensor:
-    """Improve log(1 + excess) for use in a product: near 1, float32 Log errs by 3.5 ULP.
+def _refined(x: Tensor, excess: Tensor) -> Tensor:
+    """log(x) for x = 1 + excess, for use in a product: near 1, float32 Log errs by 3.5 ULP or more.
 
-    There, t = log(1 + excess) is excess * t / expm1(t), which depends only weakly on t.
+    The series up to its ends, plus by how much Log goes beyond them, needs no selection.
     """
-    if log.dtype != FLOAT:
-        return log
-    t = op.Clip(log, -_LOG_RANGE, _LOG_RANGE)
-    near = op.Clip(excess, math.expm1(-_LOG_RANGE), math.expm1(_LOG_RANGE))
-    # The remainder is at most 1/16 of the result.
-    remainder = _BERNOULLI_REMAINDER(t * t, _TOLERANCE[FLOAT] * 16)
-    correction = near + near * (t * (t * remainder - 0.5)) - t
-    return keeping_zero_sign(log + correction, log)
+    with immune("Log", "digits"):
+        log = op.Log(x)
+    beyond = log - op.Clip(log, -math.log(2), math.log(2))
+    return keeping_zero_sign(log1p_series(op.Clip(excess, -0.5, 1)) + beyond, excess)
+
+
+def refined_log(x: Tensor) -> Tensor:
+    return _refined(x, x - 1) if x.dtype == FLOAT else op.Log(x)
+
+
+def refined_log1p(x: Tensor) -> Tensor:
+    return _refined(x + 1, x) if x.dtype == FLOAT else log1p(x)
 
 
 def _expm1(x: Tensor, ends: tuple[float, float]) -> Tensor:

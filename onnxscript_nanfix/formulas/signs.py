@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxscript_nanfix.formulas.basics import INF, cast, select, widened
 from onnxscript_nanfix.formulas.shortcuts import or_shorter
-from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, Tensor, number_of, op, tracer
+from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, Tensor, immune, number_of, op, tracer
 from onnxscript_nanfix.graphs.intervals import Range
 
 
@@ -27,6 +27,12 @@ def signbit(x: Tensor) -> Tensor:
 def with_sign_of(magnitude: Tensor, x: Tensor) -> Tensor:
     # Multiplied, since Where may drop the sign of a zero.
     return magnitude * select(signbit(x), -1, 1, magnitude.dtype)
+
+
+def times_sign(size: Tensor, x: Tensor) -> Tensor:
+    """For a size that is NaN wherever x is."""
+    with immune("Sign", "nan"):
+        return size * op.Sign(x)
 
 
 def keeping_zero_sign(result: Tensor, x: Tensor) -> Tensor:

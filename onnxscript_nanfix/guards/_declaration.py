@@ -12,8 +12,9 @@ _Cure = TypeVar("_Cure", bound=Callable[..., Any])
 X, Y = "x", "y"
 # "nan" and "inf": wrong where an input holds one. "finite": grossly wrong on finite inputs, as with
 # a NaN that is made or missing. "digits": inaccurate. "missing": there is no kernel. "zero": a
-# product with a constant 0 is taken for 0.
-SYMPTOMS = ("nan", "inf", "finite", "digits", "missing", "zero")
+# product with a constant 0 is taken for 0. "bound": wrong where a bound is NaN. "ties": equal
+# elements are ranked in another order than that of their indices.
+SYMPTOMS = ("nan", "inf", "finite", "digits", "missing", "zero", "bound", "ties")
 # Those of `targets/presumed.py`, which no file holds. "race": threads lose each other's updates.
 # "tail": 0 in place of a subnormal result, which is cured only where that can be seen.
 PRESUMED = ("race", "tail")
@@ -85,7 +86,7 @@ def guard(
         handles: Given the inputs and attributes, whether the cure takes such a node.
         costly: The dtypes in which it is applied only where the error can be seen, or with
             `exact=True`.
-        last: Whether it is taken only if no other cure of the operator will do.
+        last: Whether it is taken only if no other cure of the operator will do, or inside one.
     """
 
     def register(cure: _Cure) -> _Cure:

@@ -77,6 +77,10 @@ def shows(op_type: str, symptoms: str, dtype: ir.DataType) -> bool:
     return not known.isdisjoint(symptoms.split())
 
 
-def can_be_negative(x: ir.Value) -> bool:
+# Sums of values above this don't overflow.
+FAR_BELOW = -1e30
+
+
+def can_be_far_below(x: ir.Value) -> bool:
     source = x.producer()
-    return x.meta.get(can_be_negative.__name__, source is None or source.op_type != "Relu")
+    return x.meta.get(can_be_far_below.__name__, source is None or source.op_type != "Relu")

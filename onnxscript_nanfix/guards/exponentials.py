@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -38,6 +39,16 @@ def _log_softmax(x: np.ndarray) -> np.ndarray:
     shifted = x - x.max(-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
+
+def _spoiling_rows(op_type: str, x: Tensor, axis: int = -1) -> Tensor:
+    """NaN is added to each row whose maximum is infinite, as x - max would give."""
+    with immune("ReduceMax", "nan"):
+        top = op.ReduceMax(x, ints(axis))
+    return getattr(op, op_type)(x, axis=axis) + (top - top)
+
+
+for _op_type in ("LogSoftmax", "Softmax"):
+    guard(_op_type, "inf", name="spoiling_rows")(functools.partial(_spoiling_rows, _op_type))
 
 guard("LogSoftmax", _ANY, Witness(_log_softmax, {"axis": 2}), name="log_softmax")(
     logarithms.log_softmax

@@ -6,10 +6,9 @@ import functools
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from onnxscript_nanfix.formulas.basics import INF, NAN, cast, ints, widened
-from onnxscript_nanfix.formulas.tracing import BOOL, FLOAT, INT64, Tensor, immune, op, tracer
+from onnxscript_nanfix.formulas.tracing import FLOAT, INT64, Tensor, immune, op
 from onnxscript_nanfix.guards._declaration import Witness, X, examine, guard
 from onnxscript_nanfix.guards._tracer import shows
 
@@ -24,16 +23,11 @@ def _any(condition: Tensor, axes: Any, **attributes: int) -> Tensor:
         return op.ReduceMax(_mask(condition), axes, **attributes) > 0
 
 
-def _has_bytes(*_: Any, **__: Any) -> bool:
-    # TensorRT, which is among the targets without IsNaN, computes nothing in uint8. OpenVINO
-    # reduces it only from opset 13 on.
-    return tracer().opset >= 13 and not shows("IsNaN", "missing", FLOAT)
-
-
-def _keeping_nan_by_bytes(op_type: str, x: Tensor, axes: Any = None, **attributes: int) -> Tensor:
-    """Bytes are a quarter of the memory to read, and the kernel for booleans is much slower."""
-    found = op.ReduceMax(cast(op.IsNaN(x), ir.DataType.UINT8), axes, **attributes)
-    return op.Where(cast(found, BOOL), NAN, getattr(op, op_type)(x, axes, **attributes))
+def _keeping_nan_by_sum(op_type: str, x: Tensor, axes: Any = None, **attributes: int) -> Tensor:
+    """A sum of magnitudes is NaN only if one is. A mask of bytes would not run on TensorRT."""
+    with immune("ReduceSum", "digits"):
+        total = op.ReduceSum(op.Abs(x), axes, **attributes)
+    return op.Where(op.IsNaN(total), NAN, getattr(op, op_type)(x, axes, **attributes))
 
 
 def _keeping_nan(op_type: str, x: Tensor, axes: Any = None, **attributes: int) -> Tensor:
@@ -52,7 +46,7 @@ def _first(condition: Tensor, **attributes: int) -> Tensor:
 
 
 def _can_rank(x: Tensor, select_last_index: int = 0, **_: int) -> bool:
-    return not (shows("TopK", "nan inf finite missing", x.dtype) or select_last_index)
+    return not (shows("TopK", "nan inf finite missing ties", x.dtype) or select_last_index)
 
 
 def _ranking(op_type: str, x: Tensor, axis: int = 0, keepdims: int = 1, **_: int) -> Tensor:
@@ -79,9 +73,7 @@ def _declare(end: str, value: Any, index: Any) -> None:
     last = Witness(lambda x: value(x, 2, keepdims=True), inputs=(X, [-1]))
     outer = Witness(lambda x: value(x, 1), {"keepdims": 0}, (X, [1]), lambda x: x.swapaxes(1, 2))
     examine(reduce, last, outer, Witness(value, {"keepdims": 0}))
-    guard(reduce, "nan", handles=_has_bytes, name="keeping_nan_by_bytes")(
-        functools.partial(_keeping_nan_by_bytes, reduce)
-    )
+    guard(reduce, "nan", name="keeping_nan_by_sum")(functools.partial(_keeping_nan_by_sum, reduce))
     guard(reduce, "nan", name="keeping_nan")(functools.partial(_keeping_nan, reduce))
     guard(reduce, "inf", name="keeping_inf")(functools.partial(_keeping_inf, reduce))
     dropped = Witness(lambda x: index(x, 2), {"axis": 2, "keepdims": 0})

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from onnxscript_nanfix.formulas.basics import INF, NAN, cast, ints
-from onnxscript_nanfix.formulas.tracing import FLOAT, Tensor, op
+from onnxscript_nanfix.formulas.basics import INF, NAN, cast, ints, widened
+from onnxscript_nanfix.formulas.tracing import FLOAT, HALVES, Tensor, op
 from onnxscript_nanfix.guards._declaration import Witness, examine, guard
-from onnxscript_nanfix.guards._tracer import can_be_negative, shows
+from onnxscript_nanfix.guards._tracer import FAR_BELOW, can_be_far_below, shows
 
 
 def _kinds(x: Tensor) -> Tensor:
     """1 for NaN, -1 for -inf and otherwise 0."""
     kinds = cast(op.IsNaN(x), FLOAT)
-    return kinds - cast(op.Equal(x, -INF), FLOAT) if can_be_negative(x) else kinds
+    return kinds - cast(op.Equal(x, -INF), FLOAT) if can_be_far_below(x) else kinds
 
 
 def _restored(pooled: Tensor, x: Tensor, kind: Tensor) -> Tensor:
-    pooled = op.Where(kind < 0, -INF, pooled) if can_be_negative(x) else pooled
+    pooled = op.Where(kind < 0, -INF, pooled) if can_be_far_below(x) else pooled
     return op.Where(kind > 0, NAN, pooled)
 
 
@@ -33,9 +33,9 @@ def _can_average(x: Tensor, attributes: Mapping[str, Any]) -> bool:
 def _restored_by_average(pooled: Tensor, x: Tensor, attributes: Mapping[str, Any]) -> Tensor:
     """The same as `_restored` with fewer passes, since an average keeps a NaN by itself."""
     sizes = {key: attributes.get(key) for key in ("auto_pad", "kernel_shape", "pads", "strides")}
-    if not can_be_negative(x):
+    if not can_be_far_below(x):
         # 0 or NaN. Not a Clip, which a quantizer takes for an activation and drops.
-        return pooled + op.HardSigmoid(op.AveragePool(x, **sizes), alpha=-1.0, beta=0.0)
+        return pooled + op.HardSigmoid(op.AveragePool(x, **sizes), alpha=-1.0, beta=2 * FAR_BELOW)
     # HardSigmoid is a scale, a shift and a clip in one pass: 0 for -inf, 1 for every other number.
     share = op.AveragePool(op.HardSigmoid(x, alpha=0.5, beta=float(FLOAT.max)), **sizes)
     # A window that is all -inf was pooled to the lowest finite value, and is divided by 0.
@@ -73,6 +73,9 @@ def max_pool(x: Tensor, **attributes: Any) -> tuple[Tensor, Tensor]:
     """Pool the kinds too: their maximum is 1 if any element is NaN, and -1 if all are -inf."""
     kind, kind_indices = op.MaxPool(_kinds(x), **attributes)
     pooled, indices = op.MaxPool(x, **attributes)
+    if x.dtype in HALVES:
+        # On Arm, ONNX Runtime's float16 kernel gives no indices.
+        indices = op.MaxPool(widened(x), **attributes)[1]
     indices = op.Where(op.Equal(kind, 0), indices, kind_indices)
     return _restored(pooled, x, kind), indices
 

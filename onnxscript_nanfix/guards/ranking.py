@@ -1,4 +1,4 @@
-"""TopK that takes a NaN for the largest value, and sorts no more than k elements at a time."""
+"""TopK that is stable, takes a NaN for the largest value, and sorts only k elements at a time."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from onnxscript_nanfix.formulas.basics import INF, NAN, cast, widened
-from onnxscript_nanfix.formulas.tracing import FLOAT, Tensor, immune, op
+from onnxscript_nanfix.formulas.basics import INF, NAN, arange, cast, ints, sliced, widened
+from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, INT64, Tensor, immune, op
 from onnxscript_nanfix.guards._declaration import Witness, X, guard
+from onnxscript_nanfix.guards._tracer import shows
 
 
 def _order(x: np.ndarray, sign: int) -> np.ndarray:
@@ -22,7 +23,7 @@ def _two(x: np.ndarray, sign: int = -1, indices: bool = False) -> tuple[Any, Any
 
 
 _WITNESSES = (
-    # Runtimes order equal elements differently, so only the last witness has indices.
+    # Runtimes order equal elements differently, so only the last of these has indices.
     Witness(_two, inputs=(X, [2])),
     Witness(functools.partial(_two, sign=1), {"largest": 0}, (X, [2])),
     Witness(
@@ -35,7 +36,67 @@ _WITNESSES = (
 )
 
 
-@guard("TopK", "nan", *_WITNESSES, name="top_k")
+# Up to this length, the one kernel that is known to be unstable sorts in one block, and is stable.
+_ONE_BLOCK = 256
+_TIED = np.arange(4 * _ONE_BLOCK) * 7 % 3
+_TIES = Witness(
+    lambda x: (-np.sort(-x)[:500], np.argsort(-x, kind="stable")[:500]),
+    inputs=(X, [500]),
+    x=_TIED,
+    symptom="ties",
+)
+
+
+def _is_long(x: Tensor, _: Any, axis: int = -1, **__: int) -> bool:
+    length = None if x.shape is None else x.shape[axis]
+    return not isinstance(length, int) or length > _ONE_BLOCK
+
+
+def _differ(a: Tensor, b: Tensor) -> Tensor:
+    """1 or 0. Two NaNs don't differ."""
+    same = op.Equal(a, b)
+    if a.dtype.is_floating_point():
+        same = op.Or(same, op.And(op.IsNaN(a), op.IsNaN(b)))
+    return cast(op.Not(same), DOUBLE)
+
+
+def _fractions(x: Tensor, axis: int) -> Tensor:
+    """Numbers that rise from 0 to below 1/2 along an axis, and broadcast against x."""
+    length = op.Gather(op.Shape(x), ints(axis))
+    rising = cast(arange(length), DOUBLE) / cast(length * 2, DOUBLE)
+    rank = op.Size(op.Shape(x))
+    is_axis = cast(op.Equal(arange(rank), rank + axis if axis < 0 else axis), INT64)
+    return op.Reshape(rising, 1 - is_axis * 2)
+
+
+@guard("TopK", "ties", _TIES, when=_is_long, name="stable_top_k")
+def stable_top_k(
+    x: Tensor, k: Any, axis: int = -1, largest: int = 1, **_: int
+) -> tuple[Tensor, ...]:
+    """Number the runs of equal values, and rank again by run and position.
+
+    A runtime that narrows float64 loses some positions, and falls back on its own order of ties.
+    """
+    values, order = op.TopK(x, k, axis=axis, largest=largest)
+    # With one element in front, so that there is a last one if k is 0.
+    chain = op.Concat(sliced(x, axis, 0, 1), values, axis=axis)
+    with immune("TopK CumSum ReduceSum", "nan inf digits"):
+        steps = _differ(widened(values), widened(sliced(chain, axis, 0, -1)))
+        # Of those that were left out, some may be equal to the last that was taken.
+        others = _differ(widened(x), widened(sliced(chain, axis, -1)))
+        others += op.ReduceSum(steps, ints(axis))
+        runs = op.ScatterElements(others, order, op.CumSum(steps, cast(axis, INT64)), axis=axis)
+        return values, op.TopK(runs + _fractions(x, axis), k, axis=axis, largest=0)[1]
+
+
+@guard(
+    "TopK",
+    "nan",
+    *_WITNESSES,
+    last=True,
+    handles=lambda x, *_, **__: not shows("TopK", "inf", x.dtype),
+    name="top_k",
+)
 def top_k(x: Tensor, k: Any, axis: int = -1, largest: int = 1, **_: int) -> tuple[Tensor, Tensor]:
     """Rank the numbers, and rank the kinds: a NaN above +inf above the rest. Then pick from both.
 
@@ -51,19 +112,19 @@ def top_k(x: Tensor, k: Any, axis: int = -1, largest: int = 1, **_: int) -> tupl
     return op.GatherElements(x, indices, axis=axis), indices
 
 
-@guard("TopK", "nan inf", name="top_k_of_finite_keys")
+@guard("TopK", "nan inf", last=True, name="top_k_of_finite_keys")
 def top_k_of_finite_keys(
     x: Tensor, k: Any, axis: int = -1, largest: int = 1, **_: int
 ) -> tuple[Tensor, Tensor]:
     """The same at both ends, for a kernel whose padding is finite and goes before an infinity."""
     wide, how = widened(x), {"axis": axis, "largest": largest}
     nans, limit = op.IsNaN(wide), float(wide.dtype.max)
-    steps = (op.Equal(wide, each) for each in (INF, limit, -limit, -INF))
-    kinds = cast(nans, FLOAT) * 3
-    for step, kind in zip(steps, (2, 1, -1, -2), strict=True):
-        kinds = kinds + cast(step, FLOAT) * kind
     with immune("TopK Clip", "nan inf"):
-        top, order = op.TopK(op.Clip(op.Where(nans, INF, wide), -limit, limit), k, **how)
-        by_kind = op.TopK(kinds, k, **how)[1]
+        keys = op.Clip(op.Where(nans, INF, wide), -limit, limit)
+        top, order = op.TopK(keys, k, **how)
+        # 1 for the limit, 2 for an infinity, 3 for a NaN, and 0 for all that lies within.
+        is_extreme = cast(op.Equal(op.Abs(keys), limit), FLOAT)
+        steps = is_extreme + cast(op.Not(op.Equal(keys, wide)), FLOAT) + cast(nans, FLOAT)
+        by_kind = op.TopK(steps * cast(op.Clip(keys, -1, 1), FLOAT), k, **how)[1]
     indices = op.Where(op.Abs(top) < limit, order, by_kind)
     return op.GatherElements(x, indices, axis=axis), indices

@@ -49,7 +49,7 @@ def _is_open(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -
 
 _OPEN = Witness(lambda x: np.maximum(x, 0.5), inputs=(X, 0.5))
 _CLOSED = Witness(lambda x: x.clip(-1, 2), inputs=(X, -1.0, 2.0))
-_NAN_BOUND = Witness(lambda x: np.minimum(x, 0.5), inputs=(X, NAN, 0.5), symptom="nan")
+_NAN_BOUND = Witness(lambda x: np.minimum(x, 0.5), inputs=(X, NAN, 0.5), symptom="bound")
 
 
 @guard("Clip", "inf", _OPEN, _CLOSED, when=_is_open, name="closed_clip")
@@ -60,11 +60,31 @@ def closed_clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None
     return op.Clip(x, -INF if low is None else low, INF if high is None else high)
 
 
-@guard("Clip", _ANY, _NAN_BOUND, name="clip")
+@guard("Clip", _ANY, name="clip")
 def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     """A NaN bound is no bound."""
     x = x if low is None else op.Where(x < low, low, x)
     return x if high is None else op.Where(x > high, high, x)
+
+
+def _may_be_nan(bound: Tensor | None) -> bool:
+    number = number_of(bound)
+    return bound is not None and (number is None or number != number)
+
+
+@guard(
+    "Clip",
+    "bound",
+    _NAN_BOUND,
+    when=lambda _, *bounds: any(map(_may_be_nan, bounds)),
+    name="numbers_as_bounds",
+)
+def numbers_as_bounds(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    bounds = (
+        op.Where(op.IsNaN(bound), end, bound) if _may_be_nan(bound) else bound
+        for bound, end in ((low, -INF), (high, INF))
+    )
+    return op.Clip(x, *bounds)
 
 
 def _extremum(beats: Callable[[Tensor, Tensor], Tensor], *operands: Tensor) -> Tensor:

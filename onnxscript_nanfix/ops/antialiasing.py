@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxscript_nanfix.formulas.basics import INF, arange, cast, ints, polynomial
+from onnxscript_nanfix.formulas.signs import times_sign
 from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, INT64, Tensor, immune, op
 from onnxscript_nanfix.ops._binding import stock
 from onnxscript_nanfix.ops._declaration import translates
@@ -33,7 +34,7 @@ def _in_fixed_point(weights: Tensor) -> Tensor:
     with immune("ReduceMax Pow", "nan inf finite"):
         bits = op.Ceil(op.Log(cast(32767.5, DOUBLE) / op.ReduceMax(weights)) / math.log(2)) - 1
         scale = op.Round(op.Pow(cast(2, DOUBLE), bits))
-    return cast(op.Floor(op.Abs(weights) * scale + 0.5) * op.Sign(weights) / scale, FLOAT)
+    return cast(times_sign(op.Floor(op.Abs(weights) * scale + 0.5), weights) / scale, FLOAT)
 
 
 def _filtered(x: Tensor, axis: Axis, mode: str, align_corners: bool, *, of_bytes: bool) -> Tensor:

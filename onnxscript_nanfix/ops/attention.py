@@ -134,11 +134,11 @@ def aten_scaled_dot_product_attention(
             scores += select(visible, 0, -INF, q.dtype)
 
     # Eager's fused kernel rounds the weights of 16-bit values, and so has no subnormal ones either.
-    with immune("Softmax", "tail" if query.dtype in HALVES else ""):
+    with immune("Softmax", "inf tail" if query.dtype in HALVES else "inf"):
         weights = op.Softmax(scores, axis=-1)
     # As in the stock translation, this Dropout is in inference mode.
     dropped = op.Dropout(weights, float(dropout_p))[0] if dropout_p else weights
-    output = attention.zero_dead_rows(op.MatMul(dropped, v), scores, weights, v)
+    output = attention.zero_dead_rows(op.MatMul(dropped, v), scores, v)
     masks = ([] if attn_mask is None else [attn_mask]) + ([visible] if is_causal else [])
     if not dropout_p and len(masks) < 2:
         # The first key is visible to every query of a causal mask.
@@ -157,6 +157,5 @@ def aten__safe_softmax(self: Tensor, dim: int, dtype: int | None = None) -> Tens
     """What a program that was decomposed before the export has in place of attention."""
     x = as_dtype(self, dtype)
     scores = widened(at_least_1d(x))
-    weights = op.Softmax(scores, axis=dim)
-    dead = op.And(op.Equal(op.ReduceSum(scores, ints(dim)), -INF), op.IsNaN(weights))
+    weights, dead = op.Softmax(scores, axis=dim), op.And(*attention.are_dead(scores, dim))
     return in_rank_of(self, cast(op.Where(dead, 0, weights), x.dtype))

@@ -15,7 +15,7 @@ from onnxscript_nanfix.formulas.basics import (
     vector,
     widened,
 )
-from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, INT64, Number, Tensor, op
+from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, INT64, Number, Tensor, immune, op
 from onnxscript_nanfix.ops._binding import stock, untraced
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 
@@ -109,4 +109,5 @@ def aten_multinomial(
     uniform = op.RandomUniformLike(weights)
     uniform.dtype = FLOAT
     waits = -op.Log(op.Clip(uniform, float(FLOAT.tiny), 1 - float(FLOAT.eps)))
-    return op.TopK(weights / waits, vector(num_samples), axis=-1)[1]
+    with immune("TopK", "ties"):
+        return op.TopK(weights / waits, vector(num_samples), axis=-1)[1]

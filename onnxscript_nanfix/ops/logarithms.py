@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from onnxscript_nanfix.formulas import logarithms, scans
 from onnxscript_nanfix.formulas.basics import INF, NAN, cast, ints, widened
+from onnxscript_nanfix.formulas.signs import times_sign
 from onnxscript_nanfix.formulas.tracing import Number, Tensor, op
 from onnxscript_nanfix.ops._declaration import Witness, declare, retraces, translates
 from onnxscript_nanfix.ops._operands import (
@@ -33,16 +34,12 @@ def _times_log(x: Tensor, y: Tensor, log: Callable[[Tensor], Tensor]) -> Tensor:
 # The special_xlogy overloads decompose into these.
 @translates(XLOGY, "xlogy.Tensor", "xlogy.Scalar_Self", "xlogy.Scalar_Other")
 def aten_xlogy(self: Tensor | Number, other: Tensor | Number) -> Tensor:
-    return elementwise(
-        _times_log, self, other, log=lambda y: logarithms.refined_log(op.Log(y), y - 1)
-    )
+    return elementwise(_times_log, self, other, log=logarithms.refined_log)
 
 
 @translates(XLOGY, "special_xlog1py", "special_xlog1py.self_scalar", "special_xlog1py.other_scalar")
 def aten_special_xlog1py(self: Tensor | Number, other: Tensor | Number) -> Tensor:
-    return elementwise(
-        _times_log, self, other, log=lambda y: logarithms.refined_log(logarithms.log1p(y), y)
-    )
+    return elementwise(_times_log, self, other, log=logarithms.refined_log1p)
 
 
 LOG1P = declare(
@@ -176,7 +173,7 @@ def aten_logit(self: Tensor, eps: float | None = None) -> Tensor:
         # Near 1/2 the odds round to 1, so the log is taken from their excess over it.
         near = op.Clip(x, 0.25, 0.75)
         middle = op.Abs(near * 2 - 1) / op.Min(near, 1 - near)
-        inner = logarithms.refined_log(logarithms.log1p(middle), middle) * op.Sign(near - 0.5)
+        inner = times_sign(logarithms.refined_log1p(middle), near - 0.5)
         return op.Where(op.Equal(x, near), inner, op.Log(x / (1 - x)))
 
     return elementwise(formula, self)

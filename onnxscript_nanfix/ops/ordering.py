@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxscript_nanfix.formulas import scans
 from onnxscript_nanfix.formulas.basics import INF, NAN, arange, cast, ints, size_of, sliced, vector
-from onnxscript_nanfix.formulas.tracing import INT64, Number, Tensor, op
+from onnxscript_nanfix.formulas.tracing import INT64, Number, Tensor, immune, op
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 from onnxscript_nanfix.ops._operands import (
     at_least_1d,
@@ -65,7 +65,9 @@ def aten_topk(
     if isinstance(k, int) and k == 0 and rank(self):
         return _none_of(self, dim)
     x = comparable(at_least_1d(self))
-    values, indices = op.TopK(x, vector(k), axis=dim, largest=largest, sorted=sorted)
+    # Eager leaves the order of ties open here.
+    with immune("TopK", "ties"):
+        values, indices = op.TopK(x, vector(k), axis=dim, largest=largest, sorted=sorted)
     return in_rank_of(self, cast(values, self.dtype)), in_rank_of(self, indices)
 
 

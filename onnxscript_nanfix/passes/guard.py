@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnxscript_nanfix.formulas.marking import GUARDED_AGAINST, GUARDED_FOR
 from onnxscript_nanfix.formulas.tracing import variables
 from onnxscript_nanfix.graphs.typing import infer_types, is_control_flow, share_dtypes, subgraphs
-from onnxscript_nanfix.passes import needs, templates, visibility
+from onnxscript_nanfix.passes import needs, norms, templates, visibility
 from onnxscript_nanfix.passes.ranges import Ranges
 from onnxscript_nanfix.targets import Target
 
@@ -159,6 +159,8 @@ class GuardPass(ir.passes.InPlacePass):
                 value.dtype = dtype
             ranges = self.ranges if symptoms & needs.PROVABLE else None
             absent = needs.ruled_out(node, ranges) if ranges else set()
+            if self._target.fuses_norms and norms.is_fused(node):
+                absent.add("inf")
             if symptoms <= absent:
                 return templates.Template(None)
             if opset < templates.OLDEST_OPSET:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnxscript_nanfix.passes.ranges import Ranges
 
 # The other symptoms show on ordinary values.
-PROVABLE = frozenset(["nan", "inf", "zero"])
+PROVABLE = frozenset(["nan", "inf", "zero", "bound"])
 _LONGEST_GATE = 3
 
 
@@ -50,6 +50,8 @@ def _is_gate(node: ir.Node, ranges: Ranges) -> bool:
 
 def ruled_out(node: ir.Node, ranges: Ranges) -> set[str]:
     found = {"nan"} if _is_gate(node, ranges) else set()
+    if node.op_type == "Clip" and not any(each and ranges[each].nan for each in node.inputs[1:]):
+        found.add("bound")
     nan = inf = False
     # The results count too: a NaN that a node makes from an infinity may be the one that it loses.
     for value in (*node.inputs, *node.outputs):
@@ -57,4 +59,4 @@ def ruled_out(node: ir.Node, ranges: Ranges) -> set[str]:
             nan, inf = nan or ranges[value].nan, inf or ranges[value].inf
         if nan and inf:
             return found
-    return found | ({"inf"} if nan else {"nan"} if inf else PROVABLE)
+    return found | ({"inf"} if nan else {"nan"} if inf else {*PROVABLE})

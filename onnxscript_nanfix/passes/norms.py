@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -27,12 +28,15 @@ def _readers(value: ir.Value, op_type: str) -> Iterator[tuple[ir.Node, ir.Value 
             yield reader, reader.inputs[1 - position]
 
 
+def _axes(mean: ir.Node) -> list[int]:
+    given = constant(mean.inputs[1]) if len(mean.inputs) > 1 else None
+    return list(mean.attributes.get_ints("axes", ()) if given is None else given)
+
+
 def _normalized_shape(mean: ir.Node) -> list[object] | None:
     """The lengths that a mean is over, if they are the last ones and it keeps their axes."""
     shape = mean.inputs[0].shape if mean.inputs[0] else None
-    given = constant(mean.inputs[1]) if len(mean.inputs) > 1 else None
-    axes = list(mean.attributes.get_ints("axes", ()) if given is None else given)
-    keeps_axes = mean.attributes.get_int("keepdims", 1) != 0
+    axes, keeps_axes = _axes(mean), mean.attributes.get_int("keepdims", 1) != 0
     if not (shape and axes and keeps_axes):
         return None
     first = len(shape) - len(axes)
@@ -48,8 +52,17 @@ def _is_single(value: ir.Value | None) -> bool:
     return number.dtype != np.float64 or float(np.float32(number)) == number
 
 
-def is_false_norm(root: ir.Node) -> bool:
-    """Whether a Sqrt sits in the outline of a norm, but a fused node would compute otherwise."""
+class _Outline(NamedTuple):
+    """Of x / sqrt(mean(x ** p) + epsilon)."""
+
+    power: ir.Node
+    mean: ir.Node
+    total: ir.Node
+    epsilon: ir.Value | None
+    quotients: list[ir.Node]
+
+
+def _outline(root: ir.Node) -> _Outline | None:
     total = _source(root.inputs[0], "Add")
     sides = [total.inputs, total.inputs[::-1]] if total else []
     mean, epsilon = next(
@@ -58,9 +71,46 @@ def is_false_norm(root: ir.Node) -> bool:
     )
     power = mean and _source(mean.inputs[0], "Pow", "Mul")
     quotients = [reader for reader, _ in _readers(root.outputs[0], "Div")]
-    if not (mean and power and quotients):
-        return False
+    if not (total and mean and power and quotients):
+        return None
+    return _Outline(power, mean, total, epsilon, quotients)
 
+
+def _origin(value: ir.Value | None) -> tuple[int, ...]:
+    """What is the same for two values that differ only in casts, or repeat one subtraction."""
+    node = None if value is None else value.producer()
+    if node is not None and node.op_type == "Cast":
+        return _origin(node.inputs[0])
+    # By identity, since torch's values trace a comparison.
+    return tuple(map(id, node.inputs if node is not None and node.op_type == "Sub" else [value]))
+
+
+def is_fused(root: ir.Node) -> bool:
+    """Whether a Sqrt sits in a norm that ONNX Runtime makes one node of, from 1.20 on."""
+    if root.op_type != "Sqrt" or (found := _outline(root)) is None:
+        return False
+    power, mean, total, epsilon, (quotient, *_) = found
+    inner = (node.outputs[0] for node in (power, mean, total, root, quotient))
+    if any(len(value.uses()) != 1 or value.is_graph_output() for value in inner):
+        return False
+    exponent = constant(power.inputs[1]) if power.op_type == "Pow" else None
+    scale = next((other for _, other in _readers(quotient.outputs[0], "Mul")), None)
+    if exponent is None or exponent.tolist() != 2 or scale is None or scale.producer():
+        return False
+    if _origin(quotient.inputs[0]) != _origin(power.inputs[0]):
+        return False
+    if all(isinstance(size, int) for size in _normalized_shape(mean) or [None]):
+        return not is_false_norm(root)
+    # A file may leave its shapes open.
+    is_plain = _axes(mean) == [-1] and mean.attributes.get_int("keepdims", 1) != 0
+    return is_plain and _is_single(epsilon) and scale.shape is not None and len(scale.shape) == 1
+
+
+def is_false_norm(root: ir.Node) -> bool:
+    """Whether a Sqrt sits in the outline of a norm, but a fused node would compute otherwise."""
+    if (found := _outline(root)) is None:
+        return False
+    power, mean, _, epsilon, quotients = found
     shape, base = _normalized_shape(mean), power.inputs[0]
     exponent = constant(power.inputs[1])
     is_square = power.inputs[1] is base or (exponent is not None and exponent.tolist() == 2)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from onnxscript_nanfix.formulas.tracing import NUMBER, Tensor, bound_dtypes, immune, op
-from onnxscript_nanfix.guards._tracer import GuardingTracer, can_be_negative
+from onnxscript_nanfix.guards._tracer import FAR_BELOW, GuardingTracer, can_be_far_below
 from onnxscript_nanfix.passes.ranges import Ranges
 from onnxscript_nanfix.targets import Target
 
@@ -62,7 +62,7 @@ class Operand:
     shape: tuple[int, ...] | None
     # As text, which tells the two zeros apart.
     number: str | None
-    can_be_negative: bool
+    can_be_far_below: bool
 
     @classmethod
     def of(cls, value: ir.Value, ranges: Ranges | None) -> Operand:
@@ -72,8 +72,8 @@ class Operand:
             number = None if isinstance(tensor, ir.ExternalTensor) else str(float(tensor.numpy()))
         shape = value.shape.numpy() if value.shape is not None and value.shape.is_static() else None
         # Only what a node makes is asked after, so that no weight is read for this.
-        is_above = ranges and value.producer() and ranges[value].at_least(0)
-        return cls(value.dtype, shape, number, can_be_negative(value) and not is_above)
+        is_above = ranges and value.producer() and ranges[value].at_least(FAR_BELOW)
+        return cls(value.dtype, shape, number, can_be_far_below(value) and not is_above)
 
     def tensor(self) -> Tensor:
         x = Tensor(
@@ -81,7 +81,7 @@ class Operand:
             shape=None if self.shape is None else ir.Shape(self.shape),
         )
         x.meta[NUMBER] = self.number and float(self.number)
-        x.meta[can_be_negative.__name__] = self.can_be_negative
+        x.meta[can_be_far_below.__name__] = self.can_be_far_below
         return x
 
 

@@ -37,6 +37,10 @@ class Runtime(abc.ABC):
     @abc.abstractmethod
     def load(self, model: onnx.ModelProto | ir.Model) -> Loaded: ...
 
+    def not_examined(self) -> list[str]:
+        """For a report, how it runs by default where that is not how it is run here."""
+        return []
+
     def unoptimized(self) -> Runtime:
         """The same with its own graph optimizer off, where it has a switch for that."""
         return self

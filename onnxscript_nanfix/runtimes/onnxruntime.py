@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
 import importlib.metadata
 import math
 import re
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,7 @@ from onnxscript_nanfix.runtimes import Feeds, Loaded, Runtime
 
 _PROTOBUF_LIMIT = 1 << 30
 CPU, CUDA, WEBGPU = "CPUExecutionProvider", "CUDAExecutionProvider", "WebGpuExecutionProvider"
+_TENSORRT = "TensorrtExecutionProvider"
 
 
 def _module() -> Any:
@@ -54,13 +57,29 @@ def webgpu_devices() -> list[Any]:
     return found[:1]
 
 
+@functools.cache
+def _preload_cuda() -> None:
+    """The libraries that pip has installed are on no search path."""
+    # Before 1.21 there is no such function. It prints, and a command's output may be JSON.
+    with contextlib.redirect_stdout(sys.stderr):
+        getattr(_module(), "preload_dlls", lambda: None)()
+
+
 def open_session(source: Any, options: Any, provider: str) -> Any:
+    """ONNX Runtime would fall back to the CPU without an error, at the start or in any run."""
+    if provider in (CUDA, _TENSORRT):
+        _preload_cuda()
     if provider == WEBGPU:
         options.add_provider_for_devices(webgpu_devices(), {})
-        return _module().InferenceSession(source, options)
-    # TF32 keeps ten bits of a product's operands, which would pass for a fault of the model.
-    chosen = (provider, {"use_tf32": "0"}) if provider == CUDA else provider
-    return _module().InferenceSession(source, options, providers=[chosen])
+        session = _module().InferenceSession(source, options)
+    else:
+        # TF32 keeps ten bits of a product's operands, which would pass for a fault of the model.
+        chosen = (provider, {"use_tf32": "0"}) if provider == CUDA else provider
+        session = _module().InferenceSession(source, options, providers=[chosen])
+    if (first := session.get_providers()[0]) != provider:
+        raise RuntimeError(f"{provider} is not available, and {first} would run in its place.")
+    session.disable_fallback()
+    return session
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +110,10 @@ class OnnxRuntime(Runtime):
 
     def __str__(self) -> str:
         return f"ONNX Runtime {self.version}, {self.provider}"
+
+    def not_examined(self) -> list[str]:
+        default = "TF32, which this provider uses by default: it ran with use_tf32=0."
+        return [default] if self.provider == CUDA else []
 
     def unoptimized(self) -> OnnxRuntime:
         return dataclasses.replace(self, optimize=False)
@@ -123,9 +146,6 @@ class OnnxRuntime(Runtime):
         except Exception as error:
             cause = _missing_kernel(model, str(error)) or first_line(error)
             raise ValueError(f"ONNX Runtime can't load the model: {cause}") from error
-        # It falls back to the CPU without an error.
-        if session.get_providers()[0] != self.provider:
-            raise ValueError(f"The provider {self.provider!r} failed to start.")
         # The runtime maps the data file, so the folder lives as long as the session.
         session.folder = folder
         if any("bfloat16" in each.type for each in (*session.get_inputs(), *session.get_outputs())):

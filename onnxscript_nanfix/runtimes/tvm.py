@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import copy
+from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from onnxscript_nanfix.runtimes import Feeds, Loaded, Runtime, as_proto
+
+
+def _as_array(result: Any) -> np.ndarray:
+    """A shape comes as a tuple, and one of its sizes as a number."""
+    return result.numpy() if hasattr(result, "numpy") else np.array(result, np.int64)
 
 
 class Tvm(Runtime):
@@ -25,6 +31,6 @@ class Tvm(Runtime):
         def run(feeds: Feeds) -> list[np.ndarray]:
             given = (feeds[each.name] for each in proto.graph.input if each.name in feeds)
             results = machine["main"](*map(tvm.runtime.tensor, given))
-            return [each.numpy() for each in ([results] if hasattr(results, "numpy") else results)]
+            return list(map(_as_array, results if len(proto.graph.output) > 1 else [results]))
 
         return run

@@ -9,6 +9,7 @@ from typing import Any
 
 from onnxscript_nanfix.files import loading, saving
 from onnxscript_nanfix.guards._declaration import SYMPTOMS
+from onnxscript_nanfix.targets import read
 from onnxscript_nanfix.targets.target import DTYPES, Fault, Key, Target
 
 _FORMAT, _VERSION = "onnxscript-nanfix target", 1
@@ -54,6 +55,8 @@ def as_text(target: Target) -> str:
     }
     if target.sound_rewrites:
         parts["sound_rewrites"] = json.dumps(sorted(target.sound_rewrites))
+    if target.sources_read:
+        parts["sources_read"] = json.dumps(sorted(target.sources_read))
     parts["untested"] = lines(
         [
             {"dtype": d, "reason": why, "operators": sorted(ops)}
@@ -102,7 +105,11 @@ def _target(data: dict[str, Any]) -> Target:
     }
     texts = {field: _typed(data[key], str) for key, field in _TEXTS.items()}
     sound = _names(data.get("sound_rewrites", []))
-    return Target(**texts, faults=faults, untested=untested, sound_rewrites=sound)
+    if unknown := (sources := _names(data.get("sources_read", []))) - read.FAULTS.keys():
+        raise KeyError(min(unknown))
+    return Target(
+        **texts, faults=faults, untested=untested, sound_rewrites=sound, sources_read=sources
+    )
 
 
 def load(path: Path) -> Target:

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from onnxscript_nanfix._errors import printable
 from onnxscript_nanfix.guards._declaration import costly
-from onnxscript_nanfix.targets import kernels, presumed
+from onnxscript_nanfix.targets import kernels, presumed, read
 
 DTYPES = {
     "float32": ir.DataType.FLOAT,
@@ -55,6 +55,8 @@ class Target:
     untested: Mapping[Key, str] = dataclasses.field(default_factory=dict, hash=False)
     # The names of those in `guards/rewrites.py` that its optimizer was seen to get right.
     sound_rewrites: frozenset[str] = frozenset()
+    # Keys of `read.FAULTS`. Those faults are guarded like the ones that were measured.
+    sources_read: frozenset[str] = frozenset()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as JSON. `target=` and `--target` take the path."""
@@ -93,6 +95,7 @@ class Target:
             if op_type == "ReduceSum" and "digits" in fault.symptoms - fault.uncured
         ]
         measured = [(*key, each) for key, fault in self.assumed.items() for each in fault.symptoms]
+        measured += [each for source in self.sources_read for each in read.FAULTS[source]]
         found: dict[tuple[str, ir.DataType | None, str], set[str]] = {}
         for op_type, dtype, symptom in (
             *measured,
@@ -120,6 +123,11 @@ class Target:
         is_missing = dtype.is_floating_point() and self.untested.get((op_type, dtype)) == NO_KERNEL
         return not is_missing and kernels.exists(op_type, dtype, opset)
 
+    @property
+    def fuses_norms(self) -> bool:
+        """Whether a norm that is written by hand runs as one kernel, which has no Sqrt node."""
+        return "ONNX Runtime, CPUExecutionProvider" in self.runtime
+
     def _fault(self, op_type: str, dtype: ir.DataType | None) -> Fault:
         return Fault() if dtype is None else self.assumed.get((op_type, dtype), Fault())
 
@@ -137,6 +145,9 @@ class Target:
     def __rich__(self) -> Table:
         title = printable(f"{self.runtime} {self.version}".strip() + f", on {self.processor}")
         lines = ["Other operators were right. Every symptom without a ! has a cure that holds."]
+        for source in sorted(self.sources_read):
+            found = dict.fromkeys(f"{op} ({symptom})" for op, _, symptom in read.FAULTS[source])
+            lines.append(f"The table was measured. Read from {source}: {', '.join(found)}.")
         if uncured := sorted({key[0] for key, fault in self.faults.items() if fault.uncured}):
             lines.append(f"Nothing cures: {', '.join(uncured)}.")
         for name, dtype in DTYPES.items():
@@ -187,4 +198,5 @@ def union(name: str, targets: Sequence[Target]) -> Target:
     keys = {key for each in targets for key in (each.faults if each.runtime else each.assumed)}
     faults = {k: _merged([t.assumed[k] for t in targets if k in t.assumed]) for k in keys}
     sound = first.sound_rewrites.intersection(*(each.sound_rewrites for each in others))
-    return Target(name, runtime, version, processor, faults, untested, sound)
+    sources = frozenset[str]().union(*(each.sources_read for each in targets))
+    return Target(name, runtime, version, processor, faults, untested, sound, sources)

@@ -1,0 +1,1 @@
+"""ONNX Runtime's own build for aarch64, under an emulator."""

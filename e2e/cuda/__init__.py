@@ -1,0 +1,1 @@
+"""What can be learnt of CUDA and TensorRT without a GPU."""
