@@ -1,4 +1,4 @@
-"""Checks and measurements. `nox` alone runs lint, tests, e2e and harm; `nox -l` lists the rest."""
+"""Checks and measurements. `nox` alone runs lint, tests and e2e; `nox -l` lists the rest."""
 
 import functools
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "tests", "e2e", "harm"]
+nox.options.sessions = ["lint", "tests", "e2e"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
@@ -27,7 +27,9 @@ SOFTWARE_ADAPTER = {"ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"}
 OLDER_ONNX_RUNTIMES = ("1.20.0", "1.23.2")
 ARM_SAMPLE = (
     *(f"e2e/ops/test_{name}.py" for name in ("witnesses", "attention", "extrema", "elementwise")),
-    *("e2e/ops/test_known_failures.py", "e2e/guards", "e2e/arm"),
+    *("e2e/ops/test_known_failures.py", "e2e/passes/test_shortening.py", "e2e/arm"),
+    "e2e/guards/test_guards.py::test_right_after_repair_in_each_dtype",
+    "e2e/cuda/test_read_faults.py::test_sorting",
 )
 COMPAT = {
     "oldest": (
@@ -65,7 +67,8 @@ def install(session, *packages, runtime="cpu", pins=PINNED):
     # The two packages share their files, so one can't be installed over the other.
     other = "onnxruntime" if runtime == "gpu" else "onnxruntime-gpu"
     session.run_install(python(session), "-m", "pip", "uninstall", "-y", other, silent=True)
-    pip_install(session, *pins, "-e", f".[{runtime},test]", *packages)
+    # Most of torch is never imported, and need not be compiled.
+    pip_install(session, "--no-compile", *pins, "-e", f".[{runtime},test]", *packages)
 
 
 def pytest(session, *arguments, **options):
@@ -106,10 +109,6 @@ def e2e(session):
     """Export, run on ONNX Runtime's CPU provider, and compare with eager."""
     install(session)
     pytest(session, "-m", f"{DEFAULT_MARKS} and not thorough", "e2e")
-    # A few once more, without the harness's shortcuts through torch's exporter.
-    witness = "e2e/ops/test_witnesses.py::test_right_with_the_fix_alone"
-    fixes = ("attention", "complex", "epsilon", "shapes", "sizes", "sum_dtype")
-    pytest(session, "--unpatched", *(f"{witness}[{name}]" for name in fixes))
 
 
 @nox.session
@@ -139,6 +138,10 @@ def slow(session):
     """Run the tests that are too long for the default run."""
     install(session)
     pytest(session, "-m", "slow or thorough", "tests", "e2e")
+    # A few once more, without the harness's shortcuts through torch's exporter.
+    witness = "e2e/ops/test_witnesses.py::test_right_with_the_fix_alone"
+    fixes = ("attention", "complex", "epsilon", "shapes", "sizes", "sum_dtype")
+    pytest(session, "--unpatched", *(f"{witness}[{name}]" for name in fixes))
 
 
 @nox.session
@@ -205,6 +208,7 @@ def targets(session):
     module(session, "e2e.runtimes", "--older", older, *session.posargs)
     module(session, "e2e.kernel_table", older)
     module(session, "e2e.runtimes.page")
+    module(session, "e2e.cuda.page")
 
 
 @nox.session
@@ -228,7 +232,7 @@ def e2e_arm(session, processor):
     """Run a sample of the e2e suite, with every fix and guard, on an emulated Arm processor."""
     install(session)
     install_arm(session)
-    pytest(session, "--arm", processor, "-m", f"{DEFAULT_MARKS} and not thorough", *ARM_SAMPLE)
+    pytest(session, "--arm", processor, "-m", f"{DEFAULT_MARKS} and not upstream", *ARM_SAMPLE)
 
 
 @nox.session(name="cuda-placement")

@@ -1,13 +1,16 @@
 """The provider under test is the one that really runs."""
 
 import json
+import sys
 from pathlib import Path
+from unittest import mock
 
 import onnxruntime
 import pytest
 import torch
 
 from e2e import harness
+from onnxscript_nanfix.runtimes import onnxruntime as runner
 from onnxscript_nanfix.runtimes.onnxruntime import CUDA, open_session
 
 
@@ -33,6 +36,13 @@ def test_a_silent_fallback_is_an_error(export):
         harness.open_session(model, "AbsentExecutionProvider", "on")
 
 
-def test_cuda_is_opened_without_tf32(monkeypatch):
-    monkeypatch.setattr(onnxruntime, "InferenceSession", lambda *_, providers: providers)
-    assert open_session(b"", None, CUDA) == [(CUDA, {"use_tf32": "0"})]
+def test_cuda_is_opened_with_its_libraries_and_without_tf32_or_a_fallback(monkeypatch):
+    module = mock.Mock()
+    module.InferenceSession.return_value.get_providers.return_value = [CUDA]
+    monkeypatch.setitem(sys.modules, "onnxruntime", module)
+    monkeypatch.setattr(runner, "_preload_cuda", runner._preload_cuda.__wrapped__)
+    open_session(b"", None, CUDA).disable_fallback.assert_called_once()
+    assert module.mock_calls[:2] == [
+        mock.call.preload_dlls(),
+        mock.call.InferenceSession(b"", None, providers=[(CUDA, {"use_tf32": "0"})]),
+    ]

@@ -51,6 +51,7 @@ def test_new_weights_get_a_new_proof():
     assert program.model.metadata_props["author"] == "me"
 
 
+@pytest.mark.thorough
 def test_weights_that_were_folded_are_replaced_too_and_calls_add_up():
     program, other = export(convolution(), IMAGE), convolution(1)
     state = list(other.state_dict().items())
@@ -83,6 +84,7 @@ def test_the_same_if_the_choice_comes_when_it_is_saved(tmp_path):
     torch.testing.assert_close(run_with(tmp_path / "m.onnx", other, IMAGE), other(IMAGE))
 
 
+@pytest.mark.thorough
 def test_a_model_on_the_meta_device(tmp_path):
     real, options = convolution(1), {"export_params": False, "keep_initializers_as_inputs": True}
     shell, x = convolution().to("meta"), IMAGE.to("meta")
@@ -135,6 +137,7 @@ class Returning(nn.Linear):
         return x, self.weight, super().forward(x).relu(), x
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("optimize", [True, False])
 @pytest.mark.parametrize(
     "names",

@@ -48,6 +48,7 @@ def test_a_missing_upstream_name_gives_the_supported_range(monkeypatch):
         nanfix.translation_table()
 
 
+@pytest.mark.thorough
 def test_a_missing_upstream_module_gives_the_supported_range():
     result = python(
         "import sys; sys.modules['onnxscript.rewriter.rules.common'] = None\n"

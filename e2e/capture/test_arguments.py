@@ -23,6 +23,7 @@ def shapes(program):
     return {each.name: [str(size) for size in each.shape] for each in program.model.graph.inputs}
 
 
+@pytest.mark.thorough
 def test_dynamic_axes_beside_nested_inputs(file):
     def inputs(steps, batch):
         return noise(steps, batch, 4), (noise(1, batch, 3), noise(1, batch, 3, seed=1))

@@ -38,6 +38,7 @@ def encoder(**options):
     return Calling(net, lambda net, x, padding: net(x, src_key_padding_mask=padding))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("grad", "mask_check"),
     [(False, True), (True, True), pytest.param(False, False, marks=pytest.mark.thorough)],
@@ -88,6 +89,7 @@ def test_fused_attention_gives_nan_for_a_query_that_sees_no_key(export):
     assert torch.tensor(exported.run()[0]).isnan().any(-1).nonzero().tolist() == [[0, 2]]
 
 
+@pytest.mark.thorough
 @torch.no_grad()
 def test_check_follows_the_grad_mode_too():
     model, args = encoder().eval(), (X, PADDINGS[0])

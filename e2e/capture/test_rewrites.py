@@ -30,6 +30,7 @@ def test_a_float16_tensor_takes_its_factor_unrounded(export, door):
     export(function, x, torch.tensor(1e5), door=door, dynamic=True).check(ulp=1)
 
 
+@pytest.mark.thorough
 @both_doors
 def test_the_pieces_of_a_dynamic_split(export, door):
     calls = ["x.split(4, 1)", "x.split(x.shape[0] + 1, 1)", "x.chunk(2, 1)"]

@@ -54,6 +54,7 @@ def test_one_node_for_each_layer(file, name):
     assert not exported.count("NonZero") and not exported.checks
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name", [*(pytest.param(n, marks=thorough) for n in list(LAYERS)[:-1]), list(LAYERS)[-1]]
 )

@@ -219,6 +219,7 @@ def test_a_path_that_differs_only_on_unusual_values(provider):
     File(model, [(2, 4)], LENGTH, provider).check([(2, 1)], scale=1e6)
 
 
+@pytest.mark.thorough
 def test_only_what_differs_is_in_the_branches(provider):
     def forward(model, x):
         x = model.first(x)
@@ -316,6 +317,7 @@ def test_what_cant_be_joined_raises(provider, model, sizes, refused, advice):
         file.check(each)
 
 
+@pytest.mark.thorough
 def test_the_check_survives_other_tools(provider):
     file = File(lambda x: (x * 2).squeeze(1), [(2, 4)], LENGTH, provider, optimize=False)
     file.program.optimize()

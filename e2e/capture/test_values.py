@@ -48,6 +48,7 @@ def nested(x):
     return x - 1 if x.shape[0] > 2 else x - 2
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("axes", [None, pytest.param(({0: "n"},), marks=thorough)])
 def test_ways_within_ways(file, axes):
     exported = file(nested, X, axes=axes)
@@ -135,6 +136,7 @@ def switched(model, x):
     return x * float(model.scale) if model.scale > 0 else x
 
 
+@pytest.mark.thorough
 def test_a_condition_on_weights_is_a_constant_until_they_change(file):
     exported = file(Holding(switched, scale=T(2.0)), X)
     assert [node.op_type for node in exported.program.model.graph] == ["Mul"]

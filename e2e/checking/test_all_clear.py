@@ -124,6 +124,7 @@ def test_what_varies_with_eagers_kernel_is_a_note(dtype):
     assert "varies with its kernel" in str(report)
 
 
+@pytest.mark.thorough
 def test_the_order_of_ties_is_a_note_but_a_wrong_index_is_not():
     model, x = Function(lambda x: x.topk(3).indices * 2), noise(2, 40)
     report = nanfix.check(model, x)
@@ -142,6 +143,7 @@ def two_faults(x):
     return x.amax(1), x.sign()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("ignore", "left"),
     [

@@ -59,6 +59,7 @@ def test_a_mask_stays_as_long_as_the_cache_and_the_new_tokens():
     assert all(len({each[axis] for each in sizes}) > 3 for axis in (0, 1, 7))
 
 
+@pytest.mark.thorough
 def test_reports_have_the_names_of_the_file_and_short_lines():
     args, axes = decoding(3)
     names = ["embeddings", "attention_mask", *(f"past_key_values.{n}.tensor" for n in range(6))]
@@ -118,6 +119,7 @@ def network(middle):
     return torch.nn.Sequential(torch.nn.Linear(4, 4), block, torch.nn.Softsign()).eval()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("form", ["eager", "scripted", "traced"])
 def test_a_file_of_the_torchscript_exporter_that_repair_cures(form):
     model = network(Peak())
@@ -137,6 +139,7 @@ def test_a_wrong_translation_in_a_file_of_the_torchscript_exporter():
     assert (report.findings[0].module, report.findings[0].fix) == ("1.1.1", "export()")
 
 
+@pytest.mark.thorough
 def test_export_is_not_named_for_a_fault_that_it_shares():
     def softsign_for_tanh(file, feeds):
         file = copy.deepcopy(file)
@@ -161,6 +164,7 @@ def detect(x, factor=2):
     return found, (scores > 12).sum()
 
 
+@pytest.mark.thorough
 def test_inputs_are_made_that_fill_an_output():
     wrong = nanfix.export(Function(lambda x: detect(x, 3)), (X,), verbose=False)
     options = {"onnx_model": wrong.model_proto, "ignore": ["nan", "inf"]}

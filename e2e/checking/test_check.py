@@ -69,6 +69,7 @@ def test_json_is_strict(deleted_epsilon):
     assert (report["ok"], report["findings"][0]["actual"]) == (False, "nan")
 
 
+@pytest.mark.thorough
 def test_the_reproduction_stands_alone(deleted_epsilon, tmp_path):
     deleted_epsilon.findings[0].save_reproduction(tmp_path / "repro.py")
     assert "nanfix" not in (tmp_path / "repro.py").read_text().replace(__file__, "")
@@ -77,6 +78,7 @@ def test_the_reproduction_stands_alone(deleted_epsilon, tmp_path):
     assert "nan" in result.stdout.partition("onnx:")[2], result.stderr
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "exporter",
     [torch.onnx.export, functools.partial(nanfix.export, exclude="sigmoid")],
@@ -123,6 +125,7 @@ def test_a_translation_of_the_users_own_is_blamed():
     assert (finding.op, finding.stage) == ("aten.cos.default", "translation")
 
 
+@pytest.mark.thorough
 def test_a_fault_of_a_decomposition():
     (finding,) = check_stock(lambda x: torch.special.log_ndtr(x.clamp(-200, 1)) * 2, X).findings[:1]
     assert finding.fix == "erfc"
@@ -173,6 +176,7 @@ def test_a_fault_inside_a_branch_is_placed_at_it():
     assert finding.op == "cond"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_rounding_in_a_sound_model_is_no_finding(dtype):
     torch.manual_seed(0)
@@ -207,6 +211,7 @@ def test_comparing_nothing_fails(function):
         nanfix.assert_matches(Function(function), X)
 
 
+@pytest.mark.thorough
 def test_another_models_weights_are_a_finding():
     other = normalizer()
     other[2].weight.data += 0.1

@@ -70,6 +70,7 @@ def refusals(model):
     return {each for node in typed(model).graph.all_nodes() for each in _refusals(node)}
 
 
-def has_float64(model):
+def narrowed(model):
+    """The nodes that make a float64."""
     nodes = typed(model).graph.all_nodes()
-    return any(value.dtype == ir.DataType.DOUBLE for node in nodes for value in node.outputs)
+    return [n for n in nodes if any(value.dtype == ir.DataType.DOUBLE for value in n.outputs)]

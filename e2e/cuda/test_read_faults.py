@@ -50,6 +50,7 @@ def test_the_imitation_spoils_the_stock_export(name):
 FAULTS = [each for each in read.FAULTS[read.CUDA] if each[1] != DTYPES["bfloat16"]]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("op_type", "dtype", "symptom"), FAULTS, ids=str)
 def test_measure_would_find_it_and_repair_cures_it(op_type, dtype, symptom):
     def shown(change):
@@ -61,7 +62,7 @@ def test_measure_would_find_it_and_repair_cures_it(op_type, dtype, symptom):
             for found in probe.symptoms([imitation.run(model, each) for each in probe.feeds])
         }
 
-    assert symptom in shown(lambda model: model)
+    assert symptom.removeprefix("long_") in shown(lambda model: model)
     assert not shown(nanfix.repair) - {"digits"}
 
 
@@ -82,5 +83,5 @@ def test_a_repaired_top_k_of_any_size(provider, k, length, largest):
 def test_a_target_says_what_was_read(tmp_path):
     get_target("portable").save(tmp_path / "target.json")
     text = " ".join(str(get_target(tmp_path / "target.json")).split())
-    assert "Read from ONNX Runtime's CUDA kernels: TopK (inf), TopK (ties), Sign (nan)" in text
+    assert "Read from ONNX Runtime's CUDA kernels: TopK (inf), TopK (long_ties), Sign (nan)" in text
     assert "Read from" not in str(get_target("openvino"))

@@ -1,5 +1,6 @@
 """Every cure is right, and each entry of each target is cured or named."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -85,7 +86,8 @@ def test_a_cure_that_no_target_needs_yet_is_right_too(op_type, guard):
     dtype = next(iter(guard.dtypes or [FLOAT]))
     others = frozenset(each.name for each in GUARDS[op_type]) - {guard.name}
     needed = Target("", faults={(op_type, dtype): Fault(guard.symptoms)})
-    target = union("test", [get_target("onnxruntime"), needed])
+    measured = dataclasses.replace(get_target("onnxruntime"), sources_read=frozenset())
+    target = union("test", [measured, needed])
     known = target.faults[op_type, dtype].symptoms
     target.faults[op_type, dtype] = Fault(guard.symptoms, failed=others)
     if op_type.startswith("Arg"):
@@ -101,6 +103,7 @@ def test_a_cure_that_no_target_needs_yet_is_right_too(op_type, guard):
     assert guard.name in used
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "target", [pytest.param(n, marks=[pytest.mark.thorough] * (n != "onnxruntime")) for n in NAMES]
 )
@@ -168,3 +171,11 @@ def test_an_infinite_initial_state_in_an_old_file(resets_last):
     assert np.isnan(OnnxRuntime()(repaired, {"x": x, "h": x[:1] * np.inf})[0]).all()
     feeds = {"x": x, "h": x[:1]}
     np.testing.assert_array_equal(OnnxRuntime()(repaired, feeds), OnnxRuntime()(model, feeds))
+
+
+@pytest.mark.parametrize("target", ["webgpu", "portable"])
+def test_xlogy_corrects_its_logarithm_once(export, target):
+    function, x = torch.special.xlogy, torch.ones(2)
+    own = export(function, x, x + 1, door="export", fixes={"target": target}).op_types
+    default = export(function, x, x + 1, door="export", fixes={"target": "onnxruntime"}).op_types
+    assert own.count("Div") == default.count("Div") == 1

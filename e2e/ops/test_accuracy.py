@@ -15,6 +15,7 @@ def case(name, dtype):
     return pytest.param(name, dtype, marks=[pytest.mark.thorough] * (dtype != "float32"))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "dtype"), [case(name, dtype) for name in FUNCTIONS for dtype in FUNCTIONS[name].dtypes]
 )

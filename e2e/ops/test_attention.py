@@ -82,6 +82,7 @@ def test_a_real_nan_shows(masked, operand, row):
     assert np.isnan(masked.run(*args)[0]).any()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("dtype", "opset"),
     [pytest.param(d, opset, marks=marks(d, opset)) for d in FLOATS for opset in (18, 20, 23)],
@@ -125,6 +126,7 @@ class Padded(torch.nn.Module):
         return attended, self.encoder(x, src_key_padding_mask=padding)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("opset", [18, 23])
 def test_modules_with_an_all_padding_row(export, opset):
     padding = torch.tensor([[0, 0, 0, 0], [1, 1, 0, 0], [1, 1, 1, 1]]).bool()

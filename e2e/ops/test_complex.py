@@ -27,6 +27,7 @@ SPECTRA = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.thorough)], ids=str
 )

@@ -6,6 +6,7 @@ import torch
 from e2e.harness import Function, export_program, expressions, noise
 
 
+@pytest.mark.thorough
 def test_int64_keeps_every_digit(export):
     x = torch.tensor([[2**53, 1, 2], [-(2**62), 3**30, 7], [2**31 + 1, 2**31 + 3, -3]])
     sources = ["x.sum()", "x.sum(1)", "x.prod(1)", "x.prod()", "x.cumsum(1)", "x ** 3", "x.amax(1)"]
@@ -14,6 +15,7 @@ def test_int64_keeps_every_digit(export):
     export(expressions(sources), x, door="export", dynamic=True).check()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "dtype", [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32], ids=str
 )
@@ -47,6 +49,7 @@ def in_bfloat16(source, door, **fixes):
     }
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:.*no kernel")
 @pytest.mark.parametrize("target", ["onnxruntime", "portable"])
 @pytest.mark.parametrize(
@@ -82,6 +85,7 @@ def test_einsum_widens_an_integer_that_it_sums_alone(export, dtype):
     ).check()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", [torch.float32, torch.uint8, torch.bool], ids=str)
 @pytest.mark.parametrize("values", [[], 2, [0, 2], [1, 2]], ids=str)
 def test_any_and_all(export, values, dtype):

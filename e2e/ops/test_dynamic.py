@@ -17,6 +17,7 @@ math.trunc(n / -4)
 torch.sym_ite(n > 5, n, -n); torch.sym_ite((n >= 4) & (n != 6) | (n == 2), n, 0 * n + 1)"""
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("door", ["table", "export"])
 def test_arithmetic_on_sizes(export, door):
     sources = [each.strip() for line in ARITHMETIC.splitlines() for each in line.split(";")]
@@ -66,6 +67,7 @@ RESIZING = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("family", RESIZING)
 def test_shapes_that_depend_on_sizes(export, family):
     shapes = (({2: FREE, 3: FREE},),)
@@ -133,6 +135,7 @@ def test_reductions_over_an_axis_that_turns_out_empty(export):
     exported.check(noise(0, 2), ulp=1)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("door", ["table", "export"])
 @pytest.mark.parametrize("loss", ["cross_entropy", "nll_loss"])
 def test_a_loss_for_each_sample_of_a_dynamic_batch(export, door, loss):
@@ -144,6 +147,7 @@ def test_a_loss_for_each_sample_of_a_dynamic_batch(export, door, loss):
         exported.check(noise(batch, 3), labels[:batch], ulp=16, scale=1)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("door", ["table", "export"])
 def test_a_dynamic_axis_that_the_example_squeezes(export, door):
     calls = ["x.squeeze(0)", "x.squeeze(0).amax(-1)", "x.squeeze((0, 1)).squeeze(-1).sum(-1)"]
@@ -156,6 +160,7 @@ def test_a_dynamic_axis_that_the_example_squeezes(export, door):
         exported.run(noise(2, 5, 4, 1))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_padding_after_a_transpose(export, dynamic):
     calls = ["F.unfold(x.permute(0, 3, 1, 2), 2, padding=1)", "x.long().mT.prod(-1)"]

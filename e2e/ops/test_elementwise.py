@@ -88,6 +88,7 @@ def test_mixed_dtypes(export):
     export(expressions(sources, "i x d"), *inputs).check(ulp=4)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_exact_keeps_the_sign_of_zero(export, dtype):
     sources = [f"x.{name}()" for name in ("log1p", "expm1", "sin", "tan", "atan", "sinh", "erfinv")]
@@ -105,6 +106,7 @@ def test_exact_keeps_the_sign_of_zero(export, dtype):
     export(expressions(sources), x, fixes={"exact": True}).check(ulp=4, signed_zeros=True)
 
 
+@pytest.mark.thorough
 def test_zeta_and_polygamma_at_infinity(export):
     calls = ["torch.polygamma(1, y)", "torch.polygamma(2, y)", "torch.special.zeta(x, y)"]
     x, y = torch.tensor([[2, 1e20, 1e20, torch.inf, 1e6], [torch.inf, 3, 0.5, 1, 3]])

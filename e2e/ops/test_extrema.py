@@ -39,6 +39,7 @@ def test_both_infinities_make_no_nan(reductions):
     reductions.check(x)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int16, torch.int64], ids=str)
 def test_integers(export, dtype):
     sources = [source for source in REDUCTIONS if dtype != torch.bool or "arg" not in source]

@@ -8,6 +8,7 @@ from e2e.harness import expressions, noise
 SIZES = ("size=8", "size=5", *(f"scale_factor={scale}" for scale in (1.0, 1.01, 0.3, 2.7)))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 def test_an_infinity_at_every_position(export, dynamic):
     calls = [

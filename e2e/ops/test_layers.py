@@ -11,6 +11,7 @@ from e2e.contract import INF, NAN
 from e2e.harness import Function, noise
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "options", [{}, {"num_layers": 2, "bidirectional": True, "bias": False}], ids=["plain", "deep"]
 )
@@ -55,6 +56,7 @@ def test_an_infinite_initial_state(export, kind):
             exported.check(x, state, planted, ulp=16, scale=1)
 
 
+@pytest.mark.thorough
 def test_a_gru_with_a_dynamic_length_exports_twice():
     for _ in range(2):
         report = nanfix.check(nn.GRU(4, 5), noise(3, 2, 4), dynamic_shapes=({0: "length"},))
@@ -62,6 +64,7 @@ def test_a_gru_with_a_dynamic_length_exports_twice():
         assert len(report.shapes) > 3
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(
     "layer", [nn.InstanceNorm2d(2), nn.GroupNorm(1, 2)], ids=["instance", "group"]

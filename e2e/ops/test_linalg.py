@@ -77,6 +77,7 @@ def test_a_singular_matrix_gives_nan_and_spares_the_others(export):
     assert sign.tolist() == [0, 0, 1] and logarithm[:2].tolist() == [-np.inf] * 2
 
 
+@pytest.mark.thorough
 def test_a_matrix_that_is_too_large(export):
     with pytest.raises(torch.onnx.OnnxExporterError, match="static size from 1 to 32, not 33"):
         export(torch.linalg.inv, torch.eye(33), door="export")

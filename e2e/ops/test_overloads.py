@@ -50,9 +50,7 @@ def accepted_calls(family, form):
 def marks(family, form):
     """What has no mark runs by default. `nox -s slow` has the rest."""
     is_long = family in ("ordering", "zeta")
-    # `nox -s harm` has these operators too.
-    is_audited = family in ("interpolate", "miscellany", "pooling", "polynomials", "gcd")
-    if family == "portable" or (form == "dynamic-18" and not is_long and not is_audited):
+    if family == "portable" or (family in ("extrema", "selection") and form == "dynamic-18"):
         return []
     if form == "empty" or (form in ("integers", "dynamic-18") and not is_long):
         return [pytest.mark.thorough]
@@ -125,6 +123,7 @@ def test_antialiasing_at_dynamic_sizes(export, corners):
         exported.check(noise(1, 2, *size), ulp=16, scale=4)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "family", ["arithmetic", "selection", "extrema", "logarithms", "attention"]
 )

@@ -65,6 +65,7 @@ def exported(group, provider, door):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("group", GROUPS)
 @hypothesis.settings(derandomize=True, deadline=None, max_examples=60, database=None)
 @hypothesis.given(x=arrays.arrays(np.float32, SHAPES, elements=VALUES))

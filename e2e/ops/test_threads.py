@@ -62,6 +62,7 @@ def test_no_update_is_lost_in_a_repaired_file(provider, reduction):
         np.testing.assert_array_equal(session.run(None, {"x": x, "i": i, "u": u})[0], expected)
 
 
+@pytest.mark.thorough
 def test_other_kernels_that_split_their_work(export):
     calls = ["x.sum(0)", "x.amax(0)", "x.argmax(0)", "x.cumsum(0)", "x.sort(dim=0, stable=True)"]
     calls += [

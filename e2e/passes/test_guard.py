@@ -12,6 +12,7 @@ from e2e.harness import Function, export_program, noise
 X = torch.tensor([[1.0, NAN, 2.0], [0.0, 1.0, -1.0]])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("optimize", [True, False])
 @pytest.mark.parametrize(
     ("function", "op_type"),

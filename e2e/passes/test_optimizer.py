@@ -7,6 +7,7 @@ from e2e.contract import FLOATS
 from e2e.harness import expressions, noise, specials
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_successive_clamps(export, dtype):
     steps = [".clamp(0, 1)", ".clamp(2, 3)", ".clamp(-3, -1)", ".clamp(2, -2)", ".clamp(min=0.5)"]

@@ -42,6 +42,7 @@ def holds(known, y):
     return inside and all(allowed or not test(y).any() for test, allowed in specials.items())
 
 
+@pytest.mark.thorough
 @both_widths
 @many
 @given(data=st.data())
@@ -55,6 +56,7 @@ def test_every_value_lies_in_its_range(dtype, data):
             assert holds(ranges[value], y), (value.name, ranges[value], y)
 
 
+@pytest.mark.thorough
 @both_widths
 @many
 @given(data=st.data())

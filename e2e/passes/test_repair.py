@@ -48,7 +48,7 @@ def test_a_repair_for_onnxruntime_can_be_made_portable():
     ("text", "target"),
     [
         ("g(int64[3] x) => (int64[1] y) { a = Sign(x) y = ReduceMax(a) }", "portable"),
-        ("g(float[3] x, float b) => (float[3] y) { a = Relu(x) y = Clip(a, b, b) }", "onnxruntime"),
+        ("g(float[3] x) => (float[3] y) <float b = {1}> { y = Clip(x, b, b) }", "onnxruntime"),
     ],
 )
 def test_sound_nodes_stay_untouched(text, target):

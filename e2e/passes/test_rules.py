@@ -129,6 +129,7 @@ def test_a_reshape_gets_a_constant_shape(export, width, is_constant):
     assert (exported.op_types == ["Reshape"]) == is_constant
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("dtype", "weight", "variance", "folds"),
     [

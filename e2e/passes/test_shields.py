@@ -21,6 +21,7 @@ class Holding(torch.nn.Module):
         return self.function(x, self.constant)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("shape", [(), (1, 1)], ids=str)
 @pytest.mark.parametrize(
     ("source", "number"),
@@ -75,6 +76,7 @@ def layer_norm(first="-1, True", second="-1, True", power=2):
     return f"{centred} / ({centred}.pow({power}).mean({second}) + 1e-5).sqrt() * w + b"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("source", "shape"),
     [

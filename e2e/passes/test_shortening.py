@@ -9,6 +9,7 @@ from e2e.contract import INF, NAN
 from e2e.harness import Function, export_program, expressions, noise, specials
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize(
     ("source", "most"),
@@ -55,6 +56,7 @@ MASKS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("merges", [False, True])
 @pytest.mark.parametrize("mask", MASKS)
 def test_attention_over_finite_values_keeps_its_dead_rows(export, mask, merges):

@@ -39,6 +39,7 @@ def test_a_sigmoid_that_only_gates_keeps_its_kernel(export, door):
     assert "Exp" not in exported.op_types
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("door", DOORS)
 def test_long_sums(export, door):
     calls = ["x.mean(0)", "x.sum()", "x.T.sum(1)", "x.cumsum(0)[-1]", "x.var(0)", "x.norm(dim=0)"]

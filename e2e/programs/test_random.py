@@ -1,11 +1,13 @@
 """A few seeded random programs. Hypothesis shrinks one that fails."""
 
 import hypothesis
+import pytest
 
 from e2e.programs.generator import programs
 from e2e.programs.judge import judge
 
 
+@pytest.mark.thorough
 @hypothesis.settings(
     max_examples=12,
     derandomize=True,

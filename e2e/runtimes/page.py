@@ -38,9 +38,10 @@ def measured():
         )
 
     header = ["Target", "Measured on", "Operators with a fault", "Uncured", "Untested in float32"]
-    processors = "; ".join(dict.fromkeys(each.processor for each in TARGETS.values()))
+    names = (name for each in TARGETS.values() for name in each.processor.split("; "))
+    processors = "; ".join(dict.fromkeys(names))
     rows = [row(*each) for each in TARGETS.items()]
-    return f"{pages.table(header, rows)}\n\nThe processor was: {processors}."
+    return f"{pages.table(header, rows)}\n\nThe processors were: {processors}."
 
 
 def symptoms():

@@ -3,8 +3,10 @@
 import collections
 import itertools
 
+import ml_dtypes
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
 import torch
 
@@ -72,6 +74,51 @@ def test_check_runs_on_it(name):
     assert nanfix.check(model, torch.ones(2, 3), runtime=name, target=name).ok
     finding, *_ = nanfix.check(model, torch.ones(2, 3), runtime=name, only=[]).findings
     assert finding.op in ("aten.amax.default", "aten.relu.default")
+
+
+def parsed(text):
+    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 18]> {text}')
+
+
+def test_reports_say_that_openvino_ran_in_float32():
+    model, x = harness.Function(torch.neg), torch.ones(2)
+    file = parsed("g(float[2] x) => (float[2] y) { y = Neg(x) }")
+    for report in (
+        nanfix.check(model, x, onnx_model=file, runtime="openvino"),
+        nanfix.diagnose(file, runtime="openvino"),
+        nanfix.diagnose(file, reference="openvino"),
+    ):
+        assert report.ok and "INFERENCE_PRECISION_HINT=f32" in " ".join(report.not_examined)
+
+
+def test_openvino_gives_bfloat16():
+    x = np.array([1.5, -1e30, np.nan], ml_dtypes.bfloat16)
+    model = parsed("g(bfloat16[3] x) => (bfloat16[3] y) { y = Neg(x) }")
+    (actual,) = get_runtime("openvino")(model, {"x": x})
+    assert actual.dtype == x.dtype
+    np.testing.assert_array_equal(actual.astype(np.float32), -x.astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("(int64[2] y) { y = Shape(x) }", [[2, 3]]),
+        ("(int64[2] y, int64 z) <int64 i = {0}> { y = Shape(x)  z = Gather(y, i) }", [[2, 3], 2]),
+    ],
+)
+def test_tvm_gives_shapes(text, expected):
+    model, x = parsed(f"g(float[n, 3] x) => {text}"), np.ones((2, 3), np.float32)
+    assert [each.tolist() for each in get_runtime("tvm")(model, {"x": x})] == expected
+
+
+@pytest.mark.parametrize("length", [9, 300])
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_portable_sort_is_stable(name, length):
+    x = (harness.noise(2, length) * 2).round()
+    model = harness.Function(lambda x: x.sort(stable=True))
+    file = harness.export_program(model, (x,), "export", {"target": "portable"}).model_proto
+    for pair in zip(exports.run(get_runtime(name), file, [x]), model(x), strict=True):
+        np.testing.assert_array_equal(*pair)
 
 
 @pytest.mark.filterwarnings("ignore:The ONNX model raises")

@@ -15,6 +15,8 @@ INF = math.inf
 NAN = math.nan
 # With equal terms, which is the worst case, a float32 sum errs by 1e-8 times its length.
 LONGEST_SUM = 2**12
+# The symptoms of a TopK that is not stable.
+ANY_TIES = "ties long_ties"
 
 
 def cast(x: Any, dtype: ir.DataType) -> Tensor:

@@ -17,7 +17,8 @@ X, Y = "x", "y"
 SYMPTOMS = ("nan", "inf", "finite", "digits", "missing", "zero", "bound", "ties")
 # Those of `targets/presumed.py`, which no file holds. "race": threads lose each other's updates.
 # "tail": 0 in place of a subnormal result, which is cured only where that can be seen.
-PRESUMED = ("race", "tail")
+# "long_ties", of `targets/read.py`: "ties", but only on long axes.
+PRESUMED = ("race", "tail", "long_ties")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

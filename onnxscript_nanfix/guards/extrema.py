@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxscript_nanfix.formulas.basics import INF, NAN, cast, ints, widened
+from onnxscript_nanfix.formulas.basics import ANY_TIES, INF, NAN, cast, ints, widened
 from onnxscript_nanfix.formulas.tracing import FLOAT, INT64, Tensor, immune, op
 from onnxscript_nanfix.guards._declaration import Witness, X, examine, guard
 from onnxscript_nanfix.guards._tracer import shows
@@ -46,7 +46,7 @@ def _first(condition: Tensor, **attributes: int) -> Tensor:
 
 
 def _can_rank(x: Tensor, select_last_index: int = 0, **_: int) -> bool:
-    return not (shows("TopK", "nan inf finite missing ties", x.dtype) or select_last_index)
+    return not (shows("TopK", f"nan inf finite missing {ANY_TIES}", x.dtype) or select_last_index)
 
 
 def _ranking(op_type: str, x: Tensor, axis: int = 0, keepdims: int = 1, **_: int) -> Tensor:

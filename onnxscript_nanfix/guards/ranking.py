@@ -7,7 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from onnxscript_nanfix.formulas.basics import INF, NAN, arange, cast, ints, sliced, widened
+from onnxscript_nanfix.formulas.basics import (
+    ANY_TIES,
+    INF,
+    NAN,
+    arange,
+    cast,
+    ints,
+    sliced,
+    widened,
+)
 from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, INT64, Tensor, immune, op
 from onnxscript_nanfix.guards._declaration import Witness, X, guard
 from onnxscript_nanfix.guards._tracer import shows
@@ -36,7 +45,7 @@ _WITNESSES = (
 )
 
 
-# Up to this length, the one kernel that is known to be unstable sorts in one block, and is stable.
+# Up to this length, the CUDA kernel sorts in one block, and is stable.
 _ONE_BLOCK = 256
 _TIED = np.arange(4 * _ONE_BLOCK) * 7 % 3
 _TIES = Witness(
@@ -69,7 +78,8 @@ def _fractions(x: Tensor, axis: int) -> Tensor:
     return op.Reshape(rising, 1 - is_axis * 2)
 
 
-@guard("TopK", "ties", _TIES, when=_is_long, name="stable_top_k")
+@guard("TopK", "long_ties", when=_is_long, name="stable_top_k")
+@guard("TopK", "ties", _TIES, name="stable_top_k")
 def stable_top_k(
     x: Tensor, k: Any, axis: int = -1, largest: int = 1, **_: int
 ) -> tuple[Tensor, ...]:
@@ -77,10 +87,11 @@ def stable_top_k(
 
     A runtime that narrows float64 loses some positions, and falls back on its own order of ties.
     """
-    values, order = op.TopK(x, k, axis=axis, largest=largest)
+    with immune("TopK", ANY_TIES):
+        values, order = op.TopK(x, k, axis=axis, largest=largest)
     # With one element in front, so that there is a last one if k is 0.
     chain = op.Concat(sliced(x, axis, 0, 1), values, axis=axis)
-    with immune("TopK CumSum ReduceSum", "nan inf digits"):
+    with immune("TopK CumSum ReduceSum", f"nan inf digits {ANY_TIES}"):
         steps = _differ(widened(values), widened(sliced(chain, axis, 0, -1)))
         # Of those that were left out, some may be equal to the last that was taken.
         others = _differ(widened(x), widened(sliced(chain, axis, -1)))

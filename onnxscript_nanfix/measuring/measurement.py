@@ -269,7 +269,7 @@ def run_measurement(
 
 
 def measure(runtime: str | Runner) -> Target:
-    """Find what a runtime gets wrong on this machine, and which cures hold on it.
+    """Find what a runtime gets wrong on this machine, and which guards hold on it.
 
     Give the result, or the path that you `.save()` it to, as `target=`. Printing it shows a table.
 

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from onnxscript_nanfix.formulas.basics import (
+    ANY_TIES,
     INF,
     NAN,
     cast,
@@ -109,5 +110,5 @@ def aten_multinomial(
     uniform = op.RandomUniformLike(weights)
     uniform.dtype = FLOAT
     waits = -op.Log(op.Clip(uniform, float(FLOAT.tiny), 1 - float(FLOAT.eps)))
-    with immune("TopK", "ties"):
+    with immune("TopK", ANY_TIES):
         return op.TopK(weights / waits, vector(num_samples), axis=-1)[1]

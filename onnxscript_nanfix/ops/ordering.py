@@ -8,7 +8,17 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxscript_nanfix.formulas import scans
-from onnxscript_nanfix.formulas.basics import INF, NAN, arange, cast, ints, size_of, sliced, vector
+from onnxscript_nanfix.formulas.basics import (
+    ANY_TIES,
+    INF,
+    NAN,
+    arange,
+    cast,
+    ints,
+    size_of,
+    sliced,
+    vector,
+)
 from onnxscript_nanfix.formulas.tracing import INT64, Number, Tensor, immune, op
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 from onnxscript_nanfix.ops._operands import (
@@ -66,7 +76,7 @@ def aten_topk(
         return _none_of(self, dim)
     x = comparable(at_least_1d(self))
     # Eager leaves the order of ties open here.
-    with immune("TopK", "ties"):
+    with immune("TopK", ANY_TIES):
         values, indices = op.TopK(x, vector(k), axis=dim, largest=largest, sorted=sorted)
     return in_rank_of(self, cast(values, self.dtype)), in_rank_of(self, indices)
 

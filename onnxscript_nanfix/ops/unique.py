@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxscript_nanfix.formulas.basics import INF, NAN, arange, cast, ints, size_of, sliced
-from onnxscript_nanfix.formulas.tracing import BOOL, DOUBLE, INT64, Tensor, op
+from onnxscript_nanfix.formulas.tracing import BOOL, DOUBLE, FLOAT, INT64, Tensor, op
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 from onnxscript_nanfix.ops._operands import at_least_1d, is_float, rank
 from onnxscript_nanfix.ops.ordering import flattened, in_order
@@ -91,5 +91,9 @@ def aten__unique(
 
 @translates(UNIQUE, "nonzero")
 def aten_nonzero(self: Tensor) -> Tensor:
-    positions = op.Transpose(op.NonZero(cast(at_least_1d(self), BOOL)), perm=[1, 0])
+    x = at_least_1d(self)
+    if x.dtype != FLOAT:
+        # TensorRT lists only floats for NonZero, and of those ONNX Runtime has only float32.
+        x = cast(cast(x, BOOL), FLOAT) if is_float(x) else cast(x, BOOL)
+    positions = op.Transpose(op.NonZero(x), perm=[1, 0])
     return positions if rank(self) else sliced(positions, 1, 0, 0)

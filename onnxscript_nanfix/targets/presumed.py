@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 
 import onnx_ir as ir
 
+from onnxscript_nanfix.formulas.basics import ANY_TIES
 from onnxscript_nanfix.targets.read import Symptom
 
 # Any other, such as a user's function, may have ONNX Runtime's CPU kernels behind it.
@@ -30,8 +31,8 @@ def faults(
     for op_type, dtype, symptom in measured:
         if op_type in _SIBLINGS and symptom == "nan":
             yield _SIBLINGS[op_type], dtype, symptom
-    if ("TopK", ir.DataType.FLOAT, "ties") in measured:
-        yield from (("TopK", dtype, "ties") for dtype in ir.DataType if dtype.is_integer())
+        if dtype == ir.DataType.FLOAT and symptom in ANY_TIES.split():
+            yield from ((op_type, each, symptom) for each in ir.DataType if each.is_integer())
     yield from ((op_type, dtype, "digits") for op_type in _MADE_OF_SUMS for dtype in drifting)
     if runtime and not _WITH_OWN_KERNELS.issuperset(runtime.split("; ")):
         # It shows only in some runs, and only on several threads.

@@ -16,7 +16,7 @@ FAULTS: dict[str, list[Symptom]] = {
     CUDA: [
         # math/topk_impl.cuh pads with a finite value, which goes before an infinity. On long axes
         # it gathers equal elements thread by thread.
-        *(("TopK", dtype, symptom) for dtype in FLOATS for symptom in ("inf", "ties")),
+        *(("TopK", dtype, symptom) for dtype in FLOATS for symptom in ("inf", "long_ties")),
         # cu_inc/common.cuh has the difference of two comparisons.
         *(("Sign", dtype, "nan") for dtype in FLOATS),
         # math/cumsum_impl.cu adds, and reduction/reduction_ops.cc squares, in the input's dtype.

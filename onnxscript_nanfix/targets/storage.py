@@ -19,6 +19,8 @@ _TEXTS = {
     "runtime_version": "version",
     "processor": "processor",
 }
+# Of the cures that earlier targets name, and that are gone.
+_SUCCESSORS = {"keeping_nan_by_bytes": "keeping_nan_by_sum"}
 _FIELDS = [field.name for field in dataclasses.fields(Fault)]
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -82,7 +84,9 @@ def _names(value: Any) -> frozenset[str]:
 
 
 def _fault(entry: dict[str, Any]) -> Fault:
-    fault = Fault(_names(entry["symptoms"]), *(_names(entry.get(f, [])) for f in _FIELDS[1:]))
+    lists = (_names(entry.get(field, [])) for field in _FIELDS[1:])
+    current = (frozenset(_SUCCESSORS.get(name, name) for name in each) for each in lists)
+    fault = Fault(_names(entry["symptoms"]), *current)
     if unknown := (fault.symptoms | fault.uncured) - {*SYMPTOMS} or entry.keys() - {
         "dtypes",
         *_FIELDS,

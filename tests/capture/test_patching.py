@@ -29,6 +29,7 @@ def state_of_torch():
     )
 
 
+@pytest.mark.thorough
 def test_eight_exports_in_threads():
     functions = [
         lambda x: torch.max_pool1d(x, 2),

@@ -106,6 +106,7 @@ def test_long_work_prints_progress_into_a_pipe(capsys, monkeypatch):
     assert "calibrating" in printed.err and json.loads(printed.out)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("scale", "status"), [(1, 0), (400, 1)])
 def test_a_closed_stdout_changes_no_status(scale, status):
     np.save("x.npy", rows(scale))

@@ -68,6 +68,7 @@ def test_dry_run_as_json(source, tmp_path, capsys):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.thorough
 def test_needs_no_torch(source):
     code = "import sys; sys.modules['torch'] = None; import onnxscript_nanfix.__main__"
     subprocess.run([sys.executable, "-c", code, "repair", source, "--dry-run"], check=True)

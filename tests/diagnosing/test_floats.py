@@ -86,6 +86,7 @@ def test_quiet_on_a_sound_file(model, feeds):
     assert report.ok, str(report)
 
 
+@pytest.mark.thorough
 def test_a_fault_of_the_users_own_runtime():
     def careless(model, feeds):
         for node in model.graph.node:

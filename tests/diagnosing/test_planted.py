@@ -38,6 +38,7 @@ def with_a_fault(seed, folder):
     return report, is_placed and (counterparts is None or found.reference_node in counterparts)
 
 
+@pytest.mark.thorough
 def test_planted_faults_are_placed(tmp_path):
     results = {seed: with_a_fault(seed, tmp_path) for seed in range(100)}
     missed = {seed: str(report) for seed, (report, is_right) in results.items() if not is_right}
@@ -51,6 +52,7 @@ def on_numpy(model, feeds):
     return onnx.reference.ReferenceEvaluator(model).run(None, feeds)
 
 
+@pytest.mark.thorough
 def test_sound_pairs_give_no_finding(tmp_path):
     for seed in range(100, 200):
         model, feeds, _ = graphs.random_model(seed)

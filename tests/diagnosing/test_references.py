@@ -28,6 +28,7 @@ def with_softsign(model, feeds):
     return on_onnx_runtime(model, feeds)
 
 
+@pytest.mark.thorough
 def test_a_finite_error_of_a_runtime_and_the_target_that_mends_it():
     report = nanfix.diagnose(layers(), INPUTS, runtime=with_softsign, reference="onnxruntime")
     (finding,) = report.findings

@@ -51,6 +51,7 @@ def interrupt():
     raise KeyboardInterrupt
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("through_a_link", [False, True])
 @pytest.mark.parametrize("stop", [lambda: os._exit(9), interrupt], ids=["kill", "interrupt"])
 def test_a_whole_model_after_every_step(tmp_path, stop, through_a_link):

@@ -89,6 +89,7 @@ def test_an_export_for_the_target_is_right(saved, door):
     assert program.model.graph.outputs[-1].producer().op_type == "Ceil"
 
 
+@pytest.mark.thorough
 def test_a_cure_whose_block_is_faulty_gives_way_to_another():
     def without_less(model, feeds):
         if any(node.op_type == "Less" for node in model.graph.node):
@@ -117,12 +118,14 @@ class Crashing(OnnxRuntime):
         return super().load(model)
 
 
+@pytest.mark.thorough
 def test_a_crash_ends_only_its_own_case():
     target = run_measurement(Crashing(), only=["Transpose", "ArgMax"])
     assert target.untested["Transpose", FLOAT] == CRASH
     assert target.faults["ArgMax", FLOAT].cures
 
 
+@pytest.mark.thorough
 def test_the_command_and_the_default_target(tmp_path, capsys):
     assert main(["measure", "-o", str(tmp_path / "here.json"), "--json"]) == 0
     printed = json.loads(capsys.readouterr().out)

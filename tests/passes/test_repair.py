@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import onnx.parser
+import pytest
 from onnx import helper, numpy_helper
 
 import onnxscript_nanfix as nanfix
@@ -10,6 +11,7 @@ from e2e.guards.nodes import probes_of
 from onnxscript_nanfix.guards._declaration import GUARDS
 
 
+@pytest.mark.thorough
 def test_four_threads_give_what_one_gives():
     def repair(job):
         node, target = job
