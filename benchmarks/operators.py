@@ -42,6 +42,8 @@ OTHERS = {
     "scatter": "x.scatter_reduce(1, (p * 999).long(), p, 'amax')",
     "interpolate": "F.interpolate(x[None], scale_factor=1.5, mode='linear')",
     "sigmoid": "x.sigmoid()",
+    "softmax": "x.softmax(1)",
+    "sort": "x.sort(1)",
     "negative_zero": "torch.where(x > 0, x, p)",
     "long_sums": "x.sum(1)",
 }

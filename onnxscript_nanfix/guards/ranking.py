@@ -130,12 +130,12 @@ def top_k_of_finite_keys(
     """The same at both ends, for a kernel whose padding is finite and goes before an infinity."""
     wide, how = widened(x), {"axis": axis, "largest": largest}
     nans, limit = op.IsNaN(wide), float(wide.dtype.max)
-    with immune("TopK Clip", "nan inf"):
-        keys = op.Clip(op.Where(nans, INF, wide), -limit, limit)
-        top, order = op.TopK(keys, k, **how)
-        # 1 for the limit, 2 for an infinity, 3 for a NaN, and 0 for all that lies within.
-        is_extreme = cast(op.Equal(op.Abs(keys), limit), FLOAT)
-        steps = is_extreme + cast(op.Not(op.Equal(keys, wide)), FLOAT) + cast(nans, FLOAT)
-        by_kind = op.TopK(steps * cast(op.Clip(keys, -1, 1), FLOAT), k, **how)[1]
+    inner = float(np.nextafter(wide.dtype.max, 0, dtype=wide.dtype.numpy()))
+    # Where a long axis needs it, `stable_top_k` stands around this cure.
+    with immune("TopK", "nan inf long_ties"), immune("Clip", "nan"):
+        top, order = op.TopK(op.Clip(op.Where(nans, INF, wide), -limit, limit), k, **how)
+        # 0 for all but the limits and the infinities.
+        beyond = op.Clip(wide - op.Clip(wide, -inner, inner), -limit / 2, limit / 2)
+        by_kind = op.TopK(op.Where(nans, limit * 0.75, beyond), k, **how)[1]
     indices = op.Where(op.Abs(top) < limit, order, by_kind)
     return op.GatherElements(x, indices, axis=axis), indices

@@ -51,7 +51,7 @@ def _in_domain(op_type: str, right: Callable[..., Any], x: Tensor) -> Tensor:
 @guard("Sqrt", "inf", name="root_of_finite")
 def root_of_finite(x: Tensor) -> Tensor:
     """What the clip takes off is put back. `Where` is slow on the columns that norms have."""
-    with immune("Clip", "nan inf"):
+    with immune("Clip", "nan"):
         finite = op.Clip(x, -INF, float(x.dtype.max))
     return op.Sqrt(finite) - (finite - x)
 
