@@ -100,7 +100,7 @@ def test_assume_finite_gives_the_stock_graph_and_guards_a_logarithm(export):
 
 
 def test_check_plants_nothing_under_assume_finite_and_says_so(tmp_path):
-    model, x = Function(lambda x: x.amax(1)), noise(2, 8)
+    model, x = Function(lambda x: x.max(1)), noise(2, 8)
     nanfix.export(model, (x,), tmp_path / "m.onnx", assume_finite=True, verbose=False)
     for options in ({"assume_finite": True}, {"onnx_model": tmp_path / "m.onnx"}):
         report = nanfix.check(model, x, **options)

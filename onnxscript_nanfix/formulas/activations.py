@@ -8,6 +8,7 @@ from collections.abc import Callable
 from onnxscript_nanfix.formulas.basics import INF, rounds_once
 from onnxscript_nanfix.formulas.logarithms import expm1, left_expm1
 from onnxscript_nanfix.formulas.shortcuts import or_shorter
+from onnxscript_nanfix.formulas.signs import keeping_zero_sign
 from onnxscript_nanfix.formulas.tracing import Tensor, immune, op
 from onnxscript_nanfix.graphs.intervals import Range
 
@@ -23,6 +24,9 @@ def elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -
     left = exp_less_one(times(op.Clip(x, -INF, 0), input_scale))
     # One of the two terms is zero.
     result = times(op.Clip(x, 0, INF), scale) + times(left, alpha * scale)
+    if alpha * scale * input_scale > 0:
+        # On Arm, a Clip at 0 turns -0.0 into 0.
+        result = keeping_zero_sign(result, x)
 
     def choose(known: Range) -> Callable[[Tensor], Tensor] | None:
         if known.at_least(0):
