@@ -90,13 +90,14 @@ def stable_top_k(
     with immune("TopK", ANY_TIES):
         values, order = op.TopK(x, k, axis=axis, largest=largest)
     # With one element in front, so that there is a last one if k is 0.
-    chain = op.Concat(sliced(x, axis, 0, 1), values, axis=axis)
-    with immune("TopK CumSum ReduceSum", f"nan inf digits {ANY_TIES}"):
-        steps = _differ(widened(values), widened(sliced(chain, axis, 0, -1)))
+    first = widened(sliced(x, axis, 0, 1))
+    chain = op.Concat(first, widened(values), axis=axis)
+    with immune("TopK CumSum", f"nan inf digits {ANY_TIES}"):
+        steps = _differ(chain, op.Concat(first, sliced(chain, axis, 0, -1), axis=axis))
+        numbers = op.CumSum(steps, cast(axis, INT64))
         # Of those that were left out, some may be equal to the last that was taken.
-        others = _differ(widened(x), widened(sliced(chain, axis, -1)))
-        others += op.ReduceSum(steps, ints(axis))
-        runs = op.ScatterElements(others, order, op.CumSum(steps, cast(axis, INT64)), axis=axis)
+        others = _differ(widened(x), sliced(chain, axis, -1)) + sliced(numbers, axis, -1)
+        runs = op.ScatterElements(others, order, sliced(numbers, axis, 1), axis=axis)
         return values, op.TopK(runs + _fractions(x, axis), k, axis=axis, largest=0)[1]
 
 
