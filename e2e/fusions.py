@@ -13,6 +13,11 @@ from onnxscript_nanfix.files import protos
 _STANDARD = ("Gelu", "Gemm", "LayerNormalization", "SimplifiedLayerNormalization", "QLinearConv")
 
 
+def _kind(node):
+    activations = (each.s.decode() for each in node.attribute if each.name == "activation")
+    return " ".join([node.op_type, *activations])
+
+
 def fused_nodes(model):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
@@ -23,7 +28,7 @@ def fused_nodes(model):
         source = model.SerializeToString()
         onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
         nodes = [node for body in protos.bodies([onnx.load(path).graph]) for node in body.node]
-    return collections.Counter(n.op_type for n in nodes if n.domain or n.op_type in _STANDARD)
+    return collections.Counter(_kind(n) for n in nodes if n.domain or n.op_type in _STANDARD)
 
 
 def lost(stock, ours):

@@ -1,5 +1,6 @@
 """ONNX Runtime applies to our export every fusion that it applies to the stock one."""
 
+import onnx.parser
 import pytest
 import torch
 from torch import nn
@@ -75,3 +76,14 @@ def test_a_norm_that_is_written_by_hand(name):
         assert ("Clip" in {node.op_type for node in file.graph.node}) == (name in APART)
         expected = contract.arrays(model(x))[0]
         assert not contract.difference(load(file)((x,))[0], expected, ulp=16, scale=4)
+
+
+def test_a_norm_in_a_file_without_shapes():
+    model = onnx.parser.parse_model("""<ir_version: 7, opset_import: ["": 12]>
+        g(float[a, b] x) => (float[a, b] y) <float two = {2}, float eps = {1e-5}> {
+            w = Constant<value = float[3] {1, 2, 3}>()
+            m = ReduceMean<axes = [-1]>(x)  c = Sub(x, m)  p = Pow(c, two)
+            v = ReduceMean<axes = [-1]>(p)  e = Add(v, eps)  s = Sqrt(e)  n = Div(c, s)
+            t = Mul(n, w)  y = Add(t, w)
+        }""")
+    assert fusions.fused_nodes(model) and nanfix.repair(model) == model

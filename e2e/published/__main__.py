@@ -40,7 +40,9 @@ def repaired(source, result, inputs):
         _, report = command("repair", source, "-o", result, "--target", target)
         assert not report["skipped"], report["skipped"]
         if target == "onnxruntime":
-            assert not (lost := fusions.lost(onnx.load(source), onnx.load(result))), lost
+            lost = fusions.lost(onnx.load(source), onnx.load(result))
+            # That node has the very fault which the guard of a Sigmoid is for.
+            assert lost.keys() <= {"FusedConv Sigmoid"}, lost
         counts.append(str(len(report["changed"])))
         try:
             nanfix.diagnose(source, inputs[:1], reference=source, runtime=target)

@@ -85,25 +85,45 @@ def _origin(value: ir.Value | None) -> tuple[int, ...]:
     return tuple(map(id, node.inputs if node is not None and node.op_type == "Sub" else [value]))
 
 
-def is_fused(root: ir.Node) -> bool:
-    """Whether a Sqrt sits in a norm that ONNX Runtime makes one node of, from 1.20 on."""
+def _fused_scale(root: ir.Node) -> ir.Value | None:
+    """The weights of the norm that a Sqrt sits in, if ONNX Runtime makes one node of that."""
     if root.op_type != "Sqrt" or (found := _outline(root)) is None:
-        return False
+        return None
     power, mean, total, epsilon, (quotient, *_) = found
     inner = (node.outputs[0] for node in (power, mean, total, root, quotient))
     if any(len(value.uses()) != 1 or value.is_graph_output() for value in inner):
-        return False
+        return None
     exponent = constant(power.inputs[1]) if power.op_type == "Pow" else None
+    if exponent is None or exponent.tolist() != 2:
+        return None
     scale = next((other for _, other in _readers(quotient.outputs[0], "Mul")), None)
-    if exponent is None or exponent.tolist() != 2 or scale is None or scale.producer():
-        return False
+    if scale is None or (scale.producer() and not _source(scale, "Constant")):
+        return None
     if _origin(quotient.inputs[0]) != _origin(power.inputs[0]):
-        return False
+        return None
     if all(isinstance(size, int) for size in _normalized_shape(mean) or [None]):
-        return not is_false_norm(root)
+        return None if is_false_norm(root) else scale
     # A file may leave its shapes open.
     is_plain = _axes(mean) == [-1] and mean.attributes.get_int("keepdims", 1) != 0
-    return is_plain and _is_single(epsilon) and scale.shape is not None and len(scale.shape) == 1
+    is_vector = scale.shape is not None and len(scale.shape) == 1
+    return scale if is_plain and is_vector and _is_single(epsilon) else None
+
+
+def is_fused(root: ir.Node) -> bool:
+    """From ONNX Runtime 1.20 on."""
+    return _fused_scale(root) is not None
+
+
+def width_after(mean: ir.Node) -> int | None:
+    """That of the fused norm which a mean is part of, as its weights tell it."""
+    node = mean
+    for op_type in ("Sub", "Pow", "ReduceMean", "Add", "Sqrt"):
+        # The mean of the squares starts halfway.
+        readers = node.outputs[0].consumers()
+        node = next((each for each in readers if each.op_type == op_type), node)
+    scale = _fused_scale(node)
+    size = scale.shape[-1] if scale and scale.shape else None
+    return size if isinstance(size, int) and size > 1 else None
 
 
 def is_false_norm(root: ir.Node) -> bool:

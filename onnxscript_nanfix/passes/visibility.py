@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxscript_nanfix.formulas.basics import LONGEST_SUM
 from onnxscript_nanfix.graphs.typing import last_length
+from onnxscript_nanfix.passes import norms
 from onnxscript_nanfix.passes.ranges import Ranges
 from onnxscript_nanfix.passes.stock_rules import constant
 
@@ -77,7 +78,10 @@ def _small_constant(value: ir.Value | None, most: int = 1) -> list[float] | None
 
 def _is_long_sum(node: ir.Node) -> bool:
     if node.op_type != "Einsum" and _given_axes(node) == [-1]:
-        return is_long(node.op_type, last_length(node.inputs[0]), is_last=True)
+        length = last_length(node.inputs[0])
+        if length is None and node.op_type == "ReduceMean":
+            length = norms.width_after(node)
+        return is_long(node.op_type, length, is_last=True)
     shape = node.inputs[0].shape if node.inputs[0] else None
     if shape is None or (axes := _summed_axes(node, len(shape))) is None:
         return True
