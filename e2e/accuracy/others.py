@@ -6,6 +6,7 @@ import torch
 import onnxscript_nanfix as nanfix
 from e2e import contract, harness
 from e2e.accuracy.functions import FUNCTIONS
+from e2e.ops.calls import WITHOUT_CASES
 
 SHAPE = (8, 32, 64)
 _INDEX = "y.argsort(-1) // 4"
@@ -28,10 +29,13 @@ _CALLS = {
     "division": ["x // y", "x % y", "x.fmod(y)"],
     "embedding_bag": [f"F.embedding_bag(({_INDEX})[0], x[0], mode='mean')"],
     "epsilon": ["x + 2**-30", "x * (1 - 2**-20)", "x / y"],
+    # Not nextafter, whose result in float64 is another number.
+    "exponents": ["x.frexp()"],
     "fmax": ["x.fmax(y)", "x.fmin(y)"],
     "interpolate": ["F.interpolate(x[None], scale_factor=0.75, mode='bilinear', antialias=True)"],
     "isinf": ["(x / y.round()).isinf()", "x.isclose(y, 0.5)"],
     "lerp": ["x.abs().lerp(y.abs(), 0.25)"],
+    "linalg": WITHOUT_CASES["linalg"],
     "long_sums": ["x.abs().repeat(16, 16, 1).sum()"],
     "margin_loss": [
         "F.multilabel_margin_loss(x[0], (y[0].argsort(-1) - 8).clamp(min=-1), reduction='none')"
@@ -44,6 +48,7 @@ _CALLS = {
     "scalars": ["x * 0.25", "x.masked_fill(x > y, 0.25)"],
     "scatter": [f"x.scatter_reduce(-1, {_INDEX}, y, '{how}')" for how in ("sum", "mean", "prod")],
     "search": ["torch.searchsorted(x.sort().values, y)"],
+    "sequences": WITHOUT_CASES["sequences"],
     "sigmoid_tail": ["F.silu(x * 8)"],
     "sign": ["x.sign()"],
     "signbit": ["x.copysign(y)", "x.signbit()"],

@@ -305,7 +305,7 @@ def test_another_rank_raises_with_the_condition_and_the_line(provider):
         (lambda x: x.squeeze(1), (1,), 4, "rewrite"),
         (lambda x: (x > 0).squeeze(1), (4,), 1, "another rank"),
         (by_columns, (4, 1, 2, 3, 5, 6, 7, 8), 9, "more than 8 paths"),
-        (lambda x: x if x.shape[1] < 6 or x.sum() > 0 else -x, (4, 5), 6, "torch.export stops"),
+        (lambda x: x if x.shape[1] < 6 else x * x.numpy().max(), (4, 5), 6, "torch.export stops"),
         (lambda x: (x + torch.ones(6))[0] if x.shape[1] == 6 else x, (6,), 7, "another rank"),
     ],
 )

@@ -11,11 +11,13 @@ from onnx_ir.passes import common
 import onnxscript_nanfix as nanfix
 from e2e.harness import Function, export_program, expressions
 from e2e.old_torch import exportable
+from e2e.ops.calls import CALLS, WITHOUT_CASES
 from e2e.ops.test_overloads import SHAPE, eager_accepts, operands
 from onnxscript_nanfix.guards._declaration import GUARDS
 from onnxscript_nanfix.measuring.probe import probes
 from onnxscript_nanfix.targets.target import DTYPES
 
+FAMILIES = CALLS | WITHOUT_CASES
 FLOATS = ("float32", "float16", "bfloat16")
 
 

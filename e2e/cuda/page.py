@@ -2,15 +2,15 @@
 
 from e2e import harness, pages
 from e2e.cuda import graphs, tensorrt
-from e2e.ops.calls import CALLS
 from onnxscript_nanfix import _upstream, fixes
 
 
 def with_float64():
     """By fix, the operators that make a float64."""
-    owners = {name.replace("::", "."): fix.name for fix in fixes() for name in fix.overloads}
+    default = (fix for fix in fixes() if not (fix.target or fix.exact))
+    owners = {name.replace("::", "."): fix.name for fix in default for name in fix.overloads}
     found = {}
-    for calls in CALLS.values():
+    for calls in graphs.FAMILIES.values():
         narrow = [call for call in calls if "64" not in call and "double" not in call]
         for _, model, _ in graphs.of_calls(narrow, "float32"):
             for node in tensorrt.narrowed(model):

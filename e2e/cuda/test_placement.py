@@ -12,7 +12,6 @@ import pytest
 from onnx_ir.passes import common
 
 from e2e.cuda import graphs, tensorrt
-from e2e.ops.calls import CALLS
 from e2e.programs import test_zoo as zoo
 from onnxscript_nanfix.graphs.typing import float_dtype
 from onnxscript_nanfix.runtimes.onnxruntime import CPU, CUDA, open_session
@@ -102,9 +101,9 @@ def test_work_on_the_cpu_is_seen():
 
 
 @pytest.mark.parametrize("dtype", graphs.FLOATS)
-@pytest.mark.parametrize("family", CALLS)
+@pytest.mark.parametrize("family", graphs.FAMILIES)
 def test_fixes(family, dtype):
-    assert_no_harm(graphs.of_calls(CALLS[family], dtype))
+    assert_no_harm(graphs.of_calls(graphs.FAMILIES[family], dtype))
 
 
 @pytest.mark.parametrize("dtype", graphs.FLOATS)

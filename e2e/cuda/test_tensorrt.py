@@ -3,7 +3,6 @@
 import pytest
 
 from e2e.cuda import graphs, tensorrt
-from e2e.ops.calls import CALLS
 
 COMMON = [
     *("x.amax(-1)", "x.min(1)", "x.argmax(1)", "x.topk(2)", "x.sort()", "x.clamp(min=0)"),
@@ -33,9 +32,9 @@ def test_the_operators_that_models_have(dtype):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", graphs.FLOATS)
-@pytest.mark.parametrize("family", CALLS)
+@pytest.mark.parametrize("family", graphs.FAMILIES)
 def test_fixes(family, dtype):
-    assert not harmed(graphs.of_calls(CALLS[family], dtype))
+    assert not harmed(graphs.of_calls(graphs.FAMILIES[family], dtype))
 
 
 @pytest.mark.thorough

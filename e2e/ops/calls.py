@@ -193,6 +193,14 @@ CALLS = {
     ],
 }
 
+# Of the fixes that take only some shapes and dtypes, and have tests of their own for those.
+_MATRIX = "(x[:, :4, :4] + 20 * torch.eye(4, dtype=x.dtype))"
+WITHOUT_CASES = {
+    "linalg": [f"{_MATRIX}.inverse()", f"torch.linalg.solve({_MATRIX}, y[:, :4])"],
+    "sequences": [
+        "F.ctc_loss(x[:, :2].log_softmax(-1), torch.tensor([[1], [2]]), [len(x)] * 2, [1, 1])"
+    ],
+}
 
 for _fix in nanfix.fixes():
     if _fix._cases:

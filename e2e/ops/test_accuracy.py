@@ -47,5 +47,5 @@ def test_the_logarithm_leaves_room_for_any_factor(export, call, low, true):
 @pytest.mark.thorough
 @pytest.mark.parametrize(("name", "dtype"), [(n, d) for n in OTHERS for d in dtypes_of(n)])
 def test_every_other_budget(provider, name, dtype):
-    for door in DOORS:
+    for door in ["export"] if "Needs export()" in OTHERS[name].summary else DOORS:
         assert worst_error(name, dtype, provider, door) <= OTHERS[name].budget_ulp, door

@@ -295,7 +295,9 @@ def _conv_tbc(input: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Any:
     """torch's kernel would fix each dynamic axis, and so would the next one."""
     if not _is_dynamic(input):
         return NotImplemented
-    return F.conv1d(input.permute(1, 2, 0), weight.permute(2, 1, 0), bias, 1, pad).permute(2, 0, 1)
+    # Padded apart, since conv1d refuses a length of 0 and this operator doesn't.
+    steps = F.pad(input.permute(1, 2, 0), (pad, pad))
+    return F.conv1d(steps, weight.permute(2, 1, 0), bias).permute(2, 0, 1)
 
 
 @_replaces(torch._convolution)

@@ -14,7 +14,7 @@ from onnxscript_nanfix.checking.runs import Runs
 from onnxscript_nanfix.checking.sides import Sides
 from onnxscript_nanfix.comparing.comparer import Tolerance, compare_all
 
-_ELSEWHERE = "this input takes another path through the model than the example"
+ELSEWHERE = "this input takes another path through the model than the example"
 
 
 class PathLocator:
@@ -64,7 +64,7 @@ class PathLocator:
         verdict = Verdict()
         if runs.differences:
             # A capture on this input can still tell rounding from a fault.
-            there = dataclasses.replace(self._programs, example=runs.call, given=_ELSEWHERE)
+            there = dataclasses.replace(self._programs, example=runs.call, given=ELSEWHERE)
             verdict = Locator(self._candidate, there, self._tolerance).locate(runs)
         has_paths = any(node.op_type == "If" for node in self._candidate.model.graph)
         if verdict.excuse or verdict.overflow or has_paths or broken is None:

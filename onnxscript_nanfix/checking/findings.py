@@ -13,6 +13,7 @@ import torch
 from onnxscript_nanfix.capture import eager
 from onnxscript_nanfix.capture.inputs import Call
 from onnxscript_nanfix.checking import diagnosis
+from onnxscript_nanfix.checking.branches import ELSEWHERE
 from onnxscript_nanfix.checking.candidate import Candidate
 from onnxscript_nanfix.checking.foreign import ForeignLocator
 from onnxscript_nanfix.checking.locating import Verdict
@@ -118,6 +119,8 @@ def of(
         yield (finding.op, finding.source or finding.module), finding
     elif verdict.unplaced and (placed := foreign.locate(runs)):
         finding = dataclasses.replace(placed, inputs=_shown(runs.call, candidate)["inputs"])
+        if verdict.unplaced == ELSEWHERE:
+            finding = dataclasses.replace(finding, effect=f"{finding.effect} Also, {ELSEWHERE}.")
         yield (finding.op, finding.source or finding.module or finding.node), finding
     elif verdict.unplaced:
         effect = f"{effect}{_overflow(mismatch)}. The fault can't be placed: {verdict.unplaced}."
