@@ -72,6 +72,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 )
 def test_matches_eager(export, family, form):
     dtype, shape, opset = FORMS[form]
+    if family == "rrelu":
+        opset = min(opset, 21)  # ONNX Runtime has no random operator of a later one.
     dynamic = form.startswith("dynamic")
     args = operands(dtype, shape)
     function = expressions(exportable(accepted_calls(family, form), args, dynamic=dynamic), "x y")

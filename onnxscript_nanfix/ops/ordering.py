@@ -72,7 +72,9 @@ def aten_sort(
 def aten_topk(
     self: Tensor, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[Tensor, ...]:
-    if isinstance(k, int) and k == 0 and rank(self):
+    if not rank(self):
+        k = 1  # Eager gives the element even for a k of 0.
+    if isinstance(k, int) and k == 0:
         return _none_of(self, dim)
     x = comparable(at_least_1d(self))
     # Eager leaves the order of ties open here.

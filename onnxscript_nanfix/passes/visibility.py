@@ -139,6 +139,11 @@ def _is_gated(value: ir.Value, ranges: Ranges) -> bool:
     return not (ranges[value].at_least(-0.01) and ranges[value].at_most(1.01))
 
 
+def _is_its_guard(reader: ir.Node, value: ir.Value) -> bool:
+    """A second repair must look through what the first has put behind a node."""
+    return reader.op_type == "Where" and "__guard" in (value.name or "")
+
+
 def _is_sigmoid_seen(node: ir.Node, ranges: Ranges) -> bool:
     """It is not where it only gates a product, and nothing magnifies what that leaves."""
     x = node.inputs[0]
@@ -153,7 +158,7 @@ def _is_sigmoid_seen(node: ir.Node, ranges: Ranges) -> bool:
             if op_type == "Mul" and _is_gated(next(_others(reader, position)), ranges):
                 if any(_magnifies(*use) for use in _uses_while_small(reader.outputs[0])):
                     return True
-            elif op_type in _MOVING | {"Add", "Sub", "Mul"}:
+            elif op_type in _MOVING | {"Add", "Sub", "Mul"} or _is_its_guard(reader, value):
                 pending += [each for each in reader.outputs if each not in visited]
                 visited.update(reader.outputs)
             elif op_type not in _UNHARMED:
