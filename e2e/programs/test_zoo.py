@@ -129,6 +129,7 @@ CASES = [
 @pytest.mark.parametrize(("name", "kind", "dtype"), CASES)
 @torch.no_grad()
 def test_architecture(provider, name, kind, dtype):
+    """It matches eager, and `check` has no finding. One export serves both: some take minutes."""
     model = Wrapped(name, kind).to(dtype)
     example, axes = inputs(name, model, dtype, 2, 8)
     program = harness.export_program(model, example, "export", dynamic_shapes=axes)
@@ -150,14 +151,7 @@ def test_architecture(provider, name, kind, dtype):
             scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
             bound = scale * (1e-4 if dtype == torch.float32 else 2e-2)
             np.testing.assert_allclose(actual, expected, 0, bound, strict=True)
-
-
-@pytest.mark.parametrize(("name", "kind", "dtype"), CASES)
-@torch.no_grad()
-def test_check_has_no_finding(provider, name, kind, dtype):
-    model = Wrapped(name, kind).to(dtype)
-    example, axes = inputs(name, model, dtype, 2, 8)
-    report = nanfix.check(model, example, dynamic_shapes=axes, runtime=provider)
+    report = nanfix.check(model, example, onnx_model=program, dynamic_shapes=axes, runtime=provider)
     assert report.ok, str(report)
 
 

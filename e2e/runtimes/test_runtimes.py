@@ -165,12 +165,25 @@ def cures_at_each_opset(target):
                 yield probe, opset, bare, model
 
 
+def in_one_dtype(cures):
+    """Of those that differ only in their casts, the first."""
+    found = {}
+    for cure in cures:
+        probe, opset, _, model = cure
+        operators = frozenset(node.op_type for node in model.graph.node) - {"Cast"}
+        found.setdefault((probe.op_type, id(probe.witness), opset, operators), cure)
+    return found.values()
+
+
 @pytest.mark.filterwarnings("ignore:repair skipped")
 @pytest.mark.parametrize("name", SHIPPED)
 def test_each_cure_holds_wherever_the_bare_node_runs(name):
     target, wrong, ran = get_target(name), collections.defaultdict(list), 0
+    cures = cures_at_each_opset(target)
+    # TVM takes over a second to compile each, and picks its converters by the opset alone.
+    cures = in_one_dtype(cures) if name == "tvm" else cures
     with bench(get_runtime(name)) as on:
-        for probe, opset, bare, model in cures_at_each_opset(target):
+        for probe, opset, bare, model in cures:
             found = on.symptoms(probe, model) - target.uncured(probe.op_type, probe.dtype)
             ran += "missing" not in found
             error = on.errors[-1] if "missing" in found else ""
