@@ -12,12 +12,10 @@ from onnxscript_nanfix.targets import get_target
 def unguarded(model, target):
     """The operators that the target gets wrong, that carry no mark, and that a symptom reaches."""
     model = ir.from_proto(onnx.shape_inference.infer_shapes(model))
-    found, ranges = set(), Ranges(model.graph)
+    found, ranges, target = set(), Ranges(model.graph), get_target(target)
     for node in model.graph.all_nodes():
         operands = [each for each in node.inputs[node.op_type == "Where" :] if each]
-        symptoms = get_target(target).symptoms(
-            node.op_type, operands[0].dtype if operands else None
-        )
+        symptoms = target.symptoms(node.op_type, operands[0].dtype if operands else None)
         symptoms -= set(node.metadata_props.get(GUARDED_AGAINST, "").split())
         if node.op_type == "Mul":
             factors = filter(None, map(ir.convenience.get_const_tensor, operands))
@@ -29,6 +27,6 @@ def unguarded(model, target):
         elif node.op_type.startswith("Scatter"):
             reduction = node.attributes.get_string("reduction", "none")
             symptoms -= {"none": symptoms, "max": set(), "min": set()}.get(reduction, {"nan"})
-        if symptoms and symptoms - needs.ruled_out(node, ranges):
+        if symptoms and symptoms - needs.ruled_out(node, ranges, target):
             found.add(node.op_type)
     return sorted(found)

@@ -16,15 +16,21 @@ from onnxscript_nanfix.guards._declaration import GUARDS
 from onnxscript_nanfix.measuring.measurement import guarded
 from onnxscript_nanfix.measuring.probe import probes
 from onnxscript_nanfix.runtimes.onnxruntime import WEBGPU, OnnxRuntime
-from onnxscript_nanfix.targets import NAMES, get_target
+from onnxscript_nanfix.targets import NAMES, get_target, read
 from onnxscript_nanfix.targets.target import DTYPES, Fault, Target, union
 
 FLOAT = DTYPES["float32"]
 RUNNABLE = [DTYPES[name] for name in ("float32", "float16", "float64", "bool")]
 
 
+def faulty(name):
+    """The operators and dtypes with a fault, measured or read."""
+    target = get_target(name)
+    return {*target.faults, *(f[:2] for each in target.sources_read for f in read.FAULTS[each])}
+
+
 def op_types(target):
-    return sorted({op_type for op_type, _ in get_target(target).faults})
+    return sorted({op_type for op_type, _ in faulty(target)})
 
 
 def can_run(runtime, model):
@@ -53,7 +59,7 @@ def test_right_after_repair_in_each_opset(op_type, target):
 
 
 def assert_right_after_repair(op_type, target, other_opsets):
-    tried, faults = 0, get_target(target).faults
+    tried, faults = 0, faulty(target)
     for dtype in (each for each in RUNNABLE if (op_type, each) in faults):
         for probe in probes(op_type, dtype):
             is_long = probe.feeds[0]["x0"].size > 10_000

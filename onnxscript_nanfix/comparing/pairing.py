@@ -11,8 +11,8 @@ import onnx_ir as ir
 from onnxscript_nanfix.comparing import comparer, parts
 from onnxscript_nanfix.comparing.comparer import Tolerance, is_float
 from onnxscript_nanfix.comparing.sides import Side
+from onnxscript_nanfix.formulas.marking import is_inside_a_guard
 from onnxscript_nanfix.graphs.typing import reads
-from onnxscript_nanfix.passes.guard import INSIDE_A_GUARD
 
 # By the name of a candidate's value, that of the reference's.
 Pairs = dict[str, str]
@@ -50,7 +50,7 @@ class _Pairing:
         self._theirs = {
             name: array
             for name, array in reference.trace.items()
-            if name in self._ours or INSIDE_A_GUARD not in name
+            if name in self._ours or not is_inside_a_guard(name)
         }
         self.pairs: Pairs = dict(inputs)
         self._agreeing: set[str] = set()

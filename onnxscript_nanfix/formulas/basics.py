@@ -81,12 +81,16 @@ def sliced(x: Tensor, axis: int, start: Any = 0, end: Any = 2**63 - 1, step: int
     return op.Slice(x, start, end, ints(axis), ints(step))
 
 
+def one_at(x: Tensor, axis: int) -> Tensor:
+    """A number for each axis of x, whose rank need not be known: 1 for this axis, else 0."""
+    rank = op.Size(op.Shape(x))
+    # Without the Squeeze in `arange`, ONNX Runtime 1.32 takes this rank for the size of x.
+    return cast(op.Equal(arange(rank), rank + axis if axis < 0 else axis), INT64)
+
+
 def padded(x: Tensor, axis: int, before: Any, after: Any, value: float = 0) -> Tensor:
     """Along one axis. Pad's own `axes` is not used, since ONNX Runtime's optimizer overlooks it."""
-    rank = op.Size(op.Shape(x))
-    here = cast(
-        op.Equal(op.Range(cast(0, INT64), rank, 1), rank + axis if axis < 0 else axis), INT64
-    )
+    here = one_at(x, axis)
     return op.Pad(x, op.Concat(here * before, here * after, axis=0), cast(value, x.dtype))
 
 

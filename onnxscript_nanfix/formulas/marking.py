@@ -14,10 +14,16 @@ from onnxscript_nanfix.formulas.tracing import FLOAT, Tracer, bound_dtypes
 # The metadata of a node whose symptoms do no harm: the target's name, and those symptoms.
 GUARDED_FOR = "pkg.onnxscript_nanfix.guarded_for"
 GUARDED_AGAINST = "pkg.onnxscript_nanfix.guarded_against"
+# In the names of the values that a cure adds.
+INSIDE_A_GUARD = "__guard"
 _MOVING = set(
     """Cast CastLike Identity Shape Size Reshape Flatten Squeeze Unsqueeze Transpose Concat Slice
     Split SplitToSequence Gather GatherElements""".split()
 )
+
+
+def is_inside_a_guard(name: str | None) -> bool:
+    return INSIDE_A_GUARD in (name or "")
 
 
 def kernel_dtype(schema: onnx.defs.OpSchema, args: Sequence[Any]) -> ir.DataType | None:

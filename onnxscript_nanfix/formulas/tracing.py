@@ -152,6 +152,12 @@ def number_of(value: Any) -> Number | None:
     return value.meta.get(NUMBER) if isinstance(value, ir.Value) else None
 
 
+def may_be_nan(value: Any) -> bool:
+    """Not if it is left out, or is a constant of another value."""
+    number = number_of(value)
+    return value is not None and (number is None or number != number)
+
+
 def variables(schema: onnx.defs.OpSchema, args: Sequence[Any]) -> list[str]:
     """The type variable of each input."""
     found = [formal.type_str for formal in schema.inputs]

@@ -15,6 +15,7 @@ from onnxscript_nanfix.formulas.tracing import (
     HALVES,
     INT64,
     Tensor,
+    may_be_nan,
     number_of,
     op,
 )
@@ -47,9 +48,8 @@ def _mirrored(mirror: str, a: Tensor, b: Tensor) -> Tensor:
 
 def _among_numbers(op_type: str, a: Tensor, b: Tensor) -> Tensor:
     result = getattr(op, op_type)(a, b)
-    for x in dict.fromkeys((a, b)):
-        if (number := number_of(x)) is None or number != number:
-            result = op.And(result, op.Not(op.IsNaN(x)))
+    for x in filter(may_be_nan, dict.fromkeys((a, b))):
+        result = op.And(result, op.Not(op.IsNaN(x)))
     return result
 
 

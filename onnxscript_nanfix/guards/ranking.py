@@ -14,6 +14,7 @@ from onnxscript_nanfix.formulas.basics import (
     arange,
     cast,
     ints,
+    one_at,
     sliced,
     widened,
 )
@@ -73,9 +74,7 @@ def _fractions(x: Tensor, axis: int) -> Tensor:
     """Numbers that rise from 0 to below 1/2 along an axis, and broadcast against x."""
     length = op.Gather(op.Shape(x), ints(axis))
     rising = cast(arange(length), DOUBLE) / cast(length * 2, DOUBLE)
-    rank = op.Size(op.Shape(x))
-    is_axis = cast(op.Equal(arange(rank), rank + axis if axis < 0 else axis), INT64)
-    return op.Reshape(rising, 1 - is_axis * 2)
+    return op.Reshape(rising, 1 - one_at(x, axis) * 2)
 
 
 @guard("TopK", "long_ties", when=_is_long, name="stable_top_k")

@@ -7,17 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from onnxscript_nanfix.formulas.basics import NAN, arange, cast, ints, size_of, sliced, widened
+from onnxscript_nanfix.formulas.basics import NAN, arange, cast, ints, rounds_once, size_of, sliced
 from onnxscript_nanfix.formulas.tracing import FLOAT, HALVES, Tensor, op
 from onnxscript_nanfix.guards._declaration import Witness, X, guard
 
 
 def _reduces(*_: Any, reduction: str | None = None, **__: Any) -> bool:
     return reduction not in (None, "none")
-
-
-def _widened(op_type: str, data: Tensor, indices: Tensor, updates: Tensor, **how: Any) -> Tensor:
-    return cast(getattr(op, op_type)(widened(data), indices, widened(updates), **how), data.dtype)
 
 
 for _op_type, _indices in (("ScatterND", [[0]]), ("ScatterElements", [0])):
@@ -28,7 +24,7 @@ for _op_type, _indices in (("ScatterND", [[0]]), ("ScatterElements", [0])):
         when=_reduces,
         dtypes=HALVES,
         name="widened",
-    )(functools.partial(_widened, _op_type))
+    )(rounds_once(getattr(op, _op_type)))
 
 
 def _extrema(op_type: str, data: Tensor, indices: Tensor, updates: Tensor, **how: Any) -> Tensor:

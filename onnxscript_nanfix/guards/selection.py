@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from onnxscript_nanfix.formulas.basics import INF, NAN
-from onnxscript_nanfix.formulas.tracing import DOUBLE, Tensor, number_of, op, tracer
+from onnxscript_nanfix.formulas.tracing import DOUBLE, Tensor, may_be_nan, number_of, op, tracer
 from onnxscript_nanfix.guards._declaration import Witness, X, Y, guard
 
 _ANY = "nan inf finite missing"
@@ -67,21 +67,16 @@ def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Te
     return x if high is None else op.Where(x > high, high, x)
 
 
-def _may_be_nan(bound: Tensor | None) -> bool:
-    number = number_of(bound)
-    return bound is not None and (number is None or number != number)
-
-
 @guard(
     "Clip",
     "bound",
     _NAN_BOUND,
-    when=lambda _, *bounds: any(map(_may_be_nan, bounds)),
+    when=lambda _, *bounds: any(map(may_be_nan, bounds)),
     name="numbers_as_bounds",
 )
 def numbers_as_bounds(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     bounds = (
-        op.Where(op.IsNaN(bound), end, bound) if _may_be_nan(bound) else bound
+        op.Where(op.IsNaN(bound), end, bound) if may_be_nan(bound) else bound
         for bound, end in ((low, -INF), (high, INF))
     )
     return op.Clip(x, *bounds)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxscript_nanfix.formulas.basics import INF, NAN, cast
-from onnxscript_nanfix.formulas.tracing import Tensor, immune, number_of, op
+from onnxscript_nanfix.formulas.tracing import Tensor, immune, may_be_nan, number_of, op
 from onnxscript_nanfix.guards._declaration import Witness, X, Y, guard
 
 _DOMAINS = {
@@ -23,9 +23,8 @@ _POLES = {"Atanh": (-1, 1), "Log": (0,)}
 
 def _passing_nan(op_type: str, *operands: Tensor, **attributes: Any) -> Tensor:
     result = getattr(op, op_type)(*operands, **attributes)
-    for x in operands:
-        if (number := number_of(x)) is None or number != number:
-            result = op.Where(op.IsNaN(x), x, result)
+    for x in filter(may_be_nan, operands):
+        result = op.Where(op.IsNaN(x), x, result)
     return result
 
 

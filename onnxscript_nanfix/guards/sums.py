@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxscript_nanfix.formulas.basics import INF, NAN, cast, ints, widened
+from onnxscript_nanfix.formulas.basics import INF, NAN, cast, ints, rounds_once
 from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, HALVES, Tensor, immune, op
 from onnxscript_nanfix.guards._declaration import Witness, X, guard
 from onnxscript_nanfix.guards.pooling import windows
@@ -95,11 +95,6 @@ for _op_type in ("CumSum", "ReduceL1", "ReduceL2", "ReduceMean", "ReduceSum"):
     guard(_op_type, "digits", _long, dtypes=_NARROW, costly=_NARROW, name="accumulate")(_cure)
 
 
-def _widened(op_type: str, x: Tensor, *axes: Any, **attributes: Any) -> Tensor:
-    """For a kernel that adds or squares in 16 bits."""
-    return cast(getattr(op, op_type)(widened(x), *axes, **attributes), x.dtype)
-
-
 # In float16, a sum of ones stops at 2048, and each of these squares is 0.
 _ONES = Witness(np.cumsum, inputs=(X, 0), x=np.ones(4096), dtypes=HALVES[:1], symptom="finite")
 _SMALL = Witness(
@@ -110,8 +105,8 @@ _SMALL = Witness(
     symptom="finite",
 )
 for _op_type, _witness in (("CumSum", _ONES), ("ReduceSumSquare", _SMALL)):
-    _cure = functools.partial(_widened, _op_type)
-    guard(_op_type, "finite", _witness, dtypes=HALVES, name="widened")(_cure)
+    _widened = rounds_once(getattr(op, _op_type))
+    guard(_op_type, "finite", _witness, dtypes=HALVES, name="widened")(_widened)
 
 # These are presumed to drift where ReduceSum does. A product of matrices is summed in blocks.
 for _op_type in ("Einsum", "ReduceSumSquare", "ReduceLogSumExp"):

@@ -11,10 +11,10 @@ from collections.abc import Callable, Mapping, Sequence
 import onnx
 import onnx_ir as ir
 
-from onnxscript_nanfix.formulas.marking import GUARDED_AGAINST, GUARDED_FOR
+from onnxscript_nanfix.formulas.marking import GUARDED_AGAINST, GUARDED_FOR, INSIDE_A_GUARD
 from onnxscript_nanfix.formulas.tracing import variables
 from onnxscript_nanfix.graphs.typing import infer_types, is_control_flow, share_dtypes, subgraphs
-from onnxscript_nanfix.passes import needs, norms, templates, visibility
+from onnxscript_nanfix.passes import needs, templates, visibility
 from onnxscript_nanfix.passes.ranges import Ranges
 from onnxscript_nanfix.targets import Target
 
@@ -24,8 +24,6 @@ UNTESTED = "the target's runtime had no kernel for it in this dtype, so it wasn'
 UNKNOWN = "its domain is not ONNX's own"
 UNTYPED = "the dtype of its input can't be inferred"
 TOO_OLD = f"its cure needs opset {templates.OLDEST_OPSET}"
-# In the names of the values that a cure adds.
-INSIDE_A_GUARD = "__guard"
 # The reasons that are worth a note, and no warning.
 QUIET = (None, COSTLY, INEXACT, UNTESTED, UNKNOWN)
 
@@ -158,9 +156,7 @@ class GuardPass(ir.passes.InPlacePass):
             for value in alike:
                 value.dtype = dtype
             ranges = self.ranges if symptoms & needs.PROVABLE else None
-            absent = needs.ruled_out(node, ranges) if ranges else set()
-            if self._target.fuses_norms and norms.is_fused(node):
-                absent.add("inf")
+            absent = needs.ruled_out(node, ranges, self._target)
             if symptoms <= absent:
                 return templates.Template(None)
             if opset < templates.OLDEST_OPSET:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnxscript_nanfix.passes import norms
 from onnxscript_nanfix.passes.ranges import Ranges
+from onnxscript_nanfix.targets import Target
 
 # The other symptoms show on ordinary values.
 PROVABLE = frozenset(["nan", "inf", "zero", "bound"])
@@ -48,7 +50,7 @@ def _is_gate(node: ir.Node, ranges: Ranges) -> bool:
     return False
 
 
-def ruled_out(node: ir.Node, ranges: Ranges) -> set[str]:
+def _beyond_the_ranges(node: ir.Node, ranges: Ranges) -> set[str]:
     found = {"nan"} if _is_gate(node, ranges) else set()
     if node.op_type == "Clip" and not any(each and ranges[each].nan for each in node.inputs[1:]):
         found.add("bound")
@@ -60,3 +62,9 @@ def ruled_out(node: ir.Node, ranges: Ranges) -> set[str]:
         if nan and inf:
             return found
     return found | ({"inf"} if nan else {"nan"} if inf else {*PROVABLE})
+
+
+def ruled_out(node: ir.Node, ranges: Ranges | None, target: Target) -> set[str]:
+    found = _beyond_the_ranges(node, ranges) if ranges else set()
+    # The runtime never runs the Sqrt of a norm that it fuses, and a guard would stop the fusion.
+    return found | {"inf"} if target.fuses_norms and norms.is_fused(node) else found

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from onnxscript_nanfix.passes.operands import given_axes
 from onnxscript_nanfix.passes.stock_rules import constant
 
 
@@ -28,15 +29,10 @@ def _readers(value: ir.Value, op_type: str) -> Iterator[tuple[ir.Node, ir.Value 
             yield reader, reader.inputs[1 - position]
 
 
-def _axes(mean: ir.Node) -> list[int]:
-    given = constant(mean.inputs[1]) if len(mean.inputs) > 1 else None
-    return list(mean.attributes.get_ints("axes", ()) if given is None else given)
-
-
 def _normalized_shape(mean: ir.Node) -> list[object] | None:
     """The lengths that a mean is over, if they are the last ones and it keeps their axes."""
     shape = mean.inputs[0].shape if mean.inputs[0] else None
-    axes, keeps_axes = _axes(mean), mean.attributes.get_int("keepdims", 1) != 0
+    axes, keeps_axes = given_axes(mean), mean.attributes.get_int("keepdims", 1) != 0
     if not (shape and axes and keeps_axes):
         return None
     first = len(shape) - len(axes)
@@ -104,7 +100,7 @@ def _fused_scale(root: ir.Node) -> ir.Value | None:
     if all(isinstance(size, int) for size in _normalized_shape(mean) or [None]):
         return None if is_false_norm(root) else scale
     # A file may leave its shapes open.
-    is_plain = _axes(mean) == [-1] and mean.attributes.get_int("keepdims", 1) != 0
+    is_plain = given_axes(mean) == [-1] and mean.attributes.get_int("keepdims", 1) != 0
     is_vector = scale.shape is not None and len(scale.shape) == 1
     return scale if is_plain and is_vector and _is_single(epsilon) else None
 

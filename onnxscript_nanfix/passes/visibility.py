@@ -8,10 +8,11 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnxscript_nanfix.formulas.basics import LONGEST_SUM
+from onnxscript_nanfix.formulas.marking import is_inside_a_guard
 from onnxscript_nanfix.graphs.typing import last_length
 from onnxscript_nanfix.passes import norms
+from onnxscript_nanfix.passes.operands import given_axes, small_constant
 from onnxscript_nanfix.passes.ranges import Ranges
-from onnxscript_nanfix.passes.stock_rules import constant
 
 SUMS = tuple(
     """CumSum Einsum ReduceL1 ReduceL2 ReduceLogSumExp ReduceMean ReduceSum
@@ -46,13 +47,6 @@ def is_long(op_type: str, count: float | None, *, is_last: bool) -> bool:
     return count is None or count > (_LONGEST_IN_LANES if in_lanes else LONGEST_SUM)
 
 
-def _given_axes(node: ir.Node) -> list[int] | None:
-    if len(node.inputs) < 2 or node.inputs[1] is None:
-        return list(node.attributes.get_ints("axes", ()))
-    axes = _small_constant(node.inputs[1], 64)
-    return None if axes is None else [int(each) for each in axes]
-
-
 def _summed_axes(node: ir.Node, rank: int) -> list[int] | None:
     if node.op_type == "Einsum":
         given, arrow, result = node.attributes.get_string("equation", "").partition("->")
@@ -60,24 +54,15 @@ def _summed_axes(node: ir.Node, rank: int) -> list[int] | None:
         labels = front + "." * (rank - len(front + back) if dots else 0) + back
         kept = result if arrow else [each for each in labels if labels.count(each) == 1] + ["."]
         return [axis for axis, label in enumerate(labels) if label not in kept]
-    if (axes := _given_axes(node)) is None:
+    if (axes := given_axes(node)) is None:
         return None
     if not axes and not node.attributes.get_int("noop_with_empty_axes", 0):
         return list(range(rank))
     return [axis % rank for axis in axes] if rank else []
 
 
-def _small_constant(value: ir.Value | None, most: int = 1) -> list[float] | None:
-    """Its size is looked at first, so that no weight is read."""
-    tensor = None if value is None else ir.convenience.get_const_tensor(value)
-    if tensor is None or tensor.size > most or isinstance(tensor, ir.ExternalTensor):
-        return None
-    array = constant(value)
-    return None if array is None else array.reshape(-1).tolist()
-
-
 def _is_long_sum(node: ir.Node) -> bool:
-    if node.op_type != "Einsum" and _given_axes(node) == [-1]:
+    if node.op_type != "Einsum" and given_axes(node) == [-1]:
         length = last_length(node.inputs[0])
         if length is None and node.op_type == "ReduceMean":
             length = norms.width_after(node)
@@ -96,7 +81,7 @@ def _others(reader: ir.Node, position: int) -> Iterator[ir.Value]:
 
 
 def _number_beside(reader: ir.Node, position: int) -> float | None:
-    numbers = _small_constant(next(_others(reader, position), None))
+    numbers = small_constant(next(_others(reader, position), None))
     return numbers[0] if numbers else None
 
 
@@ -124,7 +109,7 @@ def _uses_while_small(start: ir.Value) -> Iterator[tuple[ir.Node, int]]:
     while pending:
         for reader, position in pending.pop().uses():
             # The tests inside a cure magnify nothing, and a second repair must change nothing.
-            if reader.domain or "__guard" in (reader.outputs[0].name or ""):
+            if reader.domain or is_inside_a_guard(reader.outputs[0].name):
                 continue
             yield reader, position
             if _keeps(reader, position):
@@ -139,11 +124,6 @@ def _is_gated(value: ir.Value, ranges: Ranges) -> bool:
     return not (ranges[value].at_least(-0.01) and ranges[value].at_most(1.01))
 
 
-def _is_its_guard(reader: ir.Node, value: ir.Value) -> bool:
-    """A second repair must look through what the first has put behind a node."""
-    return reader.op_type == "Where" and "__guard" in (value.name or "")
-
-
 def _is_sigmoid_seen(node: ir.Node, ranges: Ranges) -> bool:
     """It is not where it only gates a product, and nothing magnifies what that leaves."""
     x = node.inputs[0]
@@ -155,10 +135,12 @@ def _is_sigmoid_seen(node: ir.Node, ranges: Ranges) -> bool:
             return True
         for reader, position in value.uses():
             op_type = "" if reader.domain else reader.op_type
+            # A second repair must look through what the first has put behind a node.
+            is_its_guard = op_type == "Where" and is_inside_a_guard(value.name)
             if op_type == "Mul" and _is_gated(next(_others(reader, position)), ranges):
                 if any(_magnifies(*use) for use in _uses_while_small(reader.outputs[0])):
                     return True
-            elif op_type in _MOVING | {"Add", "Sub", "Mul"} or _is_its_guard(reader, value):
+            elif op_type in _MOVING | {"Add", "Sub", "Mul"} or is_its_guard:
                 pending += [each for each in reader.outputs if each not in visited]
                 visited.update(reader.outputs)
             elif op_type not in _UNHARMED:
