@@ -57,3 +57,9 @@ def difference(actual, expected, *, ulp=0, scale=0.0, signed_zeros=False):
     first = tuple(np.argwhere(wrong)[0].tolist())
     count = f"{wrong.sum()} of {wrong.size} differ"
     return f"{count}: at {first}, {actual[first]!r} is not {expected[first]!r}"
+
+
+def assert_close(actual, expected, rtol, atol):
+    """With no broadcast and no cast, which `assert_allclose` can't refuse in NumPy 1."""
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    np.testing.assert_allclose(actual, expected, rtol, atol)

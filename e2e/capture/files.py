@@ -3,7 +3,6 @@
 import copy
 import warnings
 
-import numpy as np
 import pytest
 import torch
 
@@ -37,7 +36,7 @@ class File:
         actual = self.run(args)
         assert expected and len(actual) == len(expected)
         for ours, eagers in zip(actual, expected, strict=True):
-            np.testing.assert_allclose(ours, eagers, 1e-5, 1e-5, strict=True)
+            contract.assert_close(ours, eagers, 1e-5, 1e-5)
 
     def error(self, *args):
         with pytest.raises(Exception, match="This model was not exported for") as caught:

@@ -114,3 +114,12 @@ def test_check_runs_the_same_operator():
     program = nanfix.export(model, args := (noise(3, 5, 4), T([5, 2, 3])), verbose=False)
     torch.testing.assert_close(program.exported_program.module()(*args), model(*args))
     assert nanfix.check(model, args, onnx_model=program).ok
+
+
+def test_the_last_states_of_both_directions_are_joined(file):
+    def joined(model, x):
+        last = model.layer(x)[1][0]
+        return torch.cat([last[-2], last[-1]], dim=1)
+
+    model = Holding(joined, layer=nn.LSTM(4, 3, bidirectional=True))
+    file(model, noise(5, 2, 4), axes=({0: "t", 1: "b"},)).check(noise(3, 7, 4))

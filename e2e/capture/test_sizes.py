@@ -46,7 +46,7 @@ class File:
         for actual, expected in zip(
             self.run(args), contract.arrays(self.model(*args)), strict=True
         ):
-            np.testing.assert_allclose(actual, expected, 1e-5, 1e-5, strict=True)
+            contract.assert_close(actual, expected, 1e-5, 1e-5)
 
     def error(self, shapes):
         with pytest.raises(Exception, match="This model was not exported for") as caught:

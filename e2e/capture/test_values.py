@@ -1,6 +1,7 @@
 """What Python decides from a tensor's values is in the file: as another way, or as a check."""
 
 import inspect
+import io
 
 import numpy as np
 import pytest
@@ -221,3 +222,33 @@ def test_a_finished_program_raises_beyond_what_it_asserts(provider):
         run((-X.abs(),))
     plain = torch.export.export(Function(lambda x: x[x > 0]), (X,))
     assert not size_checks(nanfix.export(plain, verbose=False).model)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("function", "is_saved"),
+    [(gated, True), (lambda x: x * 2 if (x.sum() > 0).item() else x, False)],
+)
+def test_no_draft_goes_the_wrong_way(provider, function, is_saved):
+    program = torch.export.draft_export(Function(function), (X.abs(),))
+    if is_saved:
+        torch.export.save(program, saved := io.BytesIO())
+        program = torch.export.load(io.BytesIO(saved.getvalue()))
+    with pytest.raises(Exception, match=r"doesn't say which way|not exported for values"):
+        harness.load(nanfix.export(program, verbose=False).model_proto, provider)((-X.abs(),))
+
+
+def test_a_draft_without_its_assertion_is_refused():
+    program = torch.export.draft_export(Function(gated), (X.abs(),))
+    # As torch 2.11 leaves it.
+    for node in reversed(program.graph.nodes):
+        is_plain = node.op == "call_function" and not torch.is_tensor(node.meta.get("val"))
+        if is_plain and node.target != torch.ops.aten.item.default:
+            program.graph.erase_node(node)
+    with pytest.raises(torch.onnx.OnnxExporterError, match="doesn't say which way"):
+        nanfix.export(program, verbose=False)
+
+
+def test_a_truth_value_that_nothing_reads_is_no_branch():
+    program = torch.export.export(Function(lambda x: (x.any().item(), x * 2)[1]), (X,))
+    assert not size_checks(nanfix.export(program, verbose=False).model)

@@ -28,11 +28,12 @@ def _judge(program, provider):
     try:
         fixes = harness.fixes_for(provider)
         exported = harness.export_program(model, example, "export", fixes, dynamic_shapes=AXES)
-    except Refusal as error:
-        return "refused", str(error)
     except torch.onnx.OnnxExporterError as error:
-        is_captured = "step 1/3" not in str(error)
-        return "no model" if is_captured else "not captured", first_line(root_cause(error))
+        if "step 1/3" in str(error):
+            return "not captured", first_line(root_cause(error))
+        if isinstance(error, Refusal):
+            return "refused", str(error)
+        return "no model", first_line(root_cause(error))
     try:
         serialized = exported.model_proto.SerializeToString()
         sessions = [harness.open_session(serialized, provider, level) for level in ("off", "on")]

@@ -150,7 +150,7 @@ def test_architecture(provider, name, kind, dtype):
         ):
             scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
             bound = scale * (1e-4 if dtype == torch.float32 else 2e-2)
-            np.testing.assert_allclose(actual, expected, 0, bound, strict=True)
+            contract.assert_close(actual, expected, 0, bound)
     report = nanfix.check(model, example, onnx_model=program, dynamic_shapes=axes, runtime=provider)
     assert report.ok, str(report)
 

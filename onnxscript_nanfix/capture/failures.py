@@ -12,9 +12,11 @@ from torch.ao.quantization import FakeQuantize, FixedQParamsFakeQuantize
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.onnx._internal.exporter._errors import TorchExportError
 
+from onnxscript_nanfix import _upstream
 from onnxscript_nanfix._errors import first_line, printable, root_cause
 from onnxscript_nanfix.capture import frames
 from onnxscript_nanfix.capture.inputs import has_values
+from onnxscript_nanfix.capture.values import markers
 
 OLD_ROUTE = (
     "the route through the old exporter: torch.onnx.export(..., dynamo=False), then "
@@ -41,6 +43,13 @@ def beforehand(model: Any) -> str | None:
     if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         return (
             f"Can't export the model: it is TorchScript. Export the original, or take {OLD_ROUTE}."
+        )
+    is_program = isinstance(model, torch.export.ExportedProgram)
+    if is_program and (node := markers.unrecorded_branch(model)):
+        line = _upstream.source_line(node.meta.get("stack_trace")) or "an unknown line"
+        return (
+            f"Can't export the program: it has followed a branch on values at {line}, and doesn't "
+            "say which way, as after draft_export in torch 2.11. Export the model itself."
         )
     for name, module in _modules(model):
         if _is_observing(module):

@@ -74,7 +74,8 @@ def is_refusal(error: BaseException) -> bool:
     if last is None:
         return False
     frame, code = last.tb_frame, last.tb_frame.f_code
-    is_raised = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    # torch makes up frames for generated code, whose offset may lie past their end.
+    is_raised = dis.opmap["RAISE_VARARGS"] in code.co_code[last.tb_lasti : last.tb_lasti + 1]
     is_eagers = not is_in_library(frame) or _module(frame).startswith(_EAGERS)
     return is_raised and (is_eagers or code.co_name == "_check_with")
 

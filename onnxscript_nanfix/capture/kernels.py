@@ -39,6 +39,12 @@ def _fake_quantize_per_channel(x: Any, scale: Any, zero_point: Any, axis: int, *
     return _fake_quantize(x, scale.view(shape), zero_point.view(shape), *ends)
 
 
+def lstm_layer(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """torch 2.11 squeezes the wrong axis of the last state, which so has one too many."""
+    output, state = original(*args, **kwargs)
+    return output, tuple(each[0] if each.ndim == 3 else each for each in state)
+
+
 def for_dynamic_axes() -> dict[Any, Callable[..., Any]]:
     """By overload, its kernel for the dispatch key `COMPOSITE`."""
     checking = [aten.embedding_bag.padding_idx, aten.cross_entropy_loss.default]

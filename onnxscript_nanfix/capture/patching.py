@@ -235,6 +235,7 @@ def _swap_kernels(undo: contextlib.ExitStack, *, is_dynamic: bool) -> None:
     if is_dynamic:
         undo.enter_context(_patches.register_gru_while_loop_decomposition())
         undo.enter_context(_patches.register_lstm_while_loop_decomposition())
+        _wrap(undo, _patches, "one_layer_while_loop_lstm", kernels.lstm_layer)
         for overload, kernel in ours.items():
             _update(undo, overload.py_kernels, {kernels.COMPOSITE: kernel})
 

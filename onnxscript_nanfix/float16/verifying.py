@@ -43,7 +43,7 @@ def _lowest_cosine(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray])
     for got, wanted in zip(actual, expected, strict=True):
         if got.shape == wanted.shape and wanted.size and comparer.is_float(wanted):
             is_plain = np.abs(wanted.astype(np.float64)) < comparer.MASK
-            a, b = (np.atleast_1d(np.where(is_plain, x, 0).astype(float)) for x in (got, wanted))
+            a, b = (np.atleast_1d(np.where(is_plain, x.astype(float), 0)) for x in (got, wanted))
             lengths = np.linalg.norm(b, axis=-1)
             cosines = np.nan_to_num((a * b).sum(-1) / np.linalg.norm(a, axis=-1) / lengths)
             found.append(np.where(lengths > lengths.mean() / 10, cosines, 1).min())

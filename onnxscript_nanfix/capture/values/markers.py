@@ -67,6 +67,19 @@ def note_assumptions(module: torch.fx.GraphModule) -> list[str | None]:
     return [_upstream.source_line(node.meta.get("stack_trace")) for node in kept]
 
 
+def unrecorded_branch(program: ExportedProgram) -> Node | None:
+    """A truth value that Python has read, with no assertion of what it was."""
+    found: Any = program.graph.find_nodes(op="call_function", target=aten.item.default)
+    for node in found:
+        if node.users or not isinstance(answer := value_of(node), torch.SymBool):
+            continue
+        # Saving loses the answers, and leaves only the trace of `bool()`.
+        answers = answer.node.shape_env.real_tensor_prop_unbacked_vals
+        if answer.node.expr in answers or node.args[0].target == aten.ne.Scalar:
+            return node
+    return None
+
+
 def _asserted(module: torch.fx.GraphModule) -> dict[int, Node]:
     found: Any = module.graph.find_nodes(op="call_function", target=aten._assert_async.msg)
     ours = (node.args for node in found if node.args[1].startswith(_MESSAGE))
