@@ -7,6 +7,7 @@ import torch
 import onnxscript_nanfix as nanfix
 from e2e.harness import Function
 from onnxscript_nanfix import _upstream
+from onnxscript_nanfix.capture import torchlib
 
 aten = torch.ops.aten
 
@@ -23,6 +24,14 @@ def test_each_call_gives_a_new_table():
 @pytest.mark.parametrize("names", ["sign", ["sign"], iter(["sign"])])
 def test_only(names):
     assert set(nanfix.translation_table(only=names)) == {aten.sign.default, aten.sgn.default}
+
+
+def test_only_an_operator_that_torch_has_removed_is_passed_over():
+    assert torchlib.resolve_overload("aten::removed") is None
+    with pytest.raises(ImportError, match="renamed"):
+        torchlib.resolve_overload("aten::add.renamed")
+    names = {name for fix in nanfix.fixes() for name in fix.overloads if name.startswith("aten::")}
+    assert {name for name in names if not torchlib.resolve_overload(name)} <= {"aten::cholesky"}
 
 
 def test_exclude():

@@ -18,8 +18,9 @@ CALLS = [
         for pair in ("a, b", "a, b[..., 0]", "a, b[0, :, 0]", "a[0], b")
     ),
     *("torch.linalg.solve(a, b.mT, left=False)", "torch.linalg.cholesky(s.triu(), upper=True)"),
-    *("s.cholesky()", "b.cholesky_solve(s)", "b.cholesky_solve(s, True)", "s.cholesky_inverse()"),
+    *("b.cholesky_solve(s)", "b.cholesky_solve(s, True)", "s.cholesky_inverse()"),
     "b.triangular_solve(s[0], False, True)",
+    *["s.cholesky()"] * hasattr(torch.ops.aten, "cholesky"),  # torch 2.14 has removed it.
     *(
         f"torch.linalg.solve_triangular(s, {b}, left={b == 'b'}, upper={up}, unitriangular={unit})"
         for b, up, unit in itertools.product(("b", "b.mT"), (True, False), (True, False))

@@ -17,7 +17,7 @@ from onnxscript_nanfix._upstream import required
 def resolve_overload(name: str) -> Any:
     """`torch.ops.aten.add.Tensor` for "aten::add.Tensor", and `math.ceil` for "math::ceil".
 
-    None for an operator of another library that is not loaded.
+    None for an operator that no model can call: torch has removed it, or its library is not loaded.
     """
     import torch
 
@@ -25,7 +25,7 @@ def resolve_overload(name: str) -> Any:
     if namespace in ("operator", "math", "builtins", "torch"):
         return getattr(importlib.import_module(namespace), rest)
     packet, _, overload = rest.partition(".")
-    if namespace not in ("aten", "prims") and not hasattr(getattr(torch.ops, namespace), packet):
+    if not hasattr(getattr(torch.ops, namespace), packet):
         return None
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
