@@ -9,6 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from onnxruntime.quantization import quantize_dynamic
+from torch.jit._script import script  # torch 2.16 has no public name for it.
+from torch.jit._trace import trace
 
 import onnxscript_nanfix as nanfix
 from e2e.harness import Function, noise
@@ -126,7 +128,7 @@ def test_a_file_of_the_torchscript_exporter_that_repair_cures(form):
     model[0] = torch.nn.Identity()
     file = torchscript(model, X)
     if form != "eager":
-        model = torch.jit.script(model) if form == "scripted" else torch.jit.trace(model, X)
+        model = script(model) if form == "scripted" else trace(model, X)
     (finding,) = nanfix.check(model, X, onnx_model=file).findings
     assert (finding.module, finding.node, finding.fix) == ("1.1", "/1/1.1/ReduceMax", "repair()")
     assert nanfix.check(model, X, onnx_model=nanfix.repair(file)).ok
@@ -155,7 +157,7 @@ def test_export_is_not_named_for_a_fault_that_it_shares():
 
 def test_a_scripted_module_without_a_file_is_told_the_way():
     with pytest.raises(Exception, match="dynamo=False"):
-        nanfix.check(torch.jit.script(network(Peak())), X)
+        nanfix.check(script(network(Peak())), X)
 
 
 def detect(x, factor=2):

@@ -100,7 +100,12 @@ def signature_of(model: Any) -> inspect.Signature:
 
 def bound(model: Any, args: Any, kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
     """A call's arguments by name. A keyword that goes to `**kwargs` has its own name too."""
-    signature = signature_of(model)
+    return bound_to(signature_of(model), args, kwargs)
+
+
+def bound_to(
+    signature: inspect.Signature, args: Any, kwargs: Mapping[str, Any] | None
+) -> dict[str, Any]:
     found = dict(signature.bind(*args, **kwargs or {}).arguments)
     rest = (p.name for p in signature.parameters.values() if p.kind == p.VAR_KEYWORD)
     keywords = found.pop(next(rest, ""), {})

@@ -15,6 +15,7 @@ import torch
 from torch._decomp import decomposition_table
 from torch._export import non_strict_utils
 from torch._subclasses import fake_impls
+from torch.distributions import distribution
 from torch.export import ExportedProgram, _patches, _trace
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -245,6 +246,9 @@ def _record_conditions(undo: contextlib.ExitStack, session: Session) -> None:
     # One of torch's steps wants the shapes of `**kwargs` under that name, and another by keyword.
     for module in (torch.export.dynamic_shapes, non_strict_utils, _trace):
         _wrap(undo, module, "_combine_args", lambda _, *call: inputs.bound(*call))
+    # From torch 2.14 on, further steps bind the arguments through this one.
+    if hasattr(torch.export.dynamic_shapes, binder := "_combine_args_from_signature"):
+        _wrap(undo, torch.export.dynamic_shapes, binder, lambda _, *call: inputs.bound_to(*call))
     refine = "refine_dynamic_shapes_from_suggested_fixes"
     _wrap(undo, torch.export.dynamic_shapes, refine, hints.without_promises)
     _wrap(undo, fake_impls, "infer_size", ranks.broadcast_as_in_example)
@@ -261,6 +265,9 @@ def _follow_values(undo: contextlib.ExitStack, session: Session) -> None:
     _wrap(undo, _fx_passes, "remove_assertion_nodes", session._note_markers)
     for name, kind in deciding.QUESTIONS.items():
         _wrap(undo, SymNode, name, functools.partial(session.decider.answer, kind))
+    # In place of a branch, a newer torch leaves an assertion here that its exporter drops.
+    if hasattr(distribution, validator := "_all_true_or_runtime_assert"):
+        _wrap(undo, distribution, validator, lambda _, valid, _message: bool(valid.all()))
 
 
 @contextlib.contextmanager

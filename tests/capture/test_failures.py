@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.ao.quantization as tq
 from torch import nn
+from torch.jit._script import script  # torch 2.16 has no public name for it.
 
 import onnxscript_nanfix as nanfix
 from e2e.capture.models import Holding
@@ -73,7 +74,7 @@ class Looping(nn.Module):
 
 
 def test_torchscript_and_the_old_exporter_get_the_route_that_works():
-    scripted = torch.jit.script(Looping())
+    scripted = script(Looping())
     first = message(Holding(lambda m, x: m.part(x), part=scripted)).splitlines()[0]
     assert "its submodule 'part' is TorchScript" in first
     with pytest.raises(ValueError, match="dynamo=False selects") as caught:
