@@ -23,7 +23,7 @@ from onnxscript_nanfix.capture.sizes.paths import Plan
 from onnxscript_nanfix.files import saving
 from onnxscript_nanfix.formulas.marking import MarkingTracer
 from onnxscript_nanfix.ops import _binding, complex_numbers
-from onnxscript_nanfix.passes.dtypes import MendDtypesPass
+from onnxscript_nanfix.passes.dtypes import MendDtypesPass, MendSplitsPass
 from onnxscript_nanfix.passes.guard import GuardPass, warn_of_faults_left
 from onnxscript_nanfix.passes.last_axis import CountFromEndPass
 from onnxscript_nanfix.passes.naming import NamePass, UniqueNamesPass, check_names
@@ -150,6 +150,7 @@ def _finish(
         *(optimized if form.is_optimized else [guards]),
         assembling.checks(plan, checked),
         MendDtypesPass(target),
+        MendSplitsPass(target),
         ShieldPass(target),
         common.NameFixPass(),
         UniqueNamesPass(),

@@ -34,6 +34,12 @@ def test_narrow_integers_and_booleans(export, dtype):
     ).check()
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8], ids=str)
+def test_splits_that_no_optimizer_unpacks(export, dtype):
+    function = expressions(["x.split(2, 1)", "x.split([1, 2])", "x.unbind(1)"])
+    export(function, (noise(3, 5) * 99).long().to(dtype), door="export", optimize=False).check()
+
+
 @pytest.mark.parametrize("count", [1, 3])
 def test_truncating_division_in_float16(export, count):
     x, y = torch.tensor([7, -7, 3.0]).half(), torch.tensor([0.7, 0.7, 0.1]).half()[:count]

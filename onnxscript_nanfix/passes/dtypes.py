@@ -131,3 +131,26 @@ class MendDtypesPass(ir.passes.InPlacePass):
                 changed |= _mend_indices(node, schema) | _mend(node, schema, opset, self._target)
             infer_types(node, model.opset_imports)
         return ir.passes.PassResult(model, changed)
+
+
+class MendSplitsPass(ir.passes.InPlacePass):
+    """The same for a split into a sequence. It comes after the optimizer, which unpacks most."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        changed, opset = False, model.opset_imports.get("", 0)
+        for node in [each for each in model.graph.all_nodes() if each.op_type == "SplitToSequence"]:
+            dtype, (pieces,) = getattr(node.inputs[0], "dtype", None), node.outputs
+            if dtype is None or dtype.is_floating_point() or pieces.is_graph_output():
+                continue
+            is_unpacked = all(each.op_type == "SequenceAt" for each in pieces.consumers())
+            if is_unpacked and not self._target.has_kernel(node.op_type, dtype, opset):
+                _compute_in(node, INT64, [0], ())
+                pieces.type = ir.SequenceType(ir.TensorType(INT64))
+                for reader in pieces.consumers():
+                    reader.outputs[0].type = ir.TensorType(dtype)
+                    _compute_in(reader, INT64, (), reader.outputs)
+                changed = True
+        return ir.passes.PassResult(model, changed)
