@@ -181,7 +181,7 @@ def install_runtimes(session):
     pip_install(session, *PINNED, "--no-deps", "openvino", "onnxruntime-ep-webgpu", "onnxslim")
     web = session.cache_dir.resolve() / "web"
     session.run_install("npm", "install", "--prefix", web, WEB, external=True, silent=True)
-    session.env |= {"NODE_PATH": str(web / "node_modules"), **SOFTWARE_ADAPTER}
+    session.env.update(SOFTWARE_ADAPTER, NODE_PATH=str(web / "node_modules"))
 
 
 def install_arm(session):
