@@ -119,6 +119,20 @@ MORE_BRANCHING = {
     "bounded loop": (by_columns, ({1: Dim("t", min=1, max=6)},), lengths(4, 1, 2, 3, 5, 6)),
     "len": (lambda x: x.view(len(x), -1) * 2, ({0: "b"},), [[(2, 3, 2)], [(700, 3, 2)]]),
     "first piece": (lambda x: x.split(3, 1)[0] * 2, LENGTH, lengths(6, 1, 2, 3, 20)),
+    "first piece, behind a branch": (
+        lambda x: (
+            F.pad(y := x.split(2, 1)[0], (0, -y.shape[1] % 4))
+            if x.shape[1] + 2 >= x.shape[0]
+            else x
+        ),
+        BOTH,
+        [[(4, 6)], [(2, 1)], [(3, 1)], [(9, 2)]],
+    ),
+    "all but the first of none": (
+        lambda x: x[1:].sum(1, True).expand_as(x[1:]),
+        BOTH,
+        [[(4, 6)], [(1, 3)], [(0, 3)]],
+    ),
     "first row": (
         lambda x: x.split(1, 0)[0] * 2,
         ({0: Dim.DYNAMIC(min=1)},),

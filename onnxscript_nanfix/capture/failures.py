@@ -119,7 +119,13 @@ def _cause_and_rewrite(error: BaseException) -> tuple[str, str]:
 
 
 def explained(model: Any, error: BaseException) -> str | None:
-    """None for an error of a later step than the capture."""
+    """None for an error that is not the capture's."""
+    if (text := str(root_cause(error))).startswith("Runtime assertion failed"):
+        return (
+            f"Can't capture the model at {_upstream.source_line(text) or 'an unknown line'}: torch "
+            "has assumed what can't hold of a size that depends on the data, such as that it is "
+            "not broadcast.\nState that size with torch._check, or expand the tensor yourself."
+        )
     if not isinstance(error, TorchExportError):
         return None
     if reason := _of_modules(model):

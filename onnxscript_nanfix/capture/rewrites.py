@@ -124,6 +124,20 @@ def _slice_pieces(node: Node) -> None:
     node.graph.erase_node(node)
 
 
+def _bound_expanded_sizes(node: Node) -> None:
+    """torch takes `x[1:]` to have n - 1 rows. Its `expand` takes a -1, and ONNX's doesn't."""
+
+    def bounded(size: Any) -> Any:
+        value = value_of(size)
+        if isinstance(value, torch.SymInt) and value.node.expr.as_coeff_Add()[0] < 0:
+            return _insert(node, torch.sym_max, size, 0, value=value)
+        return size
+
+    if node.target == aten.expand.default:
+        sizes: Any = node.args[1]
+        node.update_arg(1, list(map(bounded, sizes)))
+
+
 def _name_dropped_axes(node: Node) -> None:
     x, dim = map(value_of, node.args)
     node.target, node.args = aten.squeeze.dims, (node.args[0], ranks.dropped_axes(x, dim))
@@ -178,6 +192,7 @@ def rewrite(program: torch.export.ExportedProgram, overloads: Collection[Any]) -
         assert isinstance(module, torch.fx.GraphModule)
         for node in [each for each in module.graph.nodes if each.op == "call_function"]:
             _name_default_dtype(node)
+            _bound_expanded_sizes(node)
             for function, names in _REWRITES.items():
                 if packet_name(node.target) in names and node.target in overloads:
                     function(node)

@@ -105,7 +105,9 @@ def _along(
         above = [size for size in best if size >= start[name]]
         below = [size for size in best if size < start[name]]
         far = [size for size in above if size > 2 * above[0]] or above[-1:]
-        chosen = [*above[:1], *below[:1], *({1} & costs.keys()), *far[:1], *({0} & costs.keys())]
+        # Also where other variables have to follow, as they do in a region that ties them.
+        one = [1] if any(each[name] == 1 for each in points) else []
+        chosen = [*above[:1], *below[:1], *one, *far[:1], *({0} & costs.keys())]
         points = [{**start, name: size} for size in dict.fromkeys(chosen)]
     found = (mended(each, [name], required, wished) for each in points[:40])
     return itertools.islice(filter(None, found), 5)
