@@ -55,19 +55,19 @@ def test_the_line_the_cause_and_the_rewrite(function, cause, rewrite):
     assert heading == "torch's own report:" and "step 1/3" in report[0]
 
 
-def with_a_broadcast_selection(x):
-    y = x.clone()
-    y[..., ::2] = x[x > 0][:1]
-    return y
+class Broadcasting(nn.Module):
+    def forward(self, x):
+        y = x.clone()
+        y[..., ::2] = x[x > 0][:1]
+        return y
 
 
 def test_an_assumption_that_torch_refutes_itself():
-    axes = (({0: "rows", 1: "columns"},),)
+    axes = ({0: "rows", 1: "columns"},)
     with pytest.raises(torch.onnx.OnnxExporterError) as caught:
-        model = Function(with_a_broadcast_selection)
-        nanfix.export(model, (torch.ones(4, 6),), dynamic_shapes=axes, verbose=False)
-    line = inspect.getsourcelines(with_a_broadcast_selection)[1] + 2
-    assert str(caught.value).startswith(f"Can't capture the model at {__file__}:{line}: torch has")
+        nanfix.export(Broadcasting(), (torch.ones(4, 6),), dynamic_shapes=axes, verbose=False)
+    first, start = str(caught.value).splitlines()[0], inspect.getsourcelines(Broadcasting)[1]
+    assert first.startswith(f"Can't capture the model at {__file__}:{start + 3}: torch has assumed")
 
 
 class Box:
