@@ -125,7 +125,7 @@ MORE_BRANCHING = {
             if x.shape[1] + 2 >= x.shape[0]
             else x
         ),
-        BOTH,
+        ({0: "b", 1: Dim("t", min=1)},),
         [[(4, 6)], [(2, 1)], [(3, 1)], [(9, 2)]],
     ),
     "all but the first of none": (

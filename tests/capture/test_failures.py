@@ -62,6 +62,7 @@ class Broadcasting(nn.Module):
         return y
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.11 captures it, and rightly")
 def test_an_assumption_that_torch_refutes_itself():
     axes = ({0: "rows", 1: "columns"},)
     with pytest.raises(torch.onnx.OnnxExporterError) as caught:
