@@ -18,7 +18,7 @@ def _kind(node):
     return " ".join([node.op_type, *activations])
 
 
-def fused_nodes(model):
+def optimized_nodes(model):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     # The level above only changes layouts, to suit the processor.
@@ -27,7 +27,11 @@ def fused_nodes(model):
         options.optimized_model_filepath = path = str(Path(folder, "optimized.onnx"))
         source = model.SerializeToString()
         onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
-        nodes = [node for body in protos.bodies([onnx.load(path).graph]) for node in body.node]
+        return [node for body in protos.bodies([onnx.load(path).graph]) for node in body.node]
+
+
+def fused_nodes(model):
+    nodes = optimized_nodes(model)
     return collections.Counter(_kind(n) for n in nodes if n.domain or n.op_type in _STANDARD)
 
 

@@ -171,6 +171,9 @@ def samples_of(name, dtype):
         # Copied: the exporter takes one tensor that is given twice for one input.
         args, kwargs = pytree.tree_map_only(torch.Tensor, _plain, chosen[0].arguments)
         values = specials(dtype)
+        if "_polynomial_" in name and not dtype.is_floating_point:
+            # The largest integers would be degrees, and a recurrence takes a step for each.
+            values = values[values.long().abs() <= 1000]
         grid = [values]
         if isinstance(info, BinaryUfuncInfo):
             grid = map(_plain, torch.meshgrid(values, values, indexing="ij"))

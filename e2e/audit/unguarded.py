@@ -3,15 +3,20 @@
 import onnx
 import onnx_ir as ir
 
+from e2e.fusions import optimized_nodes
 from onnxscript_nanfix.formulas.marking import GUARDED_AGAINST
 from onnxscript_nanfix.passes import needs
 from onnxscript_nanfix.passes.ranges import Ranges
 from onnxscript_nanfix.targets import get_target
 
 
-def unguarded(model, target):
+def _is_gone(node, proto):
+    return not any(node.name == each.name for each in optimized_nodes(proto))
+
+
+def unguarded(proto, target):
     """The operators that the target gets wrong, that carry no mark, and that a symptom reaches."""
-    model = ir.from_proto(onnx.shape_inference.infer_shapes(model))
+    model = ir.from_proto(onnx.shape_inference.infer_shapes(proto))
     found, ranges, target = set(), Ranges(model.graph), get_target(target)
     for node in model.graph.all_nodes():
         operands = [each for each in node.inputs[node.op_type == "Where" :] if each]
@@ -27,6 +32,8 @@ def unguarded(model, target):
         elif node.op_type.startswith("Scatter"):
             reduction = node.attributes.get_string("reduction", "none")
             symptoms -= {"none": symptoms, "max": set(), "min": set()}.get(reduction, {"nan"})
-        if symptoms and symptoms - needs.ruled_out(node, ranges, target):
-            found.add(node.op_type)
+        if symptoms and symptoms - needs.beyond_the_ranges(node, ranges):
+            # The pass predicts which norms the runtime fuses. Here the runtime is asked.
+            is_fused = node.op_type == "Sqrt" and target.fuses_norms and _is_gone(node, proto)
+            found |= set() if is_fused else {node.op_type}
     return sorted(found)

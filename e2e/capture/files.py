@@ -12,15 +12,17 @@ from onnxscript_nanfix.passes.size_checks import size_checks
 
 
 class File:
-    def __init__(self, model, *example, provider, axes=None, **options):
+    def __init__(self, model, *example, provider, axes=None, program=None, **options):
         self.model = model if isinstance(model, torch.nn.Module) else harness.Function(model)
         if axes is not None:
             options["dynamic_shapes"] = (axes,)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             fixes = harness.fixes_for(provider)
-            self.program = nanfix.export(self.model, example, verbose=False, **fixes, **options)
-        self.warnings = [str(each.message) for each in caught if each.category is UserWarning]
+            given = (self.model, example) if program is None else (program,)
+            self.program = nanfix.export(*given, verbose=False, **fixes, **options)
+        said = (str(each.message) for each in caught if each.category is UserWarning)
+        self.warnings = [each for each in said if "axis name" not in each]
         self.run = harness.load(self.program.model_proto, provider)
         self.check(*example)
 
@@ -42,3 +44,15 @@ class File:
         with pytest.raises(Exception, match="This model was not exported for") as caught:
             self.run(args)
         return str(caught.value)
+
+
+def inputs(shapes):
+    return tuple(harness.noise(*shape, seed=seed) for seed, shape in enumerate(shapes))
+
+
+def lengths(*sizes):
+    return [[(2, size)] for size in sizes]
+
+
+def rows(*pairs):
+    return [[(n, 4), (m, 4)] for n, m in pairs]

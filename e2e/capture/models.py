@@ -1,6 +1,7 @@
 """Small models for the tests of sizes and state."""
 
 import torch
+import torch.nn.functional as F
 
 
 class Holding(torch.nn.Module):
@@ -22,6 +23,15 @@ class Holding(torch.nn.Module):
 
 def last_64(x):
     return x[:, -64:].mean(1) if x.shape[1] > 64 else x.mean(1)
+
+
+def pairs_of_columns(x):
+    x = F.pad(x, (0, 1)) if x.shape[1] % 2 else x
+    return x.reshape(x.shape[0], -1, 2).sum(-1)
+
+
+def scaled_sum(x, y):
+    return (x + y) * y.shape[0]
 
 
 def running_total(model, x):

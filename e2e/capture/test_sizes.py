@@ -1,8 +1,6 @@
 """What Python decides from a size is in the file: as another path, or as a check that raises."""
 
-import io
 import random
-import warnings
 
 import numpy as np
 import pytest
@@ -11,60 +9,17 @@ import torch.nn.functional as F
 from torch.export import Dim
 
 import onnxscript_nanfix as nanfix
-from e2e import contract, harness
-from e2e.capture.models import Holding, last_64
+from e2e import harness
+from e2e.capture.files import File, inputs, lengths, rows
+from e2e.capture.models import Holding, last_64, pairs_of_columns, scaled_sum
 from e2e.harness import Function, noise
 
 LENGTH, BOTH, ROWS = ({1: "t"},), ({0: "b", 1: "t"},), ({0: "n"}, {0: "m"})
 thorough = pytest.mark.thorough
 
 
-class File:
-    """A model's export, with the warnings that it gave."""
-
-    def __init__(self, model, shapes, axes, provider, program=None, **options):
-        self.model = model if isinstance(model, torch.nn.Module) else Function(model)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            if program is None:
-                options |= {"args": self.inputs(shapes), "dynamic_shapes": (axes,)}
-            fixes = harness.fixes_for(provider)
-            self.program = nanfix.export(program or self.model, verbose=False, **fixes, **options)
-        said = (str(each.message) for each in caught if each.category is UserWarning)
-        self.warnings = [each for each in said if "axis name" not in each]
-        self.run = harness.load(self.program.model_proto, provider)
-
-    @staticmethod
-    def inputs(shapes):
-        return tuple(noise(*shape, seed=seed) for seed, shape in enumerate(shapes))
-
-    def count(self, op_type):
-        return [node.op_type for node in self.program.model.graph.all_nodes()].count(op_type)
-
-    def check(self, shapes, scale=1):
-        args = tuple(each * scale for each in self.inputs(shapes))
-        for actual, expected in zip(
-            self.run(args), contract.arrays(self.model(*args)), strict=True
-        ):
-            contract.assert_close(actual, expected, 1e-5, 1e-5)
-
-    def error(self, shapes):
-        with pytest.raises(Exception, match="This model was not exported for") as caught:
-            self.run(self.inputs(shapes))
-        return str(caught.value)
-
-
-def lengths(*sizes):
-    return [[(2, size)] for size in sizes]
-
-
-def rows(*pairs):
-    return [[(n, 4), (m, 4)] for n, m in pairs]
-
-
-def pairs_of_columns(x):
-    x = F.pad(x, (0, 1)) if x.shape[1] % 2 else x
-    return x.reshape(x.shape[0], -1, 2).sum(-1)
+def exported(model, shapes, axes, provider, **options):
+    return File(model, *inputs(shapes), axes=axes, provider=provider, **options)
 
 
 def with_positions(model, x):
@@ -81,10 +36,6 @@ def behind_an_assertion(x):
 
 def by_columns(x):
     return sum(x[:, column] * column for column in range(x.shape[1]))
-
-
-def scaled_sum(x, y):
-    return (x + y) * y.shape[0]
 
 
 # The model, its axes, and the shapes of the example and of the other inputs.
@@ -169,10 +120,10 @@ MORE_BRANCHING = {
     + [pytest.param(*case, id=name, marks=thorough) for name, case in MORE_BRANCHING.items()],
 )
 def test_right_on_every_side(provider, model, axes, shapes):
-    file = File(model, shapes[0], axes, provider)
+    file = exported(model, shapes[0], axes, provider)
     assert not file.warnings
     for each in shapes:
-        file.check(each)
+        file.check(*inputs(each))
 
 
 @thorough
@@ -180,9 +131,9 @@ def test_right_on_every_side(provider, model, axes, shapes):
     "options", [{"optimize": False}, {"opset_version": 23}, {"opset_version": 13}]
 )
 def test_paths_under_other_options(provider, options):
-    file = File(last_64, [(2, 16)], LENGTH, provider, **options)
+    file = exported(last_64, [(2, 16)], LENGTH, provider, **options)
     for each in lengths(16, 100):
-        file.check(each)
+        file.check(*inputs(each))
 
 
 @thorough
@@ -204,26 +155,26 @@ def test_a_number_as_an_input(provider):
     ],
 )
 def test_a_condition_that_doesnt_matter_adds_nothing(provider, model, axes):
-    file = File(model, [(2, 16)], axes, provider)
+    file = exported(model, [(2, 16)], axes, provider)
     assert (file.count("If"), file.count("GatherElements"), file.warnings) == (0, 0, [])
     for each in lengths(1, 64):
-        file.check(each)
+        file.check(*inputs(each))
 
 
 @thorough
 def test_a_broadcast_that_the_flat_graph_serves_adds_nothing(provider):
-    file = File(lambda x, y: (x + y).relu() - y, rows((3, 3))[0], ROWS, provider)
+    file = exported(lambda x, y: (x + y).relu() - y, rows((3, 3))[0], ROWS, provider)
     assert [str(each.shape) for each in file.program.model.graph.inputs] == ["[n,4]", "[m,4]"]
     assert not file.count("If")
     for each in rows((3, 1), (1, 3), (2, 2)):
-        file.check(each)
+        file.check(*inputs(each))
 
 
 def test_a_path_that_differs_only_on_unusual_values(provider):
     def model(x):
         return x.clamp(-1e4, 1e4) if x.shape[1] == 1 else x + 0
 
-    File(model, [(2, 4)], LENGTH, provider).check([(2, 1)], scale=1e6)
+    exported(model, [(2, 4)], LENGTH, provider).check(noise(2, 1) * 1e6)
 
 
 @pytest.mark.thorough
@@ -236,7 +187,7 @@ def test_only_what_differs_is_in_the_branches(provider):
 
     layers = {name: torch.nn.Linear(40, 40) for name in ("first", "second", "third")}
     with torch.no_grad():
-        file = File(Holding(forward, **layers), [(4, 40)], ({0: "n"},), provider)
+        file = exported(Holding(forward, **layers), [(4, 40)], ({0: "n"},), provider)
         graph = file.program.model.graph
         assert [node.op_type for node in graph].count("Gemm") == file.count("Gemm") == 3
         assert file.count("If") == 2
@@ -246,7 +197,7 @@ def test_only_what_differs_is_in_the_branches(provider):
         file.program.apply_weights({"second.weight": file.model.second.weight})
         file.run = harness.load(file.program.model_proto, provider)
         for size in (4, 5, 9, 10):
-            file.check([(size, 40)])
+            file.check(noise(size, 40))
 
 
 @thorough
@@ -257,10 +208,10 @@ def test_sixteen_paths(provider):
         x = -x if x.shape[0] > 3 else x
         return x - 5 if x.shape[0] % 2 else x
 
-    file = File(model, [(2, 4)], BOTH, provider)
+    file = exported(model, [(2, 4)], BOTH, provider)
     assert (file.count("If"), file.warnings) == (4, [])
     for shape in ((b, t) for b in (2, 3, 4, 5) for t in (4, 5, 9, 10)):
-        file.check([shape])
+        file.check(noise(*shape))
 
 
 @thorough
@@ -270,9 +221,9 @@ def test_noise_is_drawn_once(provider):
         middle = (drawn * 2).sin()
         return (drawn * 2).sin() - middle + (drawn - drawn if x.shape[1] > 5 else x * 0)
 
-    file = File(model, [(2, 4)], LENGTH, provider)
+    file = exported(model, [(2, 4)], LENGTH, provider)
     assert file.count("RandomUniformLike") == 1
-    file.check([(2, 9)])
+    file.check(noise(2, 9))
 
 
 @thorough
@@ -296,12 +247,12 @@ def test_another_rank_raises_with_the_condition_and_the_line(provider):
     def model(x):
         return x[:, 0] if x.shape[1] > 64 else x
 
-    file, line = File(model, [(2, 4)], LENGTH, provider), model.__code__.co_firstlineno + 1
+    file, line = exported(model, [(2, 4)], LENGTH, provider), model.__code__.co_firstlineno + 1
     (warning,) = file.warnings
     assert f"t > 64, at {__file__}:{line}" in warning
     assert 'Dim("t", max=64)' in warning
-    assert f"t > 64, at test_sizes.py:{line}" in file.error([(2, 65)])
-    file.check([(2, 64)])
+    assert f"t > 64, at test_sizes.py:{line}" in file.error(noise(2, 65))
+    file.check(noise(2, 64))
 
 
 @thorough
@@ -317,34 +268,34 @@ def test_another_rank_raises_with_the_condition_and_the_line(provider):
     ],
 )
 def test_what_cant_be_joined_raises(provider, model, sizes, refused, advice):
-    file = File(model, [(2, sizes[0])], LENGTH, provider)
+    file = exported(model, [(2, sizes[0])], LENGTH, provider)
     assert [advice in each for each in file.warnings] == [True]
-    file.error([(2, refused)])
+    file.error(noise(2, refused))
     for each in lengths(*sizes):
-        file.check(each)
+        file.check(*inputs(each))
 
 
 @pytest.mark.thorough
 def test_the_check_survives_other_tools(provider):
-    file = File(lambda x: (x * 2).squeeze(1), [(2, 4)], LENGTH, provider, optimize=False)
+    file = exported(lambda x: (x * 2).squeeze(1), [(2, 4)], LENGTH, provider, optimize=False)
     file.program.optimize()
     model = file.program.model_proto
     halved = nanfix.to_float16(model, [{"args_0": noise(2, 4).numpy()}])
     for each in (model, nanfix.repair(model, target="portable"), halved):
         file.run = harness.load(getattr(each, "model", each), provider)
         assert file.run((noise(2, 3),))[0].shape == (2, 3)
-        assert "t == 1" in file.error([(2, 1)])
+        assert "t == 1" in file.error(noise(2, 1))
 
 
 @thorough
 def test_an_axis_that_a_layer_fixes_is_named(provider):
     model = Holding(lambda model, x: model.layer(x), layer=torch.nn.Linear(4, 2))
-    file = File(model, [(2, 4)], BOTH, provider)
+    file = exported(model, [(2, 4)], BOTH, provider)
     assert str(file.program.model.graph.inputs[0].shape) == "[b,4]"
     assert ["t came out fixed" in each for each in file.warnings] == [True]
 
 
-def test_trying_sizes_leaves_no_trace_and_runs_nothing_large(provider):
+def test_trying_sizes_leaves_no_trace_and_runs_nothing_large():
     lengths_run = []
 
     def forward(model, x):
@@ -359,7 +310,7 @@ def test_trying_sizes_leaves_no_trace_and_runs_nothing_large(provider):
     model = Holding(forward, steps=torch.zeros(()))
     model.calls, model.history = 0, []
     before = torch.get_rng_state()
-    File(model, [(2, 4)], LENGTH, provider)
+    nanfix.export(model, (noise(2, 4),), dynamic_shapes=(LENGTH,), verbose=False)
     assert (model.steps, model.calls, model.history) == (0, 0, [])
     assert torch.get_rng_state().equal(before)
     assert 0 < max(lengths_run) < 100
@@ -378,9 +329,9 @@ def test_trying_an_empty_axis_doesnt_end_the_process(provider):
 
 @thorough
 def test_too_large_to_try(provider):
-    file = File(lambda x: x if x.shape[1] < 10**10 else -x, [(2, 4)], LENGTH, provider)
+    file = exported(lambda x: x if x.shape[1] < 10**10 else -x, [(2, 4)], LENGTH, provider)
     assert ["too large to try" in each for each in file.warnings] == [True]
-    file.check([(2, 9)])
+    file.check(noise(2, 9))
 
 
 @thorough
@@ -395,52 +346,3 @@ def test_a_model_without_weights_gets_its_paths(provider):
     program.apply_weights(real.state_dict())
     (actual,) = harness.load(program.model_proto, provider)((noise(7, 3),))
     np.testing.assert_allclose(actual, real(noise(7, 3)).detach(), 1e-5, 1e-6)
-
-
-def captured(model, shapes, axes, how):
-    options = {
-        "strict": how == "strict",
-        "prefer_deferred_runtime_asserts_over_guards": how == "deferred",
-    }
-    program = torch.export.export(
-        Function(model), File.inputs(shapes), dynamic_shapes=(axes,), **options
-    )
-    if how == "saved":
-        torch.export.save(program, stream := io.BytesIO())
-        stream.seek(0)
-        return torch.export.load(stream)
-    return program
-
-
-@pytest.mark.parametrize(
-    "how",
-    ["plain", *(pytest.param(each, marks=thorough) for each in ("strict", "deferred", "saved"))],
-)
-@pytest.mark.parametrize(
-    ("model", "axes", "shapes"),
-    [
-        (last_64, ({1: Dim.AUTO},), lengths(16, 64, 1, 65)),
-        pytest.param(pairs_of_columns, ({1: Dim.AUTO},), lengths(6, 8, 7), marks=thorough),
-        pytest.param(
-            scaled_sum, ({0: Dim.AUTO},) * 2, rows((3, 3), (5, 5), (3, 1)), marks=thorough
-        ),
-    ],
-)
-def test_an_exported_program_raises_beyond_its_conditions(provider, model, axes, shapes, how):
-    file = File(model, None, None, provider, captured(model, shapes[0], axes, how))
-    assert len(file.warnings) == 1
-    for each in shapes[:-1]:
-        file.check(each)
-    file.error(shapes[-1])
-
-
-@thorough
-@pytest.mark.parametrize("how", ["plain", "strict", "deferred"])
-def test_an_exported_program_gets_no_check_for_what_a_dim_says(provider, how):
-    def model(x, y):
-        return x + y if x.shape[0] <= 64 else x
-
-    program = captured(model, rows((3, 3))[0], ({0: Dim("n", max=64)},) * 2, how)
-    file = File(model, None, None, provider, program)
-    assert (file.count("GatherElements"), file.warnings) == (0, [])
-    file.check(rows((1, 1))[0])

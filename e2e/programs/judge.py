@@ -23,13 +23,25 @@ def _difference(expected, outputs):
     return next((f"v{i}: {d}" for i, pair in pairs if (d := contract.difference(*pair))), None)
 
 
+def _is_of_the_capture(error):
+    return "step 1/3" in str(error)
+
+
+def _stock_captures(model, example):
+    try:
+        harness.export_program(model, example, "stock", dynamic_shapes=AXES)
+    except torch.onnx.OnnxExporterError as error:
+        return not _is_of_the_capture(error)
+    return True
+
+
 def _judge(program, provider):
     model, example = harness.Function(program.function()), program.inputs(SHAPES[0])
     try:
         fixes = harness.fixes_for(provider)
         exported = harness.export_program(model, example, "export", fixes, dynamic_shapes=AXES)
     except torch.onnx.OnnxExporterError as error:
-        if "step 1/3" in str(error):
+        if _is_of_the_capture(error) and not _stock_captures(model, example):
             return "not captured", first_line(root_cause(error))
         if isinstance(error, Refusal):
             return "refused", str(error)

@@ -244,11 +244,12 @@ def _swap_kernels(undo: contextlib.ExitStack, *, is_dynamic: bool) -> None:
 def _record_conditions(undo: contextlib.ExitStack, session: Session) -> None:
     _wrap(undo, _dynamic_shapes, "convert_str_to_export_dim", session._note_shapes)
     # One of torch's steps wants the shapes of `**kwargs` under that name, and another by keyword.
-    for module in (torch.export.dynamic_shapes, non_strict_utils, _trace):
-        _wrap(undo, module, "_combine_args", lambda _, *call: inputs.bound(*call))
-    # From torch 2.14 on, further steps bind the arguments through this one.
+    # From torch 2.14 on, they all bind the arguments through one function.
     if hasattr(torch.export.dynamic_shapes, binder := "_combine_args_from_signature"):
         _wrap(undo, torch.export.dynamic_shapes, binder, lambda _, *call: inputs.bound_to(*call))
+    else:
+        for module in (torch.export.dynamic_shapes, non_strict_utils, _trace):
+            _wrap(undo, module, "_combine_args", lambda _, *call: inputs.bound(*call))
     refine = "refine_dynamic_shapes_from_suggested_fixes"
     _wrap(undo, torch.export.dynamic_shapes, refine, hints.without_promises)
     _wrap(undo, fake_impls, "infer_size", ranks.broadcast_as_in_example)

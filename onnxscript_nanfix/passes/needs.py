@@ -50,7 +50,7 @@ def _is_gate(node: ir.Node, ranges: Ranges) -> bool:
     return False
 
 
-def _beyond_the_ranges(node: ir.Node, ranges: Ranges) -> set[str]:
+def beyond_the_ranges(node: ir.Node, ranges: Ranges) -> set[str]:
     found = {"nan"} if _is_gate(node, ranges) else set()
     if node.op_type == "Clip" and not any(each and ranges[each].nan for each in node.inputs[1:]):
         found.add("bound")
@@ -65,6 +65,6 @@ def _beyond_the_ranges(node: ir.Node, ranges: Ranges) -> set[str]:
 
 
 def ruled_out(node: ir.Node, ranges: Ranges | None, target: Target) -> set[str]:
-    found = _beyond_the_ranges(node, ranges) if ranges else set()
+    found = beyond_the_ranges(node, ranges) if ranges else set()
     # The runtime never runs the Sqrt of a norm that it fuses, and a guard would stop the fusion.
     return found | {"inf"} if target.fuses_norms and norms.is_fused(node) else found
