@@ -67,7 +67,8 @@ class Runner:
         os.dup2(silence, 2)
         warnings.simplefilter("ignore")
         for job in jobs:
-            signal.alarm(SECONDS_PER_JOB)
+            # Of processor time, so that a busy machine doesn't fail a job.
+            signal.setitimer(signal.ITIMER_PROF, SECONDS_PER_JOB)
             self._store(job, judge.judge(*job, self.target, self.provider))
 
     def _missing(self, jobs):

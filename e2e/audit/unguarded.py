@@ -10,6 +10,11 @@ from onnxscript_nanfix.passes.ranges import Ranges
 from onnxscript_nanfix.targets import get_target
 
 
+def _is_short(x, axis):
+    """Whether CUDA's TopK sorts this axis in one block, which is stable."""
+    return x.shape is not None and x.shape.is_static(axis) and x.shape[axis] <= 256
+
+
 def _is_gone(node, proto):
     return not any(node.name == each.name for each in optimized_nodes(proto))
 
@@ -29,6 +34,8 @@ def unguarded(proto, target):
             symptoms -= {"inf"}
         elif node.op_type == "Cast" and node.outputs[0].dtype != ir.DataType.BOOL:
             symptoms = set()
+        elif node.op_type == "TopK" and _is_short(operands[0], node.attributes.get_int("axis", -1)):
+            symptoms -= {"long_ties"}
         elif node.op_type.startswith("Scatter"):
             reduction = node.attributes.get_string("reduction", "none")
             symptoms -= {"none": symptoms, "max": set(), "min": set()}.get(reduction, {"nan"})
