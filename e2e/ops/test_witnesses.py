@@ -32,6 +32,7 @@ def test_wrong_without_it(export, fix):
         runtime.NotImplemented,
         runtime.Fail,
         runtime.InvalidGraph,
+        runtime.RuntimeException,
     ):
-        return  # No model at all is wrong too.
+        return  # No answer at all is wrong too.
     assert found, f"upstream has made {fix.name} needless"
