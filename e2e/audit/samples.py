@@ -154,7 +154,7 @@ def _calls(info, dtype):
 
 def samples_of(name, dtype):
     """Evenly spaced OpInfo samples, and for an elementwise operator the grid of special values."""
-    info, dtype = operators()[name], _torch_dtype(dtype)
+    info, is_resized, dtype = operators()[name], dtype == "dynamic", _torch_dtype(dtype)
     torch.manual_seed(0)
     candidates = [
         Sample(function, pytree.tree_map_only(torch.Tensor, _plain, arguments))
@@ -174,6 +174,9 @@ def samples_of(name, dtype):
         if "_polynomial_" in name and not dtype.is_floating_point:
             # The largest integers would be degrees, and a recurrence takes a step for each.
             values = values[values.long().abs() <= 1000]
+        elif "_polynomial_" in name and is_resized:
+            # Resizing blends the largest floats into degrees of 1e18, at which eager never ends.
+            values = values[(values.abs() <= 1000) | ~values.isfinite()]
         grid = [values]
         if isinstance(info, BinaryUfuncInfo):
             grid = map(_plain, torch.meshgrid(values, values, indexing="ij"))
