@@ -322,9 +322,29 @@ def test_trying_an_empty_axis_doesnt_end_the_process(provider):
     )
     args, axes = (torch.tensor([0, 1, 2, 4, 3]), torch.tensor([0, 2, 3])), ({0: "n"}, {0: "bags"})
     program = nanfix.export(model, args, dynamic_shapes=(axes,), verbose=False)
+    report = nanfix.check(model, args, onnx_model=program)
+    assert report.ok
+    assert "don't divide the indices into bags" in str(report)
     args = (torch.tensor([4, 1, 2]), torch.tensor([0, 1]))
     (actual,) = harness.load(program.model_proto, provider)(args)
     np.testing.assert_array_equal(actual, model(*args).detach())
+
+
+@pytest.mark.parametrize(
+    ("kind", "example", "other"),
+    [("offsets", [0, 1, 3, 5], [0, 2, 7]), ("lengths", [1, 2, 2], [2, 5])],
+)
+def test_trying_segments_beyond_the_data_doesnt_end_the_process(kind, example, other, provider):
+    model = harness.Function(
+        lambda x, bounds: torch.segment_reduce(x, "sum", axis=1, unsafe=True, **{kind: bounds})
+    )
+    args = (noise(4, 5), torch.tensor([example] * 4))
+    shapes = harness.dynamic_shapes(args)
+    program = nanfix.export(model, args, dynamic_shapes=shapes, verbose=False)
+    assert nanfix.check(model, args, dynamic_shapes=shapes, onnx_model=program).ok
+    args = (torch.arange(21.0).reshape(3, 7), torch.tensor([other] * 3))
+    (actual,) = harness.load(program.model_proto, provider)(args)
+    np.testing.assert_array_equal(actual, model(*args))
 
 
 @thorough

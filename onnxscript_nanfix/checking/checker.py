@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,6 +14,7 @@ import torch
 from onnxscript_nanfix import exporter
 from onnxscript_nanfix.capture import arguments, eager
 from onnxscript_nanfix.capture.inputs import Axis, Call
+from onnxscript_nanfix.capture.sizes.caution import Screen
 from onnxscript_nanfix.checking import axes, edges, findings, ignoring, state, tokens
 from onnxscript_nanfix.checking.branches import PathLocator
 from onnxscript_nanfix.checking.candidate import Candidate, OnnxModel
@@ -147,8 +147,8 @@ def run_check(
             return example.export(exporter.export, model, dynamic_shapes=shapes())
 
         foreign = ForeignLocator(candidate, module, example, export, tolerance)
-        resizer = Resizer(example, candidate)
-        resized = resizer.calls(bounds, functools.partial(eager.accepts, module))
+        resizer, screen = Resizer(example, candidate), Screen(module, example)
+        resized = resizer.calls(bounds, screen.accepts)
         derived: Iterable[Call] = itertools.chain(
             edges.filling_calls(module, example, candidate),
             edges.edge_calls(example, candidate, vocabularies, settings.seed),
@@ -165,6 +165,9 @@ def run_check(
             )
         for call in itertools.chain(given, itertools.filterfalse(tally.ignores, derived)):
             settings.progress(call.label)
+            if call.kind in ("shapes", "padding") and (objection := screen.objection(call)):
+                tally.skip(call, f"Skipped, since eager rejects it ({objection})")
+                continue
             runs = run_both(module, candidate, call, tolerance)
             verdict = locator.locate(runs)
             if runs.skipped:

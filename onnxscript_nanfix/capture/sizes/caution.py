@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
+from onnxscript_nanfix._errors import first_line
+from onnxscript_nanfix.capture import eager
 from onnxscript_nanfix.capture.calls import intercepting, named_arguments, packet_name, pytree
+from onnxscript_nanfix.capture.inputs import Call
 
 # On the CPU these read out of bounds, and check nothing first.
-_UNCHECKED = ("embedding_bag", "batch_norm")
+_UNCHECKED = ("embedding_bag", "batch_norm", "segment_reduce")
 # On a GPU an index out of range is an assertion, after which the device is of no more use.
 _INDEXING = ("embedding", "index", "gather", "scatter", "take", "put", "nll_loss")
 
@@ -30,6 +34,16 @@ def _require_channels(given: dict[str, Any]) -> None:
         raise ValueError("A batch norm needs one of each statistic for each channel.")
 
 
+def _require_segments(given: dict[str, Any]) -> None:
+    data, bounds = given["data"], given["offsets"]
+    if bounds is None:
+        bounds = torch.nn.functional.pad(given["lengths"], (1, 0)).cumsum(-1)
+    axis = given["axis"] % data.ndim
+    is_inside = ((bounds >= 0) & (bounds <= data.shape[axis])).all()
+    if bounds.shape[:-1] != data.shape[:axis] or not is_inside or (bounds.diff() < 0).any():
+        raise ValueError("These lengths or offsets don't divide the data into segments.")
+
+
 def _on_the_cpu(x: torch.Tensor) -> torch.Tensor:
     """Only indices are copied."""
     return torch.empty_like(x, device="cpu") if x.is_floating_point() else x.cpu()
@@ -41,15 +55,54 @@ def _checked(operator: Any, args: Any, kwargs: Any) -> Any:
         _require_bags(named_arguments(operator, args, kwargs))
     elif "batch_norm" in name:
         _require_channels(named_arguments(operator, args, kwargs))
+    elif "segment_reduce" in name:
+        _require_segments(named_arguments(operator, args, kwargs))
     if any(each in name for each in _INDEXING) and not getattr(args[0], "is_cpu", True):
         cpu_args, cpu_kwargs = pytree.tree_map_only(torch.Tensor, _on_the_cpu, (args, kwargs))
         operator(*cpu_args, **cpu_kwargs)
     return operator(*args, **kwargs)
 
 
+def _is_needed(names: Iterable[str], tensors: Iterable[Any]) -> bool:
+    is_unchecked = any(each in name for name in names for each in _UNCHECKED)
+    return is_unchecked or not all(getattr(each, "is_cpu", True) for each in tensors)
+
+
 def for_program(program: ExportedProgram, tensors: Iterable[Any]) -> Any:
     """A context for running a program or its model. Most need none, and keep their kernels."""
     names = {packet_name(node.target) for node in program.graph.nodes}
-    is_needed = any(each in name for name in names for each in _UNCHECKED)
-    is_elsewhere = not all(getattr(each, "is_cpu", True) for each in tensors)
-    return intercepting(_checked) if is_needed or is_elsewhere else contextlib.nullcontext()
+    return intercepting(_checked) if _is_needed(names, tensors) else contextlib.nullcontext()
+
+
+class Screen:
+    """Tries made-up inputs on a model of which there may be no program."""
+
+    def __init__(self, model: torch.nn.Module, example: Call) -> None:
+        self._model, self._example = model, example
+
+    @functools.cached_property
+    def _is_at_risk(self) -> bool:
+        names = set()
+
+        def note(operator: Any, args: Any, kwargs: Any) -> Any:
+            names.add(packet_name(operator))
+            return operator(*args, **kwargs)
+
+        with intercepting(note):
+            can_be_watched = eager.accepts(self._model, self._example)
+        return can_be_watched and _is_needed(names, self._example.leaves)
+
+    def objection(self, call: Call) -> str | None:
+        """Why eager must not run this input unwatched."""
+        if self._is_at_risk:
+            try:
+                with intercepting(_checked):
+                    eager.run(self._model, call, 0)
+            except Exception as error:
+                return first_line(error)
+        return None
+
+    def accepts(self, call: Call) -> bool:
+        if self._is_at_risk:
+            return self.objection(call) is None
+        return eager.accepts(self._model, call)
