@@ -39,7 +39,8 @@ def main():
             rows.append([title, f"`{name}`", *measure(name, model, args, stock)])
             print(*rows[-1], sep="  ", flush=True)
     header = ["Model", "Runtime", "Stock, ms", "Its target", "With `assume_finite`"]
-    pages.write_section("performance.md", "runtimes", pages.table(header, rows))
+    text = f"{pages.table(header, rows)}\n\nMeasured on {pages.hardware()}."
+    pages.write_section("performance.md", "runtimes", text)
 
 
 if __name__ == "__main__":
