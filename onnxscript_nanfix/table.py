@@ -20,6 +20,7 @@ from onnxscript_nanfix import choice
 from onnxscript_nanfix.capture import ranks, rewrites
 from onnxscript_nanfix.capture.calls import named_arguments, packet_name
 from onnxscript_nanfix.capture.programs import (
+    assumed_ratio,
     is_never_negative,
     is_translating_a_branch,
     is_weight,
@@ -27,7 +28,7 @@ from onnxscript_nanfix.capture.programs import (
     onnx_dtype,
     value_of,
 )
-from onnxscript_nanfix.formulas.basics import cast, ints
+from onnxscript_nanfix.formulas.basics import cast, ints, size_of
 from onnxscript_nanfix.formulas.tracing import FLOAT, HALVES, INT64, number_of, op, tracer
 from onnxscript_nanfix.guards._tracer import GuardingTracer
 from onnxscript_nanfix.ops import _binding, shapes
@@ -78,6 +79,26 @@ def _pieces(node: Node, translate: _Translation, x: Any, size: Any, dim: int = 0
     if rewrites.is_plain_split(node):
         return translate(x, size, dim)
     return shapes.pieces(x, dim, size, len(value_of(node)))
+
+
+@_around(
+    "adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d "
+    "_adaptive_avg_pool2d _adaptive_avg_pool3d"
+)
+def _relative_lengths(node: Node, translate: _Translation, x: Any, output_size: Any) -> Any:
+    """For None, `n` or `n // 2`, torch puts the example's number, and leaves the axis dynamic."""
+    shape, counts = value_of(node.args[0]).shape, list(output_size)
+    ratios = {axis: assumed_ratio(shape[axis], counts[axis]) for axis in range(-len(counts), 0)}
+    if not any(ratios.values()):
+        return translate(x, output_size)
+    given: Any = node.args[1]
+    lengths = [value_of(each) for each in given]
+    for axis, ratio in ratios.items():
+        if ratio:
+            counts[axis], lengths[axis] = op.Div(size_of(x, axis), ratio), shape[axis] // ratio
+    # Later operators would trust the example's number too.
+    ranks.resize_from(node, lengths)
+    return translate(x, counts)
 
 
 @_around("einsum")

@@ -167,3 +167,27 @@ def test_padding_after_a_transpose(export, dynamic):
     calls += ["torch.searchsorted(x.cumsum(2).mT, x.mT)"]
     x = noise(2, 4, 6, 3).mul(2).round().abs()
     export(expressions(calls), x, door="export", dynamic=dynamic).check()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "F.adaptive_max_pool1d(x[0], x.shape[3])",
+        "F.adaptive_max_pool2d(x[:, :, 1:], (None, 2))",
+        "F.adaptive_max_pool3d(x, (None, 3, None), return_indices=True)[1]",
+        "F.adaptive_max_pool2d(x, (x.shape[2] // 2, x.shape[3] // 2))",
+        "F.adaptive_avg_pool1d(x[0], x.shape[3])",
+        "F.adaptive_avg_pool1d(x[0], x.shape[3] // 2)",
+        "F.adaptive_max_pool2d(x, (None, 3)).mean(2)",
+        "F.adaptive_avg_pool1d(x[0], x.shape[3] // 2).flip(-1).amax(-1)",
+        "F.adaptive_max_pool2d(F.adaptive_max_pool2d(x, (None, 3)), (None, 2)).transpose(1, 2)",
+        # A number stays one, whatever its ratio to the example's length.
+        "F.adaptive_max_pool2d(x, (4, 3))",
+        "F.adaptive_max_pool2d(F.adaptive_max_pool2d(x, (None, 3)), (2, 1))",
+    ],
+)
+def test_an_adaptive_pool_that_follows_a_length(export, source):
+    exported = export(expressions([source]), noise(2, 3, 4, 6), dynamic=True)
+    for shape in ((2, 3, 4, 6), (3, 2, 7, 5), (2, 4, 3, 12)):
+        # Sums of whole numbers are exact in any order.
+        exported.check((noise(*shape) * 100).round(), ulp=1)

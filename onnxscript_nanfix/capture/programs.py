@@ -10,6 +10,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.onnx._internal.exporter import _core
 
 from onnxscript_nanfix._upstream import required, unsupported
@@ -34,6 +35,21 @@ def value_of(argument: Any) -> Any:
 def size_in_example(size: Any) -> int | None:
     """None for a size that depends on the data."""
     return size if isinstance(size, int) else size.node.hint
+
+
+def assumed_ratio(size: Any, number: Any) -> int | None:
+    """The `k` for which the capture has taken a dynamic `size // k` for this number, if any."""
+    # A 1 is far more often written out than read from an axis.
+    if not (isinstance(size, torch.SymInt) and isinstance(number, int) and number > 1):
+        return None
+    example = size_in_example(size)
+    if example is None or example < number:
+        return None
+    if statically_known_true(size == example):
+        # That settles every quotient too, so it is no sign that one was read.
+        return 1 if example == number else None
+    ratio = example // number
+    return ratio if statically_known_true(size // ratio == number) else None
 
 
 def is_never_negative(argument: Any) -> bool:

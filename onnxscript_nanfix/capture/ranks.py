@@ -2,19 +2,22 @@
 
 Every later operator is decomposed and translated for the rank that torch has recorded. Its rule for
 `nll_loss` takes the reduction for another argument, and so always gives a scalar. Its rule for
-`squeeze` keeps a dynamic axis that the example drops.
+`squeeze` keeps a dynamic axis that the example drops. The table corrects lengths in the same way.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
 from torch._refs import squeeze as squeeze_keeping_dynamic_axes
 from torch.fx import Node
 from torch.fx.experimental import _config
+from torch.utils._pytree import tree_map
 
 from onnxscript_nanfix.capture.calls import packet_name
 from onnxscript_nanfix.capture.programs import size_in_example, value_of
@@ -72,21 +75,42 @@ def _true_result(node: Node) -> Any:
     return None
 
 
+@contextlib.contextmanager
+def _as_in_the_capture() -> Iterator[None]:
+    oblivious = _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    with oblivious, enable_python_dispatcher():
+        yield
+
+
+def _record(start: Node, result: Any) -> None:
+    """Give a node this result, and work out again those that follow from it."""
+    start.meta["val"], changed, fake_mode = result, {start}, detect_fake_mode(result)
+    assert fake_mode is not None
+    for node in start.graph.nodes:
+        if node.op == "call_function" and changed.intersection(node.all_input_nodes):
+            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), value_of)
+            with fake_mode, torch.no_grad():
+                true = _true_result(node)
+                node.meta["val"] = node.target(*args, **kwargs) if true is None else true
+            changed.add(node)
+
+
 def correct_from(start: Node) -> None:
     """If a node's recorded rank is wrong, work out again its shape and those that follow from it.
 
     For the table, which can't reach torch's rules, and meets the program once it is captured.
     """
-    oblivious = _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-    with oblivious, enable_python_dispatcher():
+    with _as_in_the_capture():
         true = _true_result(start)
-        if true is None or true.ndim == start.meta["val"].ndim:
-            return
-        start.meta["val"], changed, fake_mode = true, {start}, true.fake_mode
-        for node in start.graph.nodes:
-            if node.op == "call_function" and changed.intersection(node.all_input_nodes):
-                args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), value_of)
-                with fake_mode, torch.no_grad():
-                    true = _true_result(node)
-                    node.meta["val"] = node.target(*args, **kwargs) if true is None else true
-                changed.add(node)
+        if true is not None and true.ndim != start.meta["val"].ndim:
+            _record(start, true)
+
+
+def resize_from(start: Node, lengths: Sequence[Any]) -> None:
+    """Record these lengths for the last axes of a node's results, and what follows from that."""
+
+    def resized(x: Any) -> Any:
+        return x.new_empty([*x.shape[: -len(lengths)], *lengths])
+
+    with _as_in_the_capture():
+        _record(start, tree_map(resized, start.meta["val"]))
