@@ -23,7 +23,8 @@ from onnxscript_nanfix.capture import eager_kernels
 from onnxscript_nanfix.checking import ties
 
 Job = collections.namedtuple("Job", "name dtype door")
-SECONDS_PER_JOB = 180
+# Ends a job that hangs. The longest, `_chunk_cat` with dynamic axes, takes about three minutes.
+SECONDS_PER_JOB = 600
 
 
 @functools.cache
