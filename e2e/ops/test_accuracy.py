@@ -37,7 +37,7 @@ def test_within_budget(provider, name, dtype):
 )
 def test_the_logarithm_leaves_room_for_any_factor(export, call, low, true):
     # Sampled pairs rarely put the worst argument beside the worst factor.
-    x = torch.linspace(low, low + 1.5, 4_000_000)
+    x = torch.cat([torch.linspace(low, low + 1.5, 4_000_000), torch.logspace(-6, 6, 4_000_000)])
     wanted = true(x.double().numpy())
     (actual,) = export(expressions([call]), x).run()
     # Times a factor, a relative error of 2^-24 is up to 1 ULP, and the product rounds by 0.5.

@@ -21,6 +21,8 @@ _TOLERANCE = {FLOAT: 2.0**-25, DOUBLE: FULL_PRECISION}
 _ATANH_REMAINDER = Fit(
     lambda z: 2 * (mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 1) / z, 0, 1 / 9, around=0
 )
+# Just below log(2). It has so few bits that taking it from a larger logarithm is exact.
+_SERIES_END = 11 / 16
 
 
 @functools.cache
@@ -66,8 +68,9 @@ def _refined(x: Tensor, excess: Tensor) -> Tensor:
     """
     with immune("Log", "digits"):
         log = op.Log(x)
-    beyond = log - op.Clip(log, -math.log(2), math.log(2))
-    return keeping_zero_sign(log1p_series(op.Clip(excess, -0.5, 1)) + beyond, excess)
+    beyond = log - op.Clip(log, -_SERIES_END, _SERIES_END)
+    near = op.Clip(excess, math.expm1(-_SERIES_END), math.expm1(_SERIES_END))
+    return keeping_zero_sign(log1p_series(near) + beyond, excess)
 
 
 def refined_log(x: Tensor) -> Tensor:
