@@ -33,7 +33,7 @@ MODELS = {
     "A detector's blocks": layers.detector,
 }
 VARIANTS = timing.VARIANTS | {"Portable, finite": {"target": "portable", "assume_finite": True}}
-ROUNDS, EXPORT_ROUNDS = 41, 5
+ROUNDS, EXPORT_ROUNDS = 42, 5
 RUN_ONCE = """
 import sys, numpy, onnxruntime
 session = onnxruntime.InferenceSession(sys.argv[1], providers=["CPUExecutionProvider"])
@@ -74,8 +74,8 @@ def measure(model, args):
     )
     del programs["Table"]
     export("Portable"), export("Exact"), export("Portable, finite")
-    runs = {name: timing.runner(program, args) for name, program in programs.items()}
-    times = timing.interleaved(runs | {"Eager": torch.no_grad()(lambda: model(*args))}, ROUNDS)
+    eager = torch.no_grad()(lambda: model(*args))
+    times = timing.over_loads(programs, args, ROUNDS, {"Eager": eager})
     running = [
         *(timing.milliseconds(times, each) for each in ("Eager", "Stock")),
         *(timing.ratio(times, each) for each in VARIANTS),

@@ -13,7 +13,7 @@ from e2e import harness, pages, pretrained
 from onnxscript_nanfix.passes.size_checks import size_checks
 
 AXES = ({0: "batch", 1: "length"},) * 2
-ROUNDS, EXPORT_ROUNDS = 301, 3
+ROUNDS, CHECK_ROUNDS, EXPORT_ROUNDS = 42, 301, 3
 
 
 class Checked(pretrained.Hidden):
@@ -31,21 +31,20 @@ def exporting(name):
 
     calls = {label: functools.partial(export, label) for label in ("Stock", "Default")}
     seconds = timing.interleaved(calls, EXPORT_ROUNDS, before=gc.collect)
-    runs = {label: timing.runner(program, args) for label, program in programs.items()}
     stock = f"{statistics.median(seconds['Stock']):.1f}"
-    times = timing.interleaved(runs, ROUNDS // 7)
+    times = timing.over_loads(programs, args, ROUNDS)
     return [stock, timing.ratio(seconds, "Default"), timing.ratio(times, "Default")]
 
 
 def cost_of_a_check():
-    args, runs = pretrained.text_example(2, 128), {}
+    args, programs = pretrained.text_example(2, 128), {}
     # The ratios are over the entry "Stock", which here is our own export without a check.
     for label, kind in (("Stock", pretrained.Hidden), ("Checked", Checked)):
         model = kind(pretrained.MINILM)
         program = harness.export_program(model, args, "export", dynamic_shapes=AXES)
         assert bool(size_checks(program.model)) == (kind is Checked)
-        runs[label] = timing.runner(program, args)
-    times = timing.interleaved(runs, ROUNDS)
+        programs[label] = program
+    times = timing.over_loads(programs, args, CHECK_ROUNDS)
     return statistics.median(a / b for a, b in zip(times["Checked"], times["Stock"], strict=True))
 
 

@@ -1,5 +1,6 @@
 """Interleaved timing, and the peak memory of a fresh process."""
 
+import collections
 import functools
 import random
 import statistics
@@ -11,6 +12,7 @@ from e2e import harness
 
 # The exports that are timed against the stock one.
 VARIANTS = {"Default": {}, "Portable": {"target": "portable"}, "Exact": {"exact": True}}
+LOADS = 7
 
 
 def interleaved(runs, rounds, before=lambda: None):
@@ -48,6 +50,20 @@ def milliseconds(times, name):
 def runner(program, args, provider="CPUExecutionProvider"):
     session = harness.open_session(program.model_proto.SerializeToString(), provider, "on")
     return functools.partial(session.run, None, harness.feeds(session, args))
+
+
+def over_loads(programs, args, rounds, others=None):
+    """The times of `interleaved`, with the rounds shared among several loads of each program.
+
+    One session can stay a tenth slower than another of the same file, however often it runs.
+    """
+    names, order = list(programs), random.Random(0)
+    times = collections.defaultdict(list)
+    for _ in range(LOADS):
+        runs = {name: runner(programs[name], args) for name in order.sample(names, len(names))}
+        for name, seconds in interleaved(runs | (others or {}), rounds // LOADS).items():
+            times[name] += seconds
+    return dict(times)
 
 
 def peak_megabytes(code, *arguments):
