@@ -1,5 +1,7 @@
 """Complex numbers and spectra, through `export()`."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -83,6 +85,16 @@ def test_a_real_tensor_like_a_complex_one(export):
     calls += ["torch.full_like(x, 0.1, dtype=torch.float64)", "x.new_ones(2, dtype=torch.int64)"]
     calls += ["x.new_full((2,), 2**40 + 1, dtype=torch.int64)"]
     export(expressions(calls), torch.ones(3, dtype=torch.cfloat), door="export").check()
+
+
+@pytest.mark.thorough
+def test_a_complex_tensor_converted_on_its_way_into_a_real_one(export):
+    calls = ["x.clone().copy_(z[0])", "x.bool().copy_(z)", "x.double().copy_(z)"]
+    calls += ["x.clone().fill_(z[0, 1])", "x.slice_scatter(z)", "x.select_scatter(z[1], 0, 0)"]
+    calls += ["x.diagonal_scatter(z[0])", "z.mean(1, dtype=x.dtype)", "z.mean(dtype=torch.float64)"]
+    x, z = noise(2, 2), torch.tensor([[2j, 3 + 0j], [0j, -1 + 1j]])
+    with warnings.catch_warnings(action="ignore"):
+        export(expressions(calls, "x z"), x, z, door="export").check()
 
 
 def test_zero_to_a_power(export):

@@ -44,6 +44,8 @@ _LINEAR = set(
 )
 # These make a real tensor, whatever its dtype.
 _REAL = set("ones ones_like new_ones zeros zeros_like new_zeros".split())
+# These may give a real tensor: they take the dtype that is named, or that of their first operand.
+_CONVERTING = set("copy diagonal_scatter fill mean select_scatter slice_scatter".split())
 _VALUES = ("value", "fill_value", "s")
 
 
@@ -172,6 +174,19 @@ def _convert(call: _Call, x: Any, dtype: Any = -1, **_: Any) -> Any:
     return op.Not(_equal(call, x, 0)) if dtype == BOOL else op.Cast(x.real, to=dtype)
 
 
+def _on_converted(call: _Call, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    dtype = kwargs.get("dtype") or args[0].dtype
+
+    def converted(z: Complex) -> Tensor:
+        x = _convert(call, z, dtype)
+        x.dtype, x.shape = dtype, z.real.shape
+        return x
+
+    assert call.on_reals is not None
+    reals = [converted(each) if isinstance(each, Complex) else each for each in args]
+    return _binding.untraced(call.on_reals, *reals, **kwargs)
+
+
 def _split(call: _Call, z: Complex, sizes: Sequence[Any], dim: int = 0) -> list[Complex]:
     ends = [ints(0)]
     for size in sizes:
@@ -256,6 +271,8 @@ def translation(described: ComplexCall) -> Callable[..., Any] | None:
         if name in (*_REAL, "full_like", "new_full") and not described.gives_complex:
             assert on_reals is not None
             result = _binding.untraced(on_reals, args[0].real, *args[1:], **kwargs)
+        elif name in _CONVERTING and not described.gives_complex:
+            result = _on_converted(call, args, kwargs)
         elif name in _FORMULAS:
             result = _FORMULAS[name](call, *args, **kwargs)
         else:
