@@ -43,6 +43,7 @@ F.avg_pool1d({a}[None], 2, ceil_mode=True); F.interpolate({a}[None], scale_facto
 {v} = {a}.clone()@{v}.mul_({b}); {v} = {a}.clone()@{v}[{b} > 0] = {k}
 {v} = {a}.clone()@{v}[..., ::2] = {b}[..., :1]; {v} = {a}.clone()@{v}.transpose(0, -1)[0].zero_()
 {v} = {a}.clone()@{v}.clamp_(min={k}); {a}.squeeze({d}).sum()
+{v} = {a}.clone()@{v}.copy_({b}[..., :1])
 """
 STEPS = [each.strip() for line in STEPS.strip().splitlines() for each in line.split(";")]
 SIZES = """N; -(-N // 4); (N - 7) // 2; (5 - N) % 3; N % -4; max(N, 5); min(N, 3); N ** 2 // 8

@@ -179,8 +179,11 @@ def aten_index_put(
     self: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
 ) -> Tensor:
     put = stock("aten::index_put")
-    masks = [x for x in indices if x is not None and x.dtype in (BOOL, ir.DataType.UINT8)]
-    if not masks or (len(indices) == 1 and masks[0].dtype == BOOL):
+    given = [x for x in indices if x is not None]
+    dtypes = [x.dtype for x in given]
+    may_be_empty = len(given) > 1 and any(0 in x.shape or not x.shape.is_static() for x in given)
+    is_one_mask = len(indices) == 1 and dtypes == [BOOL]
+    if is_one_mask or (set(dtypes) <= {INT64} and not may_be_empty):
         return put(self, indices, values, accumulate)
     found = [each for index in indices for each in _coordinates(index)]
     # The stock function broadcasts them by their largest size, which an empty one doesn't have.

@@ -1,4 +1,4 @@
-"""Views, splits and pads whose stock translation fails on some sizes."""
+"""Views, splits, copies and pads whose stock translation fails on some sizes."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxscript_nanfix.formulas.basics import arange, cast, ints, size_of, sliced, vector
-from onnxscript_nanfix.formulas.tracing import INT64, Tensor, constant, op
+from onnxscript_nanfix.formulas.tracing import INT64, Number, Tensor, constant, op
 from onnxscript_nanfix.ops._binding import stock
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 from onnxscript_nanfix.ops._operands import is_float, rank, static_size
@@ -142,6 +142,24 @@ def prims_as_strided_scatter(
     )
     flat = (op.Reshape(each, ints(-1)) for each in (self, positions, src))
     return op.Reshape(op.ScatterElements(*flat), op.Shape(self), allowzero=True)
+
+
+COPY = declare(
+    "copy",
+    "copy_ doesn't broadcast a smaller tensor or a number, so the result has the wrong shape.",
+    Witness("x.clone().copy_(x[0])", {"x": [[1.0, 2.0], [3.0, 4.0]]}),
+    ulp=0,
+    cases=("x.clone().copy_(y)", "x.clone().copy_(y[..., :1])", "x.clone().copy_(2)"),
+)
+
+
+@translates(COPY, "copy")
+def aten_copy(self: Tensor, src: Tensor | Number, non_blocking: bool = False) -> Tensor:
+    copied = cast(src, self.dtype)
+    # Two dynamic axes that the example ties may still broadcast at other sizes.
+    if self.shape.is_static() and self.shape == getattr(src, "shape", None):
+        return copied
+    return op.Expand(copied, op.Shape(self))
 
 
 PAD = declare(
