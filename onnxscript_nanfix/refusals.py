@@ -12,7 +12,7 @@ import torch
 
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix._errors import first_line, root_cause
-from onnxscript_nanfix.capture import failures, programs, state, steps
+from onnxscript_nanfix.capture import failures, programs, rewrites, state, steps
 from onnxscript_nanfix.passes import validation
 
 
@@ -47,7 +47,7 @@ def naming_the_cause(model: Any) -> Iterator[None]:
     except steps.Untranslatable as stop:
         raise _of_translation(stop.node, stop) from stop.__cause__
     except torch.onnx.OnnxExporterError as error:
-        if isinstance(cause := root_cause(error), state.ChangingShape):
+        if isinstance(cause := root_cause(error), state.ChangingShape | rewrites.LostWrite):
             raise Refusal(f"Can't export the model: {cause}.") from error
         if reason := failures.explained(model, error):
             raise Refusal(f"{reason}\n\ntorch's own report:\n{error}") from error

@@ -125,6 +125,12 @@ def _unrounded(node: Node, translate: _Translation, a: Any, b: Any, **kwargs: An
     return translate(a, b, **kwargs)
 
 
+@_around("unfold_backward")
+def _covering_windows(node: Node, translate: _Translation, *args: Any, **kwargs: Any) -> Any:
+    rewrites.require_covering_windows(node)
+    return translate(*args, **kwargs)
+
+
 def _varies(start: Node) -> bool:
     """Whether a value depends on the data in a model input, so that it can't be folded."""
     pending, seen = [start], {start}

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from e2e.harness import DOORS, expressions, noise
+from onnxscript_nanfix._errors import root_cause
 
 BOTH = (({0: "rows", 1: "columns"},),)
 
@@ -29,6 +30,24 @@ def test_copy_into_a_view(export, door):
         return y
 
     export(function, noise(4, 6), door=door).check()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("door", DOORS)
+def test_a_write_through_windows_is_right_or_refused(export, door):
+    def writing(size, step):
+        def function(x):
+            y = x * 2
+            y.unfold(1, size, step).add_(1)
+            return y
+
+        return function
+
+    export(writing(3, 3), noise(4, 6), door=door).check()
+    for windows in ((1, 2), (4, 4)):
+        with pytest.raises(torch.onnx.OnnxExporterError) as caught:
+            export(writing(*windows), noise(4, 6), door=door)
+        assert "through unfold()" in str(root_cause(caught.value))
 
 
 @pytest.mark.thorough

@@ -138,6 +138,24 @@ def _bound_expanded_sizes(node: Node) -> None:
         node.update_arg(1, list(map(bounded, sizes)))
 
 
+class LostWrite(NotImplementedError):
+    """torch's own program is wrong, and no longer has what would put it right."""
+
+
+def require_covering_windows(node: Node) -> None:
+    """torch undoes a write through `unfold` with its gradient, which is 0 outside the windows."""
+    if origin(node)[1].startswith(("aten.unfold_backward", "aten.istft")):
+        return
+    sizes: Any = node.args[1]
+    dim, size, step = map(value_of, node.args[2:])
+    length = value_of(sizes[dim]) if sizes else size
+    if size != step or not (size == 1 or (isinstance(length, int) and length % size == 0)):
+        raise LostWrite(
+            "it writes in place through unfold(), whose windows may not cover the axis. "
+            "Write into a slice instead"
+        )
+
+
 def _name_dropped_axes(node: Node) -> None:
     x, dim = map(value_of, node.args)
     node.target, node.args = aten.squeeze.dims, (node.args[0], ranks.dropped_axes(x, dim))
@@ -160,6 +178,7 @@ _REWRITES: dict[Callable[[Node], None], Collection[str]] = {
     _widen_einsum: ("einsum",),
     _slice_pieces: ("split", "unsafe_split"),
     _name_dropped_axes: ("squeeze",),
+    require_covering_windows: ("unfold_backward",),
 }
 
 
