@@ -72,7 +72,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 )
 def test_matches_eager(export, family, form):
     dtype, shape, opset = FORMS[form]
-    if family == "rrelu":
+    if family in ("random", "rrelu"):
         opset = min(opset, 21)  # ONNX Runtime has no random operator of a later one.
     dynamic = form.startswith("dynamic")
     args = operands(dtype, shape)

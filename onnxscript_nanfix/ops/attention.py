@@ -12,6 +12,7 @@ from onnxscript_nanfix.formulas import attention
 from onnxscript_nanfix.formulas.basics import INF, cast, ints, select, size_of, swapped, widened
 from onnxscript_nanfix.formulas.shortcuts import or_shorter
 from onnxscript_nanfix.formulas.tracing import BOOL, DOUBLE, HALVES, Tensor, immune, op, tracer
+from onnxscript_nanfix.ops import sampling
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 from onnxscript_nanfix.ops._operands import as_dtype, at_least_1d, in_rank_of, rank
 
@@ -136,8 +137,8 @@ def aten_scaled_dot_product_attention(
     # Eager's fused kernel rounds the weights of 16-bit values, and so has no subnormal ones either.
     with immune("Softmax", "inf tail" if query.dtype in HALVES else "inf"):
         weights = op.Softmax(scores, axis=-1)
-    # As in the stock translation, this Dropout is in inference mode.
-    dropped = op.Dropout(weights, float(dropout_p))[0] if dropout_p else weights
+    # Eager drops weights whenever it is given a ratio, in `eval()` too.
+    dropped = sampling.dropped(weights, dropout_p)[0] if dropout_p else weights
     output = attention.zero_dead_rows(op.MatMul(dropped, v), scores, v)
     masks = ([] if attn_mask is None else [attn_mask]) + ([visible] if is_causal else [])
     if not dropout_p and len(masks) < 2:

@@ -1,4 +1,4 @@
-"""Histograms and sampling."""
+"""Histograms."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import math
 from typing import Any
 
 from onnxscript_nanfix.formulas.basics import (
-    ANY_TIES,
     INF,
     NAN,
     cast,
@@ -16,8 +15,7 @@ from onnxscript_nanfix.formulas.basics import (
     vector,
     widened,
 )
-from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, INT64, Number, Tensor, immune, op
-from onnxscript_nanfix.ops._binding import stock, untraced
+from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, INT64, Number, Tensor, op
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 
 HISTC = declare(
@@ -88,27 +86,3 @@ def aten_bincount(self: Tensor, weights: Tensor | None = None, minlength: Any = 
     zeros = op.Expand(cast(0, DOUBLE), count)
     sums = op.ScatterElements(zeros, index, cast(weights, DOUBLE), reduction="add")
     return cast(sums, FLOAT) if weights.dtype == FLOAT else sums
-
-
-MULTINOMIAL = declare(
-    "multinomial",
-    "multinomial draws with replacement, also when it is asked not to, which is its default.",
-    Witness("x.repeat(4).multinomial(12).sort().values", {"x": [1.0, 2.0, 3.0]}),
-    ulp=0,
-    cases=("(x[0].abs() + 1).multinomial(x.shape[-1]).sort().values",),
-)
-
-
-@translates(MULTINOMIAL, "multinomial")
-def aten_multinomial(
-    self: Tensor, num_samples: Any, replacement: bool = False, generator: Any = None
-) -> Tensor:
-    if replacement or (isinstance(num_samples, int) and num_samples == 1):
-        return untraced(stock("aten::multinomial"), self, num_samples, replacement)
-    # The largest weights, each over an exponential draw (Efraimidis and Spirakis, 2006).
-    weights = cast(self, FLOAT)
-    uniform = op.RandomUniformLike(weights)
-    uniform.dtype = FLOAT
-    waits = -op.Log(op.Clip(uniform, float(FLOAT.tiny), 1 - float(FLOAT.eps)))
-    with immune("TopK", ANY_TIES):
-        return op.TopK(weights / waits, vector(num_samples), axis=-1)[1]
