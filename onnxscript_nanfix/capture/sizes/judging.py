@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Mapping, Sequence
 
 from onnxscript_nanfix.capture.sizes import search, tracing
@@ -95,12 +94,9 @@ class Judge:
         if not self._is_narrow(side):
             return side
         points = self._varied(side, conditions)
-        draws: Sequence[Values] = ORDINARY if self._is_large else (*ORDINARY, *EXTREME)
-        if not self._is_large and 0 < max(map(self._space.elements, points)) < _FEW_ELEMENTS:
-            draws = (*draws, *FURTHER)
         may_fail_empty = self._is_large and any(0 not in each.values() for each in side.points)
         outcomes = set()
-        for point, values in itertools.product(points, draws):
+        for point, values in ((p, each) for p in points for each in self._draws(p)):
             result = self._trials[side.before].at(point, values)
             if result.outcome is Outcome.FAILS and may_fail_empty and 0 in point.values():
                 continue
@@ -110,6 +106,13 @@ class Judge:
         # A small model is captured there all the same, to see whether it branches again.
         is_right = Outcome.RIGHT in outcomes
         return None if self._is_large else dataclasses.replace(side, is_like_before=is_right)
+
+    def _draws(self, point: Point) -> Sequence[Values]:
+        if self._is_large:
+            return ORDINARY
+        # Two ways may differ at the smallest point alone.
+        is_small = 0 < self._space.elements(point) < _FEW_ELEMENTS
+        return (*ORDINARY, *EXTREME, *(FURTHER if is_small else ()))
 
     def _is_narrow(self, side: Side) -> bool:
         """Whether the condition is broken only where a size is 0 or 1."""
