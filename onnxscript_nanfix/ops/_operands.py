@@ -67,8 +67,13 @@ def static_size(x: Tensor, axis: int) -> int | None:
     return size if isinstance(size, int) else None
 
 
+def named_dtype(dtype: int | None, otherwise: ir.DataType) -> ir.DataType:
+    """The dtype that a `dtype=` argument asks for. The exporter passes None as -1."""
+    return otherwise if dtype is None or dtype == -1 else ir.DataType(dtype)
+
+
 def as_dtype(x: Tensor, dtype: int | None) -> Tensor:
-    """x in the dtype that a `dtype=` argument asks for. The exporter passes None as -1."""
+    """x in the dtype that a `dtype=` argument asks for, if it asks for one."""
     return x if dtype is None or dtype == -1 else _cast_operand(x, ir.DataType(dtype))
 
 

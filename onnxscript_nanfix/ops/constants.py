@@ -21,7 +21,7 @@ from onnxscript_nanfix.formulas.tracing import (
     tracer,
 )
 from onnxscript_nanfix.ops._declaration import Witness, declare, retraces, translates
-from onnxscript_nanfix.ops._operands import is_float, promoted, rank
+from onnxscript_nanfix.ops._operands import is_float, named_dtype, promoted, rank
 
 EPSILON = declare(
     "epsilon",
@@ -101,7 +101,7 @@ def prims_div(self: Tensor, other: Tensor | Number) -> Tensor:
 
 @translates(SCALARS, "scalar_tensor")
 def aten_scalar_tensor(s: Tensor | Number, dtype: int = -1, **_: Any) -> Tensor:
-    return op.Cast(s, to=FLOAT if dtype == -1 else dtype)
+    return op.Cast(s, to=named_dtype(dtype, FLOAT))
 
 
 retraces(
@@ -114,7 +114,7 @@ retraces(
 @translates(SCALARS, "linspace", "linspace.Tensor_Tensor")
 @translates(SCALARS, "linspace.Tensor_Scalar", "linspace.Scalar_Tensor")
 def aten_linspace(start: Any, end: Any, steps: Any, dtype: int = -1, **_: Any) -> Tensor:
-    result = FLOAT if dtype == -1 else ir.DataType(dtype)
+    result = named_dtype(dtype, FLOAT)
     # Eager converts the ends to the result's dtype first, and works from the nearer one.
     wide = FLOAT if result in (FLOAT, *HALVES) else DOUBLE
     first, last = (cast(cast(each, result), wide) for each in (start, end))

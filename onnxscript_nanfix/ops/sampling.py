@@ -20,6 +20,7 @@ from onnxscript_nanfix.formulas.tracing import (
 )
 from onnxscript_nanfix.ops._binding import stock, untraced
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
+from onnxscript_nanfix.ops._operands import named_dtype
 
 RANDOM = declare(
     "random",
@@ -40,10 +41,6 @@ _MOST_IN_ONE_DRAW = 2**16
 
 def _shape(size: Sequence[Any]) -> Tensor:
     return op.Concat(*map(vector, size), axis=0) if size else ints()
-
-
-def _dtype(named: int | None, otherwise: ir.DataType) -> ir.DataType:
-    return otherwise if named is None or named == -1 else ir.DataType(named)
 
 
 def _uniform(shape: Tensor) -> Tensor:
@@ -77,7 +74,7 @@ def aten_normal_functional(
 def aten_normal_float_float(
     mean: Number, std: Number, size: Sequence[Any], dtype: int = -1, **_: Any
 ) -> Tensor:
-    return _normal(mean, std, _shape(size), _dtype(dtype, FLOAT))
+    return _normal(mean, std, _shape(size), named_dtype(dtype, FLOAT))
 
 
 @translates(RANDOM, "normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tensor")
@@ -119,7 +116,7 @@ def aten_randint(high: Any, size: Sequence[Any], dtype: int = -1, **_: Any) -> T
 
 @translates(RANDOM, "randint.low")
 def aten_randint_low(low: Any, high: Any, size: Sequence[Any], dtype: int = -1, **_: Any) -> Tensor:
-    return _between(low, high, _shape(size), _dtype(dtype, INT64))
+    return _between(low, high, _shape(size), named_dtype(dtype, INT64))
 
 
 @translates(RANDOM, "randint_like")
@@ -131,7 +128,7 @@ def aten_randint_like(self: Tensor, high: Any, dtype: int = -1, **_: Any) -> Ten
 def aten_randint_like_low_dtype(
     self: Tensor, low: Any, high: Any, dtype: int = -1, **_: Any
 ) -> Tensor:
-    return _between(low, high, op.Shape(self), _dtype(dtype, self.dtype))
+    return _between(low, high, op.Shape(self), named_dtype(dtype, self.dtype))
 
 
 DROPOUT = declare(

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import onnx_ir as ir
-
 from onnxscript_nanfix.formulas.basics import arange, cast, vector
 from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, Tensor, op
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
+from onnxscript_nanfix.ops._operands import named_dtype
 
 WINDOWS = declare(
     "windows",
@@ -28,7 +27,7 @@ WINDOWS = declare(
 
 def _cosine_sum(length: Any, periodic: bool, weights: tuple[float, ...], dtype: int) -> Tensor:
     """w[0] - w[1] cos(t) + w[2] cos(2t), as in torch's documentation. A single point is 1."""
-    to = FLOAT if dtype in (None, -1) else ir.DataType(dtype)
+    to = named_dtype(dtype, FLOAT)
     wide, count = DOUBLE if to == DOUBLE else FLOAT, vector(length)
     period = cast(count if periodic else count - 1, wide)
     angle = cast(arange(count), wide) * (2 * math.pi) / period
