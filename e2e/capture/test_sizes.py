@@ -1,5 +1,6 @@
 """What Python decides from a size is in the file: as another path, or as a check that raises."""
 
+import math
 import random
 
 import numpy as np
@@ -36,6 +37,11 @@ def behind_an_assertion(x):
 
 def by_columns(x):
     return sum(x[:, column] * column for column in range(x.shape[1]))
+
+
+def first_column_over(length):
+    """`copy_` has torch assert something of the length."""
+    return lambda x: x[:, : length(x.shape[0])].clone().copy_(x[:, :1])
 
 
 # The model, its axes, and the shapes of the example and of the other inputs.
@@ -97,6 +103,14 @@ MORE_BRANCHING = {
         rows((4, 4), (9, 9)),
     ),
     "root": (lambda x: x * 2 if x.shape[1] ** 0.5 < 3 else x, LENGTH, lengths(4, 9, 8)),
+    **{
+        f"assertion on {name}": (first_column_over(length), BOTH, [[(4, 6)], [(3, 9)], [(7, 2)]])
+        for name, length in {
+            "floor": lambda n: math.floor(n / 2),
+            "round": lambda n: round(n / 2),
+            "round to a digit": lambda n: round(round(n / 3, 1) * 2),
+        }.items()
+    },
     "squeeze and sum": (lambda x: x.squeeze().sum(0).sum(), LENGTH, lengths(4, 1)),
     "squeeze last": (lambda x: x.squeeze() * 2, LENGTH, lengths(4, 1)),
     "returned input": (lambda x: (x, x * 2) if x.shape[1] > 5 else (-x, x), LENGTH, lengths(4, 9)),

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+import math
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 aten = torch.ops.aten
+# torch writes its assumptions about sizes into the graph, and these of its handlers take no node.
+SIZE_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "int_truediv": operator.truediv,
+    "floor_to_int": math.floor,
+    "round_to_int": round,
+    "round_decimal": round,
+}
 
 
 def promote_if_possible(original: Any, interpreter: Any, node: torch.fx.Node, rule: Any) -> Any:
@@ -35,3 +45,12 @@ def with_plain_flag(original: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(kwargs.get("is_causal"), torch.SymBool):
         kwargs["is_causal"] = bool(kwargs["is_causal"])
     return original(*args, **kwargs)
+
+
+def as_node(function: Callable[..., Any], original: Any, *args: Any) -> Any:
+    """One of `SIZE_ARITHMETIC`, as a call in the graph that its operands are from."""
+    proxies = [each for each in args if isinstance(each, torch.fx.Proxy)]
+    if not proxies:
+        return original(*args)
+    operands = tuple(each for each in args if not isinstance(each, torch.dtype))
+    return proxies[0].tracer.create_proxy("call_function", function, operands, {})

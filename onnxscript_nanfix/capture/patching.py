@@ -28,6 +28,7 @@ from torch.onnx._internal.exporter import (
     _ir_passes,
 )
 from torch.onnx._internal.fx.passes import type_promotion
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from onnxscript_nanfix._upstream import required
 from onnxscript_nanfix.capture import (
@@ -295,6 +296,9 @@ def patched(session: Session) -> Iterator[None]:
             promotion = type_promotion._TypePromotionInterpreter
             _wrap(undo, promotion, "_maybe_promote_node", leniency.promote_if_possible)
             _wrap(undo, promotion, "run_node", leniency.view_if_possible)
+            for name, function in leniency.SIZE_ARITHMETIC.items():
+                as_node = functools.partial(leniency.as_node, function)
+                _wrap(undo, PythonReferenceAnalysis, name, as_node)
             _wrap(undo, _core, "_prepare_exported_program_for_export", session._prepare)
             _wrap(undo, _core, "_exported_program_to_onnx_program", session._convert)
             _wrap(undo, _dispatching, "dispatch", session._dispatch)
