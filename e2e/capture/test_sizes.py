@@ -159,6 +159,19 @@ def test_a_number_as_an_input(provider):
         assert run((noise(3), torch.tensor(k)))[0].tolist() == model(noise(3), k).tolist()
 
 
+def the_same_at_one(x):
+    if x.shape[1] == 1:
+        return x.relu()
+    return x.relu()
+
+
+def summed_unless_one(x):
+    first, _ = x.split(1, 0)
+    if (n := x.shape[1]) > 1:
+        return first + x.masked_fill(torch.arange(n) > 0, 0).sum(1, True)
+    return first + x
+
+
 @pytest.mark.parametrize(
     ("model", "axes"),
     [
@@ -166,6 +179,8 @@ def test_a_number_as_an_input(provider):
         (lambda x: x.cumsum(1) if x.shape[1] > 1 else x, LENGTH),
         pytest.param(last_64, ({1: Dim.DYNAMIC(max=64)},), marks=thorough),
         pytest.param(behind_an_assertion, ({1: Dim("t", max=136)},), marks=thorough),
+        pytest.param(the_same_at_one, LENGTH, marks=thorough),
+        pytest.param(summed_unless_one, LENGTH, marks=thorough),
     ],
 )
 def test_a_condition_that_doesnt_matter_adds_nothing(provider, model, axes):
@@ -189,6 +204,33 @@ def test_a_path_that_differs_only_on_unusual_values(provider):
         return x.clamp(-1e4, 1e4) if x.shape[1] == 1 else x + 0
 
     exported(model, [(2, 4)], LENGTH, provider).check(noise(2, 1) * 1e6)
+
+
+def _with_a_write(x):
+    y = x + 0
+    if x.shape[1] == 1:
+        y[0].masked_fill_(x[0] == 7.25, 0)
+    return y
+
+
+RARELY_DIFFERENT = {
+    "comparison": lambda x: x != 7.25 if x.shape[1] == 1 else x != -3,
+    "tensor": lambda x: x != torch.tensor(7.25 if x.shape[1] == 1 else -3.0),
+    "hidden after": lambda x: (x + 1 if x.shape[1] == 1 else x) == 7.25,
+    "hidden before": lambda x: x + (x == 7.25) * (1 if x.shape[1] == 1 else 0),
+    "left out": lambda x: x.masked_fill(x == 7.25, 0) if x.shape[1] > 1 else x + 0,
+    "cast": lambda x: (x - 7.25 if x.shape[1] == 1 else x).bool(),
+    "write": _with_a_write,
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n == "comparison" else thorough) for n in RARELY_DIFFERENT]
+)
+def test_a_path_that_differs_only_on_one_value(provider, name):
+    file = exported(RARELY_DIFFERENT[name], [(2, 4)], LENGTH, provider)
+    for length in (1, 3):
+        file.check(torch.full((2, length), 7.25))
 
 
 @pytest.mark.thorough

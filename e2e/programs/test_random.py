@@ -39,6 +39,11 @@ FOUND = {
             "v2 = v1.isfinite() if x.shape[1] > 1 else v1 < x.shape[0]",
         ),
     ),
+    "two comparisons that few values tell apart": Program(
+        ("float32", "float32"),
+        False,
+        ("v0 = y != -3", "v1 = x != 0.5 if x.shape[0] == 1 and y.shape[1] > 3 else v0.flip(1)"),
+    ),
 }
 
 

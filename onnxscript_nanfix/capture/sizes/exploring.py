@@ -156,8 +156,9 @@ class Explorer:
         most = FEWER_PATHS if self._is_large or side.region[-1].is_number else MOST_PATHS
         most = _PADDING_PATHS if self._padding else most
         past_the_limit = Gap(f"the model has more than {most} paths")
-        is_full = self._paths >= most and not side.is_like_before
-        if (is_full and accepts) or self._captures >= self._most_captures:
+        is_full = self._paths >= most
+        has_no_room = is_full and accepts and not side.is_like_before
+        if has_no_room or self._captures >= self._most_captures:
             return past_the_limit
         self._captures += 1
 
@@ -172,7 +173,7 @@ class Explorer:
             trace = self._tracer.at(point, fixing=unmet)
             if self._contradictions(trace, side.region, point):
                 return Gap("torch.export can't capture the model there")
-        if side.is_like_before:
+        if side.is_like_before and self._judge.can_trust_trials(side, trace):
             self._follow(trace.conditions, side.before, side.region, point)
             return None
         if trace.ways is None and accepts is not False and not unmet:

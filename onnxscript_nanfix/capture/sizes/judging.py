@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from onnxscript_nanfix.capture.sizes import search, tracing
+from onnxscript_nanfix.capture.sizes import likeness, search, tracing
 from onnxscript_nanfix.capture.sizes.conditions import Condition, Point
 from onnxscript_nanfix.capture.sizes.paths import Path
 from onnxscript_nanfix.capture.sizes.space import EXTREME, FURTHER, ORDINARY, Space, Values
@@ -35,6 +35,18 @@ class Judge:
         if side.region[-1].is_branch:
             return self._beyond_a_branch(side, conditions)
         return self._beyond_an_operator(side, conditions)
+
+    def can_trust_trials(self, side: Side, trace: tracing.Trace) -> bool:
+        """Whether the path before, which was right on the draws, is so on all values there."""
+        if not any(map(self._space.elements, side.points)):
+            return True
+        if trace.ways is None:
+            return False
+        before, there = [way.session for way in side.before.ways], trace.ways.sessions
+        return len(before) == len(there) and all(
+            a.captured and b.captured and likeness.trials_can_tell(a.captured, b.captured)
+            for a, b in zip(before, there, strict=True)
+        )
 
     def _beyond_an_operator(self, side: Side, conditions: Sequence[Condition]) -> Side | None:
         """The model's Python takes the same way there, so a trial tells."""
@@ -103,7 +115,7 @@ class Judge:
             if result.false_sizes or result.outcome not in (Outcome.RIGHT, Outcome.REJECTED):
                 return side
             outcomes.add(result.outcome)
-        # A small model is captured there all the same, to see whether it branches again.
+        # A small model is captured there all the same: it may branch again, or differ rarely.
         is_right = Outcome.RIGHT in outcomes
         return None if self._is_large else dataclasses.replace(side, is_like_before=is_right)
 
