@@ -199,6 +199,19 @@ def test_a_broadcast_that_the_flat_graph_serves_adds_nothing(provider):
         file.check(*inputs(each))
 
 
+@thorough
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bool, torch.float32], ids=str)
+def test_no_sequence_leaves_a_branch(provider, dtype):
+    def pieces(x):
+        return (x[:, :4].split(1, 0) if x.shape[1] > 5 else x.split([1, 1], 0))[1]
+
+    file = File(pieces, (noise(2, 8) * 9).to(dtype), axes=LENGTH, provider=provider)
+    assert file.count("If")
+    assert not any("Sequence" in each.op_type for each in file.program.model.graph.all_nodes())
+    for length in (3, 9):
+        file.check((noise(2, length) * 9).to(dtype))
+
+
 def test_a_path_that_differs_only_on_unusual_values(provider):
     def model(x):
         return x.clamp(-1e4, 1e4) if x.shape[1] == 1 else x + 0

@@ -44,6 +44,9 @@ FOUND = {
         False,
         ("v0 = y != -3", "v1 = x != 0.5 if x.shape[0] == 1 and y.shape[1] > 3 else v0.flip(1)"),
     ),
+    "a chunk of int8 that an empty axis changes": Program(
+        ("int8", "int16"), True, ("v0 = x[-1:]", "v1 = v0.chunk(2, 0)[0]")
+    ),
 }
 
 

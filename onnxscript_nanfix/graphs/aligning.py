@@ -142,10 +142,10 @@ def matches(
     found: dict[ir.Node, ir.Node] = {}
     for ours, theirs in (*_common(first, constants), *_common(rest, constants)):
         given = zip(operands(ours), operands(theirs), strict=True)
-        # A value that an If chooses needs a type, and is not worth a copy for its shape alone.
+        # A value that an If chooses is not worth a copy for its shape alone.
         may_choose = ours.op_type not in ("Shape", "Size") and ours not in early
         if all(
-            _is_shared(x, y, found) or (may_choose and x.type is not None and x.type == y.type)
+            _is_shared(x, y, found) or (may_choose and _can_be_chosen(x, y))
             for x, y in given
             if x is not None and y is not None and not constants.are_same(x, y)
         ):
@@ -154,6 +154,11 @@ def matches(
     # A node outside the pairs may be copied into two branches, and noise must be drawn once.
     is_random = any(each.op_type in _RANDOM for node in alone for each in _with_inner(node))
     return {ours: theirs for ours, theirs in found.items() if ours in early or not is_random}
+
+
+def _can_be_chosen(a: ir.Value, b: ir.Value) -> bool:
+    """Only tensors. The optimizer unpacks a sequence where its readers are beside it."""
+    return isinstance(a.type, ir.TensorType) and a.type == b.type
 
 
 def _with_inner(node: ir.Node) -> Iterator[ir.Node]:
