@@ -29,6 +29,7 @@ from onnxscript_nanfix.checking.program import Run, is_elementwise, is_tensor, p
 from onnxscript_nanfix.checking.rounding import Rounding
 from onnxscript_nanfix.checking.runs import Runs
 from onnxscript_nanfix.checking.source import source_of
+from onnxscript_nanfix.checking.unspecified import PlainKernels
 from onnxscript_nanfix.comparing.comparer import (
     Mismatch,
     Tolerance,
@@ -141,6 +142,9 @@ class Locator:
     def _cut(self) -> CutGraph:
         return CutGraph(self._candidate, self._programs.decomposed)
 
+    def _plain(self, runs: Runs, run: Run) -> PlainKernels:
+        return PlainKernels(self._programs.decomposed, runs.call, run, self._cut.anchors)
+
     def locate(self, runs: Runs) -> Verdict:
         rounding = Rounding(self._programs, runs.call, self._tolerance)
         try:
@@ -171,12 +175,15 @@ class Locator:
         return self._convict(_decomposed_wrongly(captured, run), rounding)
 
     def _in_an_operator(self, runs: Runs, run: Run, rounding: Rounding) -> Verdict | None:
-        suspects, tied = [], {}
+        suspects, tied, plain = [], {}, self._plain(runs, run)
         # Between operators another width is no fault, unless it reaches an output.
         widths_count = any(each.kind == "dtype" for each in runs.differences.values())
         for end, actual in self._cut.own_values(runs.call, run).items():
             nodes = segment(end, self._cut.anchors)
             mismatch = own_error(nodes, actual, run, self._tolerance.rtol)
+            if mismatch and mismatch.kind == "special":
+                actual = plain.as_usual(end, actual)
+                mismatch = own_error(nodes, actual, run, self._tolerance.rtol)
             if widths_count and actual.dtype != (expected := to_array(run.values[end])).dtype:
                 mismatch = compare(actual, expected, self._tolerance)
             if mismatch:
@@ -209,11 +216,16 @@ class Locator:
         # Between 16-bit operators, ONNX Runtime keeps what eager rounds away.
         dtypes = {value.dtype for value in run.values.values() if torch.is_tensor(value)}
         if self._tolerance.is_default and dtypes & {torch.float16, torch.bfloat16}:
-            kinds = {each.kind for each in runs.differences.values()}
-            if runs.call.kind == "inf" and kinds == {"special"}:
+            if runs.call.kind == "inf" and self._differs_by_specials(runs, run):
                 return _SIGN
             return Verdict(unplaced="eager rounds or underflows where this runtime keeps float32")
         return Verdict(unplaced="no single operator errs by more than rounding")
+
+    def _differs_by_specials(self, runs: Runs, run: Run) -> bool:
+        if {each.kind for each in runs.differences.values()} == {"special"}:
+            return True
+        plain = self._plain(runs, run)
+        return plain.give_nan_where_wrong(runs.actual, runs.expected, self._tolerance)
 
     def _in_a_fusion(self, runs: Runs, run: Run, inner: Node | None) -> Verdict:
         if inner is None:

@@ -10,8 +10,9 @@ import torch
 from onnxscript_nanfix._errors import first_line
 from onnxscript_nanfix.capture import eager, eager_kernels
 from onnxscript_nanfix.capture.inputs import Call
+from onnxscript_nanfix.checking import unspecified
 from onnxscript_nanfix.checking.candidate import Candidate
-from onnxscript_nanfix.comparing.comparer import Mismatch, Tolerance, compare_all, wrong_elements
+from onnxscript_nanfix.comparing.comparer import Mismatch, Tolerance, compare_all
 from onnxscript_nanfix.passes import size_checks
 
 
@@ -43,9 +44,7 @@ def _without_unspecified(
     except Exception:
         return actual
     return [
-        np.where(wrong_elements(a, p, tolerance.allowed(p)), a, e)
-        if a.dtype == p.dtype and a.shape == e.shape == p.shape
-        else a
+        unspecified.as_usual(a, e, p, tolerance.allowed(p))
         for a, e, p in zip(actual, expected, plain, strict=True)
     ]
 
