@@ -125,6 +125,22 @@ def test_what_varies_with_eagers_kernel_is_a_note(dtype):
 
 
 @pytest.mark.thorough
+def test_an_infinite_key_beside_a_query_whose_sign_goes_by_rounding():
+    """In float16 the first query is above 0, and in float32 below. The second is 1."""
+    a, b = torch.tensor([[1 + 23 / 1024, 1], [1 + 22 / 1024, 0]]).half()[..., None]
+
+    def model(q, k):
+        query = (q * a * a - q * b * b - 5 / 2048).repeat(1, 1, 1, 8)
+        return F.scaled_dot_product_attention(query, k, values)
+
+    # The fused kernel gives zeros for a score of inf in a row that fills a vector.
+    values = noise(1, 1, 32, 8, dtype=torch.float16, seed=1)
+    report = nanfix.check(Function(model), (torch.ones(2, 1).half(), values * 0.5))
+    assert report.ok, str(report)
+    assert "whose sign goes by rounding" in str(report)
+
+
+@pytest.mark.thorough
 def test_the_order_of_ties_is_a_note_but_a_wrong_index_is_not():
     model, x = Function(lambda x: x.topk(3).indices * 2), noise(2, 40)
     report = nanfix.check(model, x)
