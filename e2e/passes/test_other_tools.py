@@ -65,7 +65,7 @@ def quantized(tmp_path):
     layers = [nn.Conv2d(3, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 3), nn.ReLU()]
     model, x = nn.Sequential(*layers, nn.MaxPool2d(2)).eval(), harness.noise(1, 3, 16, 16)
 
-    def run(door, fixes=None, repair_for=None, **options):
+    def run(door, fixes=None, repair_for=None, level="ORT_ENABLE_EXTENDED", **options):
         proto, path = (
             harness.export_program(model, (x,), door, fixes).model_proto,
             tmp_path / "m.onnx",
@@ -75,7 +75,7 @@ def quantized(tmp_path):
         quantization.quantize_static(path, path, Calibration([feeds]), **options)
         proto = nanfix.repair(onnx.load(path), target=repair_for) if repair_for else onnx.load(path)
         settings = onnxruntime.SessionOptions()
-        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        settings.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
         settings.optimized_model_filepath = str(path)
         (y,) = onnxruntime.InferenceSession(proto.SerializeToString(), settings).run(None, feeds)
         return collections.Counter(node.op_type for node in onnx.load(path).graph.node), y
@@ -96,6 +96,6 @@ def test_the_guard_of_a_pool_costs_no_accuracy_and_keeps_uint8_kernels(quantized
     kernels, y = quantized("export", **unsigned)
     assert kernels["QLinearConv"] == 2
     np.testing.assert_equal(y, quantized("stock", **unsigned)[1])
-    # On a processor without VNNI, stock's QLinearConv saturates unless the weights have 7 bits.
-    ours, stocks = (quantized(door, reduce_range=True)[1] for door in ("export", "stock"))
+    # Unfused, since stock's QLinearConv saturates on a processor without VNNI.
+    ours, stocks = quantized("export")[1], quantized("stock", level="ORT_DISABLE_ALL")[1]
     np.testing.assert_allclose(ours, stocks, atol=y.max() / 255)
