@@ -16,7 +16,7 @@ from benchmarks import layers, timing
 from e2e import contract, harness, pages, pretrained
 from onnxscript_nanfix.passes.ranges import Ranges
 
-MODELS = {
+PRETRAINED = {
     "MiniLM, 2x128": lambda: (
         pretrained.Hidden(pretrained.MINILM),
         pretrained.text_example(2, 128),
@@ -27,13 +27,18 @@ MODELS = {
     ),
     "ResNet-50": pretrained.resnet,
     "Whisper-tiny encoder": pretrained.whisper_encoder,
+}
+LAYERS = {
     "LayerNorm by hand": lambda: layers.with_norms(layers.LayerNorm),
     "RMSNorm by hand": lambda: layers.with_norms(layers.RmsNorm),
     "RMSNorm by hand, with rsqrt": lambda: layers.with_norms(layers.RsqrtNorm),
     "A detector's blocks": layers.detector,
 }
+MODELS = PRETRAINED | LAYERS
 VARIANTS = timing.VARIANTS | {"Portable, finite": {"target": "portable", "assume_finite": True}}
 ROUNDS, EXPORT_ROUNDS = 42, 5
+# A run of a few milliseconds doesn't average out a shared machine's noise, as a long one does.
+LAYER_ROUNDS = 840
 RUN_ONCE = """
 import sys, numpy, onnxruntime
 session = onnxruntime.InferenceSession(sys.argv[1], providers=["CPUExecutionProvider"])
@@ -58,7 +63,7 @@ def seconds_of_ranges(model):
     return time.perf_counter() - before
 
 
-def measure(model, args):
+def measure(model, args, rounds):
     programs = {}
 
     def export(name):
@@ -75,7 +80,7 @@ def measure(model, args):
     del programs["Table"]
     export("Portable"), export("Exact"), export("Portable, finite")
     eager = torch.no_grad()(lambda: model(*args))
-    times = timing.over_loads(programs, args, ROUNDS, {"Eager": eager})
+    times = timing.over_loads(programs, args, rounds, {"Eager": eager})
     running = [
         *(timing.milliseconds(times, each) for each in ("Eager", "Stock")),
         *(timing.ratio(times, each) for each in VARIANTS),
@@ -93,7 +98,8 @@ def main(only):
     running, exporting = [], []
     for name, make in MODELS.items():
         if not only or name.startswith(tuple(only)):
-            for rows, cells in zip((running, exporting), measure(*make()), strict=True):
+            rounds = LAYER_ROUNDS if name in LAYERS else ROUNDS
+            for rows, cells in zip((running, exporting), measure(*make(), rounds), strict=True):
                 rows.append([name, *cells])
                 print(*rows[-1], sep="  ", flush=True)
     if not only:
