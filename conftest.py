@@ -11,6 +11,9 @@ def pytest_addoption(parser):
         help="the ONNX Runtime execution provider that the e2e tests run on",
     )
     parser.addoption(
+        "--imitated", action="store_true", help="put the imitation in the CUDA provider's place"
+    )
+    parser.addoption(
         "--arm", choices=["neon", "sve"], help="run ONNX Runtime on this emulated processor"
     )
     parser.addoption(

@@ -6,6 +6,7 @@ import pytest
 from e2e import exceptions, harness
 from e2e.arm import emulator
 from e2e.capture.files import File
+from e2e.cuda import imitation
 
 
 def pytest_collection_modifyitems(config, items):
@@ -31,7 +32,11 @@ def _fast_exports(request):
 @pytest.fixture(scope="session", autouse=True)
 def _processor(request):
     name = request.config.getoption("--arm")
-    with emulator.emulating(name) if name else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        if name:
+            stack.enter_context(emulator.emulating(name))
+        if request.config.getoption("--imitated"):
+            stack.enter_context(imitation.imitating())
         yield
 
 
