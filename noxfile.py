@@ -29,7 +29,7 @@ ARM_SAMPLE = (
     *(f"e2e/ops/test_{name}.py" for name in ("witnesses", "attention", "extrema", "elementwise")),
     *("e2e/ops/test_known_failures.py", "e2e/passes/test_shortening.py", "e2e/arm"),
     "e2e/guards/test_guards.py::test_right_after_repair_in_each_dtype",
-    "e2e/cuda/test_read_faults.py::test_sorting",
+    "e2e/cuda/test_sorting.py::test_sorting",
 )
 COMPAT = {
     "oldest": (

@@ -16,6 +16,8 @@ from onnxscript_nanfix.passes.state import next_values
 from onnxscript_nanfix.ways import ValueChecks
 
 _MOST_LISTED = 3
+# The frames from a warning up to the caller of `export()`.
+_TO_THE_USER = 5
 
 
 def _bound(plan: Plan, leaf: Leaf) -> str | None:
@@ -76,14 +78,14 @@ def _listed(sentences: Sequence[str]) -> str:
 def warn(plan: Plan, model: ir.Model, state: Sequence[str], checked: ValueChecks) -> None:
     if gaps := plan.gaps:
         listed = _listed([_of_gap(plan, leaf) for leaf in gaps])
-        warnings.warn(f"The ONNX model raises at some sizes. {listed}", stacklevel=3)
+        warnings.warn(f"The ONNX model raises at some sizes. {listed}", stacklevel=_TO_THE_USER)
     if reasons := checked.reasons:
         listed = _listed([_of_values(*each) for each in reasons.items()])
-        warnings.warn(f"The ONNX model raises on some values. {listed}", stacklevel=3)
+        warnings.warn(f"The ONNX model raises on some values. {listed}", stacklevel=_TO_THE_USER)
     if fixed := assembling.fixed_axes(plan, model):
         warnings.warn(
             f"The model takes only the example's size there, so {', '.join(fixed)} came out fixed.",
-            stacklevel=3,
+            stacklevel=_TO_THE_USER,
         )
     if state:
         outputs = model.graph.outputs
@@ -92,7 +94,7 @@ def warn(plan: Plan, model: ir.Model, state: Sequence[str], checked: ValueChecks
             "The model keeps state between calls, and an ONNX model can't. It has a last output "
             f"for each new value, which the next call takes as an input: feed {', '.join(pairs)}. "
             "A buffer that is not fed has the value that it had at export.",
-            stacklevel=3,
+            stacklevel=_TO_THE_USER,
         )
 
 
@@ -106,5 +108,5 @@ def warn_of_unknown_names(
         warnings.warn(
             f"dynamic_axes names {', '.join(map(repr, unknown))}, which matches no input or "
             f"output, and so has no effect. The model has {', '.join(names)}.",
-            stacklevel=3,
+            stacklevel=_TO_THE_USER,
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -15,7 +16,15 @@ import torch
 from onnx_ir.passes import common
 
 from onnxscript_nanfix import _upstream, advice, assembling, choice, ops, refusals
-from onnxscript_nanfix.capture import arguments, failures, programs, steps, torchlib
+from onnxscript_nanfix.capture import (
+    arguments,
+    caches,
+    devices,
+    failures,
+    programs,
+    steps,
+    torchlib,
+)
 from onnxscript_nanfix.capture.complex_nodes import ComplexCall
 from onnxscript_nanfix.capture.patching import LOCK, Session
 from onnxscript_nanfix.capture.sizes import planning
@@ -92,8 +101,33 @@ def export(
     }
     form = Form(options.pop("optimize", True), Form.opens_weights(**storage))
 
-    dynamic_axes = options.get("dynamic_axes")
+    program = _on_the_cpu_if_possible(model, args, options, settings, form)
 
+    if isinstance(f, str | os.PathLike):
+        external = options.get("external_data", True)
+        save = functools.partial(program.save, **storage, external_data=external)
+        saving.save_atomically(Path(f), save)
+    elif f is not None:
+        onnx.save(program.model_proto, f)
+    return program
+
+
+def _on_the_cpu_if_possible(
+    model: Any, args: Any, options: dict[str, Any], settings: _Settings, form: Form
+) -> Program:
+    caches.register(model)
+    if moved := devices.on_the_cpu(model, (args, options.get("kwargs"))):
+        copy, (own_args, kwargs) = moved
+        # Its code may name the device. Any other error comes again below.
+        with contextlib.suppress(Exception):
+            return _exported(copy, own_args, options | {"kwargs": kwargs}, settings, form)
+    return _exported(model, args, options, settings, form)
+
+
+def _exported(
+    model: Any, args: Any, options: dict[str, Any], settings: _Settings, form: Form
+) -> Program:
+    dynamic_axes = options.get("dynamic_axes")
     with refusals.naming_the_cause(model):
         args, options = arguments.arranged(model, args, options)
         translated, session = settings.translator(model, args, options)
@@ -110,15 +144,7 @@ def export(
             own = [*example.names(model), *example.by_name(model)]
             advice.warn_of_unknown_names(dynamic_axes, translated.model, own)
     rebuild = functools.partial(_build_again, session, plan, state, settings)
-    program = Program(translated, form, rebuild, plan.space.specs if plan.space else {})
-
-    if isinstance(f, str | os.PathLike):
-        external = options.get("external_data", True)
-        save = functools.partial(program.save, **storage, external_data=external)
-        saving.save_atomically(Path(f), save)
-    elif f is not None:
-        onnx.save(program.model_proto, f)
-    return program
+    return Program(translated, form, rebuild, plan.space.specs if plan.space else {})
 
 
 def _finish(
@@ -161,7 +187,7 @@ def _finish(
     carried(program.model)
     if settings.assume_finite:
         program.model.metadata_props[ASSUME_FINITE] = "true"
-    warn_of_faults_left(guards.entries, "export", stacklevel=4)
+    warn_of_faults_left(guards.entries, "export", stacklevel=6)
     refusals.validate(program.model)
 
 

@@ -21,8 +21,9 @@ import onnx_ir as ir
 from onnxscript_nanfix._errors import first_line, root_cause
 from onnxscript_nanfix.files import loading, protos, readable, soundness
 from onnxscript_nanfix.files.loading import AnyModel
+from onnxscript_nanfix.formulas.marking import INSIDE_A_GUARD
 from onnxscript_nanfix.graphs.typing import share_dtypes, subgraphs
-from onnxscript_nanfix.passes import guard, templates, upgrade, validation
+from onnxscript_nanfix.passes import guard, size_checks, templates, upgrade, validation
 from onnxscript_nanfix.passes.ranges import ASSUME_FINITE, Ranges, Stored
 from onnxscript_nanfix.targets import Target, TargetLike, get_target
 
@@ -175,7 +176,24 @@ class _Repair(guard.GuardPass):
             del body.node[:]
             body.node.extend(holder.node)
 
+    def _lacks_split(self, node: ir.Node) -> bool:
+        is_check = node.op_type == "GatherElements" and size_checks.refused_sizes(node.name or "")
+        return bool(is_check) and not size_checks.is_split(node)
+
+    def _add_split(self, check: ir.Node, where: str) -> None:
+        nodes = size_checks.with_split(check)
+        stem = f"{check.outputs[0].name}{INSIDE_A_GUARD}"
+        for number, node in enumerate(nodes):
+            node.name = node.name or self.unused(f"{stem}{number}")
+            for position, value in enumerate(node.outputs):
+                value.name = self.unused(f"{stem}{number}_{position}")
+        nodes[-1].outputs[0].name = check.outputs[0].name
+        self.note(check, where)
+        self.replace(check, nodes, list(nodes[-1].outputs))
+
     def visit(self, node: ir.Node, where: str, opsets: Mapping[str, int]) -> None:
+        if self._lacks_split(node):
+            return self._add_split(node, where)
         if (function := self._functions.get(key := node.op_identifier())) is None:
             if node.domain or not onnx.defs.has(node.op_type):
                 self.note(node, where, guard.UNKNOWN)

@@ -29,7 +29,7 @@ from onnxscript_nanfix.capture.programs import (
     value_of,
 )
 from onnxscript_nanfix.formulas.basics import cast, ints, size_of
-from onnxscript_nanfix.formulas.tracing import FLOAT, HALVES, INT64, number_of, op, tracer
+from onnxscript_nanfix.formulas.tracing import FLOAT, HALVES, INT64, immune, number_of, op, tracer
 from onnxscript_nanfix.guards._tracer import GuardingTracer
 from onnxscript_nanfix.ops import _binding, shapes
 from onnxscript_nanfix.ops._operands import reduced_axes
@@ -149,6 +149,14 @@ def _varies(start: Node) -> bool:
     return False
 
 
+@_around("convolution _convolution")
+def _stored_weights(node: Node, translate: _Translation, *args: Any, **kwargs: Any) -> Any:
+    """Their values are unknown here, and the cure for a NaN among them triples the work."""
+    weights: Any = node.args[1]
+    with immune("ConvTranspose", "" if _varies(weights) else "spreads"):
+        return translate(*args, **kwargs)
+
+
 def _may_be_folded(node: Node, args: Any, position: int) -> bool:
     """Whether an operand is 0-d, and may become a constant whose value is not known yet."""
     x, source = args[position], node.args[position]
@@ -183,7 +191,7 @@ def _keeping_weights(node: Node, translate: _Translation, *args: Any, **kwargs: 
     return result if value_of(node).ndim else op.Squeeze(result, ints(0))
 
 
-@_around("abs amax amin sum prod mean cumsum cumprod")
+@_around("abs amax amin sum prod mean cumsum cumprod mse_loss")
 def _cast_back(node: Node, translate: _Translation, *args: Any, **kwargs: Any) -> Any:
     """The exporter widens a 16-bit operand, and loses the cast back if the model returns it."""
     result, readers = translate(*args, **kwargs), list(node.users)
@@ -235,6 +243,14 @@ def _sigmoid_tail(node: Node, translate: _Translation, x: Any) -> Any:
     if not all(map(is_gated, node.users)):
         _see("Sigmoid")
     return translate(x)
+
+
+@_around("tanh")
+def _lone_tanh(node: Node, translate: _Translation, x: Any) -> Any:
+    """A runtime fuses only the one in x * (1 + tanh(...))."""
+    is_in_a_gelu = any(packet_name(reader.target) == "add" for reader in node.users)
+    with immune("Tanh", "" if is_in_a_gelu else "pairs"):
+        return translate(x)
 
 
 def _floor_division(node: Node, translate: _Translation, a: Any, b: Any) -> Any:

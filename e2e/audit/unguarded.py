@@ -4,15 +4,14 @@ import onnx
 import onnx_ir as ir
 
 from e2e.fusions import optimized_nodes
-from onnxscript_nanfix.formulas.marking import GUARDED_AGAINST
+from onnxscript_nanfix.graphs.marks import GUARDED_AGAINST
 from onnxscript_nanfix.passes import needs
 from onnxscript_nanfix.passes.ranges import Ranges
-from onnxscript_nanfix.targets import get_target
+from onnxscript_nanfix.passes.templates import Operand, shown
+from onnxscript_nanfix.targets import Target, get_target
 
-
-def _is_short(x, axis):
-    """Whether CUDA's TopK sorts this axis in one block, which is stable."""
-    return x.shape is not None and x.shape.is_static(axis) and x.shape[axis] <= 256
+# These show only on some shapes or attributes, which their guards declare.
+_OF_SOME_SHAPES = {"empty", "long_ties", "mask", "pairs", "single", "stray", "wraps"}
 
 
 def _is_gone(node, proto):
@@ -34,13 +33,21 @@ def unguarded(proto, target):
             symptoms -= {"inf"}
         elif node.op_type == "Cast" and node.outputs[0].dtype != ir.DataType.BOOL:
             symptoms = set()
-        elif node.op_type == "TopK" and _is_short(operands[0], node.attributes.get_int("axis", -1)):
-            symptoms -= {"long_ties"}
         elif node.op_type.startswith("Scatter"):
             reduction = node.attributes.get_string("reduction", "none")
-            symptoms -= {"none": symptoms, "max": set(), "min": set()}.get(reduction, {"nan"})
-        if symptoms and symptoms - needs.beyond_the_ranges(node, ranges):
+            harmless = {"none": symptoms, "add": {"nan", "hang"}, "mul": {"nan"}}
+            symptoms -= harmless.get(reduction, set())
+        if symptoms & _OF_SOME_SHAPES:
+            described = [Operand.of(each, None) if each else None for each in node.inputs]
+            symptoms = symptoms - _OF_SOME_SHAPES | shown(
+                node, described, symptoms & _OF_SOME_SHAPES
+            )
+        if symptoms and symptoms - needs.ruled_out(node, ranges, Target("fuses nothing")):
             # The pass predicts which norms the runtime fuses. Here the runtime is asked.
-            is_fused = node.op_type == "Sqrt" and target.fuses_norms and _is_gone(node, proto)
+            is_fused = (
+                node.op_type in ("ReduceMean", "Sqrt")
+                and target.fuses_norms
+                and _is_gone(node, proto)
+            )
             found |= set() if is_fused else {node.op_type}
     return sorted(found)

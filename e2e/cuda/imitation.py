@@ -45,11 +45,22 @@ _WITHOUT_A_GPU_KERNEL = {
 def _without_any_kernel():
     measured = json.loads((H100 / "measured.json").read_bytes())
     found = {(op, each["dtype"]) for each in measured["untested"] for op in each["operators"]}
-    found |= {("Celu", "float16"), ("CumSum", "uint8"), ("ReduceSum", "uint8")}
     for op_type, faults in measured["faults"].items():
         missing = (each for each in faults if "missing" in each["symptoms"])
         found |= {(op_type, dtype) for each in missing for dtype in each["dtypes"]}
     return found
+
+
+@functools.cache
+def _is_valid(op_type, dtype, domain, opset):
+    """Whether the specification has the operator in the dtype of its operand."""
+    if domain or dtype == "object":
+        return True
+    schema = onnx.defs.get_schema(op_type, opset)
+    formal = schema.inputs[op_type == "Where"].type_str
+    allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
+    name = {"float32": "float", "float64": "double"}.get(dtype, dtype)
+    return dtype.startswith("float8") or f"tensor({name})" in allowed.get(formal, [formal])
 
 
 def _constant(call):
@@ -108,7 +119,7 @@ class _Graph:
         operand = call.input(int(node.op_type == "Where"))
         key = node.op_type, getattr(operand, "dtype", np.dtype(object)).name
         try:
-            if key in _without_any_kernel():
+            if key in _without_any_kernel() or not _is_valid(*key, node.domain, call.opset):
                 raise NotImplementedError(f"Could not find an implementation in {key[1]}.")
             is_hosted = node.output[0] in self._on_the_host or key in _WITHOUT_A_GPU_KERNEL
             is_hosted &= not node.op_type.startswith("Cast")

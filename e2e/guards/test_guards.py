@@ -1,6 +1,5 @@
 """Every cure is right, and each entry of each target is cured or named."""
 
-import dataclasses
 import json
 
 import numpy as np
@@ -16,17 +15,16 @@ from onnxscript_nanfix.guards._declaration import GUARDS
 from onnxscript_nanfix.measuring.measurement import guarded
 from onnxscript_nanfix.measuring.probe import probes
 from onnxscript_nanfix.runtimes.onnxruntime import WEBGPU, OnnxRuntime
-from onnxscript_nanfix.targets import NAMES, get_target, read
+from onnxscript_nanfix.targets import FOLDER, NAMES, get_target
 from onnxscript_nanfix.targets.target import DTYPES, Fault, Target, union
 
 FLOAT = DTYPES["float32"]
-RUNNABLE = [DTYPES[name] for name in ("float32", "float16", "float64", "bool")]
+RUNNABLE = [DTYPES[name] for name in ("float32", "float16", "float64", "bool", "int32", "int64")]
 
 
 def faulty(name):
-    """The operators and dtypes with a fault, measured or read."""
-    target = get_target(name)
-    return {*target.faults, *(f[:2] for each in target.sources_read for f in read.FAULTS[each])}
+    """The operators and dtypes with a fault."""
+    return set(get_target(name).faults)
 
 
 def op_types(target):
@@ -92,7 +90,7 @@ def test_a_cure_that_no_target_needs_yet_is_right_too(op_type, guard):
     dtype = next(iter(guard.dtypes or [FLOAT]))
     others = frozenset(each.name for each in GUARDS[op_type]) - {guard.name}
     needed = Target("", faults={(op_type, dtype): Fault(guard.symptoms)})
-    measured = dataclasses.replace(get_target("onnxruntime"), sources_read=frozenset())
+    measured = get_target(FOLDER / "onnxruntime.json")
     target = union("test", [measured, needed])
     known = target.faults[op_type, dtype].symptoms
     target.faults[op_type, dtype] = Fault(guard.symptoms, failed=others)

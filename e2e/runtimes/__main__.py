@@ -9,10 +9,11 @@ import tempfile
 from pathlib import Path
 
 from e2e.arm import emulator
+from e2e.cuda import target as cuda
 from onnxscript_nanfix import targets
 from onnxscript_nanfix.measuring.measurement import run_measurement
-from onnxscript_nanfix.targets import read, reported
-from onnxscript_nanfix.targets.target import Target, union
+from onnxscript_nanfix.targets import reported
+from onnxscript_nanfix.targets.target import union
 
 
 def measured(name, environment):
@@ -45,11 +46,13 @@ def main():
         "openvino": [{"ONEDNN_MAX_CPU_ISA": "AVX2"}],
     }
     for name in arguments.names:
+        if name == "cuda":
+            cuda.main()
+            continue
         parts = [measured(name, environment) for environment in (*variants.get(name, ()), {})]
         parts += [reported.WITH_AVX_512] * (name == "openvino")
         if name == targets.DEFAULT:
             parts += map(on_arm, emulator.PROCESSORS)
-            parts.append(Target("read", sources_read=frozenset([read.CUDA])))
         union(name, parts).save(targets.FOLDER / f"{name}.json")
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from onnxscript_nanfix import exporter
-from onnxscript_nanfix.capture import arguments, eager
+from onnxscript_nanfix.capture import arguments, caches, devices, eager
 from onnxscript_nanfix.capture.inputs import Axis, Call
 from onnxscript_nanfix.capture.sizes.caution import Screen
 from onnxscript_nanfix.checking import axes, edges, findings, ignoring, state, tokens
@@ -88,6 +88,20 @@ def check(
     return run_check(model, example, further, onnx_model, settings, export_options)
 
 
+def _on_the_cpu_if_possible(
+    model: Any, example: Call, further: list[Call]
+) -> tuple[Any, Call, list[Call]]:
+    calls = [example, *further]
+    caches.register(model)
+    if moved := devices.on_the_cpu(model, [(call.args, call.kwargs) for call in calls]):
+        copy, given = moved
+        first, *others = (Call(call.label, *each) for call, each in zip(calls, given, strict=True))
+        with eager.preserving_random_state():
+            if eager.accepts(copy, first):
+                return copy, first, others
+    return model, example, further
+
+
 def run_check(
     model: Any,
     example: Call,
@@ -97,6 +111,7 @@ def run_check(
     options: Mapping[str, Any],
 ) -> Report:
     """`check()`, with labelled inputs."""
+    model, example, further = _on_the_cpu_if_possible(model, example, further)
     module, tally = model, Tally(settings.ignore)
     if isinstance(model, torch.export.ExportedProgram):
         module = model.module()

@@ -14,6 +14,7 @@ from onnxscript_nanfix.checking import unspecified
 from onnxscript_nanfix.checking.candidate import Candidate
 from onnxscript_nanfix.comparing.comparer import Mismatch, Tolerance, compare_all
 from onnxscript_nanfix.passes import size_checks
+from onnxscript_nanfix.runtimes import hanging
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +72,8 @@ def run_both(
     try:
         actual = candidate.run(feeds)
     except Exception as error:
+        if stop := hanging.stop_of(error):
+            return Runs(call, None, expected, failure=stop.text)
         if skipped := refused_values():
             return skipped
         if call.is_extreme:

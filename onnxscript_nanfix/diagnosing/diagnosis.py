@@ -23,7 +23,7 @@ from onnxscript_nanfix.diagnosing.references import Reference
 from onnxscript_nanfix.diagnosing.switching import Switchable
 from onnxscript_nanfix.files import loading
 from onnxscript_nanfix.files.loading import AnyModel
-from onnxscript_nanfix.runtimes import Runner, Runtime
+from onnxscript_nanfix.runtimes import Runner, Runtime, hanging
 from onnxscript_nanfix.runtimes.registry import get_runtime
 from onnxscript_nanfix.runtimes.strict import Strict
 
@@ -192,7 +192,28 @@ class Diagnosis:
         self.findings[None] = findings.of_quantization(advice, worst.candidate, seen)
         return [case for case in cases if case not in wrong]
 
+    def _without_hangs(self, inputs: Labelled) -> Labelled:
+        """An input on which either side would hang is a finding, and is not run any further."""
+        left, reference = dict(inputs), self.reference
+        for model, runtime, fitted in (
+            (self._model, self._runtime, dict),
+            (reference.model, reference.runtime, reference.feeds),
+        ):
+            if not (runtime.can_hang and hanging.has_exposed_scatter(model)):
+                continue
+            for label, feeds in list(left.items()):
+                try:
+                    sides.outputs_of(model, [fitted(feeds)], runtime)
+                except Exception as error:
+                    # Any other error is explained when it comes again.
+                    if stop := hanging.stop_of(error):
+                        self.findings.setdefault(stop.node, findings.of_a_hang(stop, label, feeds))
+                        del left[label]
+        return left
+
     def run(self, inputs: Labelled) -> None:
+        if not (inputs := self._without_hangs(inputs)):
+            return
         cases, void = self._cases(inputs), []
         for case in cases:
             if comparer.is_void(case.expected) and not self._differs(case):

@@ -23,6 +23,7 @@ from onnxscript_nanfix.comparing.summaries import Summary
 from onnxscript_nanfix.diagnosing import cures
 from onnxscript_nanfix.diagnosing.excluding import Advice
 from onnxscript_nanfix.graphs.typing import reads
+from onnxscript_nanfix.runtimes import hanging
 
 _TO_FLOAT16 = "to_float16() or the command float16, which keeps this step in float32"
 _IN_THE_MODEL = "none in the file: guard this step in the model, as with an epsilon or a clamp"
@@ -60,6 +61,20 @@ def at_node(side: Side, node: ir.Node, label: str, feeds: Any, **fields: Any) ->
         inputs=dict(feeds),
         ranges={name: str(each) for name, each in ranges.items() if each},
         **fields,
+    )
+
+
+def of_a_hang(stop: hanging.Stop, label: str, feeds: Any) -> Finding:
+    return Finding(
+        op=stop.op_type,
+        node=stop.node,
+        input=label,
+        inputs=dict(feeds),
+        expected=None,
+        actual=None,
+        stage="kernel",
+        fix="repair()",
+        effect=f"{stop.text}.",
     )
 
 

@@ -20,6 +20,8 @@ from onnxscript_nanfix.graphs.typing import (
     is_control_flow,
     subgraphs,
 )
+from onnxscript_nanfix.passes import norms, visibility
+from onnxscript_nanfix.runtimes import inner_overflows
 
 HALF, FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 _LARGEST, _SMALLEST = 65504.0, 2.0**-14
@@ -36,6 +38,7 @@ _SINGULAR = {"Div": 1, "Reciprocal": 0, "Log": 0, "Sqrt": 0}
 _COUNTING = {"Sin", "Cos", "Floor", "Ceil", "Round", "Range", "Resize", "Mod"}
 
 OVERFLOW = "a value comes near the largest float16"
+INSIDE = "a sum or a variance inside its kernel may be beyond float16"
 UNDERFLOW = "a value is too small for float16"
 MASK = "a constant, such as a mask's, is beyond float16"
 EPSILON = "a constant, such as an epsilon, would be lost"
@@ -191,6 +194,28 @@ class Plan:
         is_nearly_one = seen.low == seen.high and seen.largest != 1 == np.float16(seen.largest)
         return EPSILON if _is_constant(value) and is_nearly_one else None
 
+    def _overflows_inside(self, node: ir.Node) -> bool:
+        """Whether a GPU's kernel may hold a sum or a variance that float16 can't."""
+        x = node.inputs[0] if node.inputs else None
+        given, result = (self._seen.get(str(each and each.name)) for each in (x, node.outputs[0]))
+        if x is None or given is None or result is None:
+            return False
+        if node.op_type == "InstanceNormalization":
+            is_single = x.shape is not None and x.shape[0] == 1
+            deviation = max(given.high - given.low, 0) / 2
+            return not is_single and (deviation * HEADROOM) ** 2 > _LARGEST
+        if node.op_type == "ReduceMean" and inner_overflows.sums_in_its_dtype(node):
+            term = result.largest
+        elif node.op_type in ("ReduceLogSum", "ReduceLogSumExp"):
+            term = given.largest if node.op_type == "ReduceLogSum" else 1
+        else:
+            return False
+        # An axis whose length is not fixed may be far longer on another input.
+        total = max(term, 1) * (visibility.summed_count(node) or math.inf)
+        # The runtime computes a norm that it fuses in float32, and casts would keep it from that.
+        is_fused = node.op_type == "ReduceMean" and norms.is_mean_fused(node)
+        return total * (1 if is_fused else HEADROOM) > _LARGEST
+
     def _judge(self, node: ir.Node) -> None:
         inputs, outputs = takes(node, HALF, self._model.opset_imports)
         floats = [i for i, value in enumerate(node.inputs) if float_dtype(value)]
@@ -212,6 +237,9 @@ class Plan:
             self.keep([node], NO_FORM)
         elif any(abs(each) > _LARGEST for each in numbers) and node.op_type != "Clip":
             self.keep([node], MASK)
+
+        if self._overflows_inside(node):
+            self.keep([node], INSIDE)
 
         is_sum = node.op_type in (
             "ReduceSum",

@@ -14,6 +14,8 @@ from onnxscript_nanfix.graphs.intervals import Range
 
 # Marks the product that zeroes the dead rows, which `passes/sinking.py` moves on.
 ROW_FACTOR = "pkg.onnxscript_nanfix.row_factor"
+# ONNX Runtime's CUDA kernel hides a key whose mask is below -1e30.
+_LOWEST_MASK = -(2.0**98)
 
 
 def causal_mask(query: Tensor, key: Tensor) -> Tensor:
@@ -33,16 +35,41 @@ def repeat_heads(x: Tensor, query: Tensor) -> Tensor:
     return op.Gather(x, op.Div(arange(heads), op.Div(heads, size_of(x, -3))), axis=-3)
 
 
+def has_any(keep: Tensor) -> Tensor:
+    """Of each row. A sum, since the maximum of an empty row is -inf."""
+    with immune("ReduceSum", "digits"):
+        return op.ReduceSum(cast(keep, FLOAT), ints(-1)) > 0
+
+
 def are_dead(scores: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """Which rows have an infinite maximum, and which of those are all -inf or empty.
 
-    Softmax is not asked, since kernels differ on such rows. A maximum may pass over a NaN, and
-    a sum doesn't.
+    Softmax is not asked, since kernels differ on such rows. A maximum may stop at the lowest finite
+    value, so it is taken of scores that are too small to reach that. It may also pass over a NaN,
+    and a sum doesn't.
     """
-    with immune("ReduceSum", "digits"), immune("ReduceMax", "nan"):
-        # Equal would broadcast its constant row by row, 15 times slower.
-        is_infinite = op.IsInf(op.ReduceMax(scores, ints(axis)))
-        return is_infinite, op.ReduceSum(scores, ints(axis)) <= 0
+    with immune("ReduceSum", "digits"), immune("ReduceMax", "nan inf"):
+        top = op.ReduceMax(scores * 0.25, ints(axis))
+        return op.Abs(top) > float(scores.dtype.max) / 2, op.ReduceSum(scores, ints(axis)) <= 0
+
+
+def lifted(bias: Tensor, *, centred: bool = False) -> Tensor:
+    """A float mask with no finite row that an Attention node takes for hidden.
+
+    Softmax ignores a shift. A row that swallowed the scores stays low enough to do so.
+
+    Args:
+        centred: Whether every other row is shifted to 0, so that a 16-bit sum keeps the scores.
+    """
+    # Neither changes the result: a NaN stays in its row, and so does -inf.
+    with immune("ReduceMax", "nan inf"):
+        top = op.ReduceMax(bias, ints(-1))
+    top = op.Where(op.Abs(top) < INF, top, 0)
+    if bias.dtype == ir.DataType.FLOAT16:
+        return bias - top
+    is_low = top < _LOWEST_MASK
+    shift = top if centred else op.Where(is_low, top, 0)
+    return bias - shift + select(is_low, _LOWEST_MASK, 0, bias.dtype)
 
 
 def zero_dead_rows(output: Tensor, scores: Tensor, value: Tensor) -> Tensor:
@@ -98,10 +125,7 @@ def _with_finite_mask(
     output = op.MatMul(op.Softmax(scores, axis=-1), value)
     if keep is None or not may_be_dead:
         return output
-    # A sum, since the maximum of an empty row is -inf.
-    with immune("ReduceSum", "digits"):
-        is_live = op.ReduceSum(cast(keep, FLOAT), ints(-1)) > 0
-    factor = cast(is_live, output.dtype)
+    factor = cast(has_any(keep), output.dtype)
     if mask is not None and mask.shape is not None:
         factor.shape = ir.Shape([*mask.shape[:-1], 1])
     result = output * factor

@@ -9,7 +9,15 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxscript_nanfix.formulas.tracing import FLOAT, HALVES, INT64, Tensor, constant, op
+from onnxscript_nanfix.formulas.tracing import (
+    FLOAT,
+    HALVES,
+    INT64,
+    Tensor,
+    constant,
+    known_lengths,
+    op,
+)
 
 INF = math.inf
 NAN = math.nan
@@ -58,6 +66,11 @@ def rounds_once(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return cast(formula(widened(x), *others, **attributes), x.dtype)
 
     return run
+
+
+def may_be_odd(x: Tensor) -> bool:
+    """Of its number of elements."""
+    return all(length is None or length % 2 for length in known_lengths(x) or ())
 
 
 def select(condition: Tensor, a: Any, b: Any, dtype: ir.DataType) -> Tensor:

@@ -10,10 +10,8 @@ import onnx_ir as ir
 
 from onnxscript_nanfix.formulas.basics import cast, widened
 from onnxscript_nanfix.formulas.tracing import FLOAT, Tracer, bound_dtypes
+from onnxscript_nanfix.graphs.marks import GUARDED_AGAINST, GUARDED_FOR
 
-# The metadata of a node whose symptoms do no harm: the target's name, and those symptoms.
-GUARDED_FOR = "pkg.onnxscript_nanfix.guarded_for"
-GUARDED_AGAINST = "pkg.onnxscript_nanfix.guarded_against"
 # In the names of the values that a cure adds.
 INSIDE_A_GUARD = "__guard"
 _MOVING = set(

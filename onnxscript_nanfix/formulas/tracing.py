@@ -28,6 +28,7 @@ HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 NUMBER = "pkg.onnxscript_nanfix.number"
 # On a float32 that stands for a Python float, the same value in float64.
 WIDE = "pkg.onnxscript_nanfix.wide"
+_MOST_AXES = 64
 _FIXED_TYPES = {"tensor(bool)": BOOL, "tensor(int64)": INT64}
 _current: contextvars.ContextVar[Tracer] = contextvars.ContextVar("tracer")
 
@@ -150,6 +151,24 @@ def number_of(value: Any) -> Number | None:
     if isinstance(value, Number):
         return value
     return value.meta.get(NUMBER) if isinstance(value, ir.Value) else None
+
+
+def whole_numbers_of(value: Any) -> list[int] | None:
+    """The elements of a small constant of integers; None for anything else."""
+    if not isinstance(value, ir.Value):
+        return list(value) if isinstance(value, Sequence) else None
+    tensor = ir.convenience.get_const_tensor(value)
+    if tensor is None or isinstance(tensor, ir.ExternalTensor) or tensor.size > _MOST_AXES:
+        return None
+    return tensor.numpy().ravel().tolist() if tensor.dtype.is_integer() else None
+
+
+def known_lengths(x: ir.Value) -> list[int | None] | None:
+    """With None for an axis that is dynamic, or in place of all if the rank is unknown."""
+    if x.shape is None:
+        return None
+    # Paddle writes -1 for a dynamic axis.
+    return [size if isinstance(size, int) and size >= 0 else None for size in x.shape]
 
 
 def may_be_nan(value: Any) -> bool:

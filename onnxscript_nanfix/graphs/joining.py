@@ -86,6 +86,17 @@ def _copied(node: ir.Node, operands: Iterable[ir.Value | None]) -> ir.Node:
     return copy_node(node)
 
 
+def _cannot_fail(node: ir.Node) -> bool:
+    """Of a node that leads to a number, on the path that it doesn't belong to."""
+    source = node.inputs[0].producer() if node.inputs and node.inputs[0] else None
+    if node.op_type == "Squeeze":
+        return source is not None and source.op_type == "Shape"
+    if node.op_type in ("Div", "Mod"):
+        divisor = ir.convenience.get_const_tensor(node.inputs[1]) if node.inputs[1] else None
+        return divisor is not None and bool(divisor.numpy().all())
+    return node.op_type in ("Shape", "Add", "Sub", "Mul", "Neg", "Identity")
+
+
 class _Joiner:
     def __init__(
         self, a: ir.Graph, b: ir.Graph, choice: Predicate | int, weights: Collection[str]
@@ -203,10 +214,29 @@ class _Joiner:
         self.graph.extend(nodes)
         return condition
 
+    def _is_plain_size(self, value: ir.Value) -> bool:
+        """Whether it is a number that can be worked out from shapes on either path, at no risk."""
+        if isinstance(self._choice, int) or (value.dtype, value.shape) != (ir.DataType.INT64, []):
+            return False
+        return all(map(_cannot_fail, self._needed([value]) or ()))
+
+    def _select(self, pair: _Pair) -> None:
+        """A size that comes out of an If is put on the GPU, and has been read back wrongly."""
+        for node in self._needed(pair) or ():
+            self.graph.append(copy := _copied(node, (x and self._outside(x) for x in node.inputs)))
+            self._stands_for |= zip(node.outputs, copy.outputs, strict=True)
+        self.graph.append(node := ir.node("Where", [self._condition, *map(self._outside, pair)]))
+        node.outputs[0].name, node.outputs[0].type = pair[0].name, pair[0].type
+        self._record(pair, node.outputs[0])
+
     def _choose(self, wanted: Sequence[_Pair]) -> None:
         """One If for all the pairs that can be computed by now."""
         missing = {self._key(pair): pair for pair in wanted if self._known(pair) is None}
         ready = [pair for pair in missing.values() if self._needed(pair) is not None]
+        if sizes := [pair for pair in ready if all(map(self._is_plain_size, pair))]:
+            for pair in sizes:
+                self._select(pair)
+            return
         first, second = zip(*ready, strict=True)
         branches = {"then_branch": self._branch(first, "then")}
         branches["else_branch"] = self._branch(second, "else")
@@ -241,7 +271,7 @@ class _Joiner:
         wanted = [(x, y) for _, pairs in steps for x, y in pairs if x and y] + outputs
 
         def value_of(pair: _Pair) -> ir.Value:
-            if self._known(pair) is None:
+            while self._known(pair) is None:
                 self._choose(wanted)
             found = self._known(pair)
             assert found is not None

@@ -10,22 +10,38 @@ import onnx_ir as ir
 
 _Cure = TypeVar("_Cure", bound=Callable[..., Any])
 X, Y = "x", "y"
-# "nan" and "inf": wrong where an input holds one. "finite": grossly wrong on finite inputs, as with
-# a NaN that is made or missing. "digits": inaccurate. "missing": there is no kernel. "zero": a
-# product with a constant 0 is taken for 0. "bound": wrong where a bound is NaN. "ties": equal
-# elements are ranked in another order than that of their indices.
-SYMPTOMS = ("nan", "inf", "finite", "digits", "missing", "zero", "bound", "ties")
+# Saved targets hold these names, so they must not change.
+SYMPTOMS = {
+    "nan": "wrong where an input holds a NaN",
+    "inf": "wrong where an input holds an infinity",
+    "finite": "grossly wrong on finite inputs",
+    "digits": "inaccurate",
+    "missing": "there is no kernel",
+    "zero": "a product with a constant 0 is taken for 0",
+    "bound": "wrong where a bound is NaN",
+    "ties": "equal elements lose their order",
+    "long_ties": "equal elements lose their order on a long axis",
+    "empty": "raises, or is wrong, over an empty axis",
+    "stray": "gives an index out of range where all elements are infinite",
+    "offset": "loses digits where all elements are far from 0",
+    "pairs": "wrong for an odd number of elements",
+    "single": "wrong for a single pixel",
+    "mask": "takes a very low finite mask for -inf",
+    "wraps": "a large value wraps around",
+    "spreads": "a NaN or an infinity among the weights reaches too far",
+    "hang": "never returns, or may not, once it meets a NaN",
+}
 # Those of `targets/presumed.py`, which no file holds. "race": threads lose each other's updates.
 # "tail": 0 in place of a subnormal result, which is cured only where that can be seen.
-# "long_ties", of `targets/read.py`: "ties", but only on long axes.
-PRESUMED = ("race", "tail", "long_ties")
+PRESUMED = ("race", "tail")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Witness:
     """One node and its right outputs, by the specification and, where that is silent, by NumPy."""
 
-    # From X, and Y if there is one, in float64 to the output, or to a tuple with None for any.
+    # From X, and Y if there is one, to the output, or to a tuple with None for any. Floats are
+    # given in float64.
     right: Callable[..., Any]
     attributes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # X and Y are inputs, and None is left out. The others are constants; floats take X's dtype.
@@ -37,6 +53,8 @@ class Witness:
     dtypes: Collection[ir.DataType] | None = None
     # What any wrong result shows, if that doesn't go by the input.
     symptom: str | None = None
+    # For an input that a runtime may refuse in any node. If it refuses this too, there is no fault.
+    control: Witness | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,7 +64,6 @@ class Guard:
     name: str
     symptoms: frozenset[str]
     cure: Callable[..., Any]
-    when: Callable[..., bool] | None
     dtypes: Collection[ir.DataType] | None
     handles: Callable[..., bool]
     costly: Collection[ir.DataType]
@@ -55,6 +72,8 @@ class Guard:
 
 GUARDS: dict[str, list[Guard]] = {}
 WITNESSES: dict[str, list[Witness]] = {}
+# By operator, symptoms with the test of whether a node can show them.
+_LIMITS: dict[str, list[tuple[frozenset[str], Callable[..., bool]]]] = {}
 
 
 def examine(op_type: str, *witnesses: Witness) -> None:
@@ -62,6 +81,11 @@ def examine(op_type: str, *witnesses: Witness) -> None:
     for witness in witnesses:
         if witness not in WITNESSES.setdefault(op_type, []):
             WITNESSES[op_type].append(witness)
+
+
+def limit(op_type: str, symptoms: str, when: Callable[..., bool]) -> None:
+    """Say which nodes can show these symptoms at all, given their inputs and attributes."""
+    _LIMITS.setdefault(op_type, []).append((frozenset(symptoms.split()), when))
 
 
 def guard(
@@ -82,7 +106,7 @@ def guard(
     Args:
         symptoms: Some of `SYMPTOMS` and `PRESUMED`.
         name: What saved targets call the cure.
-        when: Given the inputs and attributes, whether a node can show the symptoms at all.
+        when: A `limit` on all of the symptoms.
         dtypes: Those that the cure takes, if not every float.
         handles: Given the inputs and attributes, whether the cure takes such a node.
         costly: The dtypes in which it is applied only where the error can be seen, or with
@@ -92,9 +116,11 @@ def guard(
 
     def register(cure: _Cure) -> _Cure:
         cured = frozenset(symptoms.split())
-        declared = Guard(op_type, name, cured, cure, when, dtypes, handles, costly, last)
+        declared = Guard(op_type, name, cured, cure, dtypes, handles, costly, last)
         GUARDS.setdefault(op_type, []).append(declared)
         examine(op_type, *witnesses)
+        if when:
+            limit(op_type, symptoms, when)
         return cure
 
     return register
@@ -109,9 +135,10 @@ def possible(
     op_type: str, symptoms: set[str], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> set[str]:
     """Those of the symptoms that a node with these inputs and attributes can show."""
-    limited = (each for each in GUARDS.get(op_type, ()) if each.when and each.symptoms & symptoms)
-    ruled_out = (each.symptoms for each in limited if each.when and not each.when(*args, **kwargs))
-    return symptoms.difference(*ruled_out)
+    for limited, when in _LIMITS.get(op_type, ()):
+        if limited & symptoms and not when(*args, **kwargs):
+            symptoms = symptoms - limited
+    return symptoms
 
 
 def choose(

@@ -79,6 +79,8 @@ def shows(op_type: str, symptoms: str, dtype: ir.DataType) -> bool:
 
 # Sums of values above this don't overflow.
 FAR_BELOW = -1e30
+# Half of any finite float32 plus this is above 1. Protobuf's JSON can't hold the limit itself.
+ABOVE_HALF_THE_LIMIT = 3e38
 
 
 def can_be_far_below(x: ir.Value) -> bool:

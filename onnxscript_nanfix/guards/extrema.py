@@ -10,7 +10,7 @@ import numpy as np
 from onnxscript_nanfix.formulas.basics import ANY_TIES, INF, NAN, cast, ints, widened
 from onnxscript_nanfix.formulas.tracing import FLOAT, INT64, Tensor, immune, op
 from onnxscript_nanfix.guards._declaration import Witness, X, examine, guard
-from onnxscript_nanfix.guards._tracer import shows
+from onnxscript_nanfix.guards._tracer import ABOVE_HALF_THE_LIMIT, shows
 
 
 def _mask(condition: Tensor) -> Tensor:
@@ -40,8 +40,37 @@ def _keeping_inf(op_type: str, x: Tensor, axes: Any = None, **attributes: int) -
     return op.Where(_any(op.Not(op.Equal(x, start)), axes, **attributes), result, start)
 
 
+def _can_share(x: Tensor, *_: Any, **__: int) -> bool:
+    return x.dtype == FLOAT and not shows("HardSigmoid", "nan inf", FLOAT)
+
+
+def _keeping_both(op_type: str, x: Tensor, axes: Any = None, **attributes: int) -> Tensor:
+    """One more sum, as for the NaN alone. Its terms are 0 at the infinity that gets lost, else 1.
+
+    A kernel that loses it gives the nearest finite value, which is then divided by 0.
+    """
+    terms = op.HardSigmoid(x, alpha=0.5 if "Max" in op_type else -0.5, beta=ABOVE_HALF_THE_LIMIT)
+    with immune("ReduceSum", "digits"):
+        is_any = op.HardSigmoid(op.ReduceSum(terms, axes, **attributes), alpha=1.0, beta=0.0)
+    return getattr(op, op_type)(x, axes, **attributes) / is_any
+
+
+# A float64 holds what is above it, and a runtime that narrows int64 to int32 holds the number.
+_LIMB = 2**16
+
+
+def _by_limbs(op_type: str, x: Tensor, axes: Any = None, keepdims: int = 1, **rest: int) -> Tensor:
+    """The best high limb, then the best low one beside it."""
+    reduce, worst = getattr(op, op_type), -_LIMB if "Max" in op_type else _LIMB
+    high = x / _LIMB
+    candidates = op.Where(op.Equal(high, reduce(high, axes, **rest)), x - high * _LIMB, worst)
+    top, low = (reduce(each, axes, keepdims=keepdims, **rest) for each in (high, candidates))
+    # Over no elements, each is the limit of the dtype.
+    return op.Where(op.And(low > -_LIMB, low < _LIMB), top * _LIMB + low, low)
+
+
 def _first(condition: Tensor, **attributes: int) -> Tensor:
-    with immune("ArgMax", "nan inf"):
+    with immune("ArgMax", "nan inf stray"):
         return op.ArgMax(_mask(condition), **attributes)
 
 
@@ -68,6 +97,21 @@ def _finding_equal(op_type: str, x: Tensor, axis: int = 0, **attributes: int) ->
     return _first(op.Or(op.Equal(x, extremum), op.IsNaN(x)), axis=axis, **attributes)
 
 
+def _is_outer(x: Tensor, axis: int = 0, **_: int) -> bool:
+    return axis != -1 and (x.shape is None or axis != len(x.shape) - 1)
+
+
+def _in_range(
+    op_type: str, x: Tensor, axis: int = 0, select_last_index: int = 0, **rest: int
+) -> Tensor:
+    """Only a tie of all elements gives a stray index."""
+    index = getattr(op, op_type)(x, axis=axis, select_last_index=select_last_index, **rest)
+    length = op.Gather(op.Shape(x), cast(axis, INT64))
+    return op.Where(
+        op.And(index > -1, index < length), index, length - 1 if select_last_index else 0
+    )
+
+
 def _declare(end: str, value: Any, index: Any) -> None:
     reduce, locate = f"Reduce{end}", f"Arg{end}"
     last = Witness(lambda x: value(x, 2, keepdims=True), inputs=(X, [-1]))
@@ -75,12 +119,25 @@ def _declare(end: str, value: Any, index: Any) -> None:
     examine(reduce, last, outer, Witness(value, {"keepdims": 0}))
     guard(reduce, "nan", name="keeping_nan_by_sum")(functools.partial(_keeping_nan_by_sum, reduce))
     guard(reduce, "nan", name="keeping_nan")(functools.partial(_keeping_nan, reduce))
+    guard(reduce, "nan inf", handles=_can_share, name="keeping_both")(
+        functools.partial(_keeping_both, reduce)
+    )
     guard(reduce, "inf", name="keeping_inf")(functools.partial(_keeping_inf, reduce))
+    large = np.array([2**53 + 1, 2**53 + 3])
+    whole = Witness(value, {"keepdims": 0}, x=large, dtypes=[INT64])
+    guard(reduce, "digits", whole, dtypes=[INT64], name="by_limbs")(
+        functools.partial(_by_limbs, reduce)
+    )
     dropped = Witness(lambda x: index(x, 2), {"axis": 2, "keepdims": 0})
     examine(locate, dropped, Witness(lambda x: index(x, 2, keepdims=True), {"axis": -1}))
     guard(locate, "nan", handles=_can_rank, name="ranking")(functools.partial(_ranking, locate))
     guard(locate, "nan", name="finding_nan")(functools.partial(_finding_nan, locate))
     guard(locate, "nan inf", name="finding_equal")(functools.partial(_finding_equal, locate))
+    lost = np.full((2, 3), -INF if end == "Max" else INF)
+    tie = Witness(lambda x: index(x, 0), {"axis": 0, "keepdims": 0}, x=lost, symptom="stray")
+    guard(locate, "stray", tie, when=_is_outer, name="in_range")(
+        functools.partial(_in_range, locate)
+    )
 
 
 _declare("Max", np.max, np.argmax)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxscript_nanfix.formulas import activations, error_functions, logarithms, trigonometry
-from onnxscript_nanfix.formulas.basics import INF, NAN, rounds_once
+from onnxscript_nanfix.formulas.basics import INF, NAN, may_be_odd, rounds_once
 from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, HALVES, Tensor, op
 from onnxscript_nanfix.guards._declaration import Witness, X, guard
 from onnxscript_nanfix.guards.special_values import examine_function
@@ -87,7 +87,23 @@ _GELU = Witness(lambda x: x / 2 * (1 + _erf(x / 2**0.5)))
 _TANH_GELU = Witness(
     lambda x: x / 2 * (1 + np.tanh((x + 0.044715 * x**3) * (2 / np.pi) ** 0.5)),
     {"approximate": "tanh"},
+    # An even number of elements, which keeps "pairs" apart.
+    x=lambda x: x.repeat(2, 0),
 )
+_ODD_GELU = Witness(
+    lambda x: x, _TANH_GELU.attributes, x=[9.0, 10.0, 11.0], dtypes=HALVES, symptom="pairs"
+)
+
+
+def _gelu_may_be_odd(x: Tensor, approximate: str = "none") -> bool:
+    return approximate == "tanh" and may_be_odd(x)
+
+
+guard("Gelu", "pairs", _ODD_GELU, when=_gelu_may_be_odd, dtypes=HALVES, name="widened")(
+    rounds_once(op.Gelu)
+)
+# A runtime's optimizer fuses the formula around a Tanh into that same kernel.
+guard("Tanh", "pairs", when=may_be_odd, dtypes=HALVES, name="widened")(rounds_once(op.Tanh))
 
 
 @guard("Gelu", "inf", name="gelu_at_infinity")

@@ -189,3 +189,5 @@ for _op_type, _witness in {
     "Unsqueeze": Witness(lambda x: x[None], inputs=(X, [0])),
 }.items():
     examine(_op_type, _witness)
+# A runtime may narrow int64 on its way in.
+examine("Reshape", Witness(np.ravel, inputs=(X, [-1]), x=np.array([[2**53 + 1]]), dtypes=[INT64]))

@@ -10,7 +10,12 @@ import numpy as np
 from onnxscript_nanfix.formulas.basics import INF, NAN, cast, ints, widened
 from onnxscript_nanfix.formulas.tracing import FLOAT, HALVES, Tensor, op
 from onnxscript_nanfix.guards._declaration import Witness, examine, guard
-from onnxscript_nanfix.guards._tracer import FAR_BELOW, can_be_far_below, shows
+from onnxscript_nanfix.guards._tracer import (
+    ABOVE_HALF_THE_LIMIT,
+    FAR_BELOW,
+    can_be_far_below,
+    shows,
+)
 
 
 def _kinds(x: Tensor) -> Tensor:
@@ -37,7 +42,7 @@ def _restored_by_average(pooled: Tensor, x: Tensor, attributes: Mapping[str, Any
         # 0 or NaN. Not a Clip, which a quantizer takes for an activation and drops.
         return pooled + op.HardSigmoid(op.AveragePool(x, **sizes), alpha=-1.0, beta=2 * FAR_BELOW)
     # HardSigmoid is a scale, a shift and a clip in one pass: 0 for -inf, 1 for every other number.
-    share = op.AveragePool(op.HardSigmoid(x, alpha=0.5, beta=float(FLOAT.max)), **sizes)
+    share = op.AveragePool(op.HardSigmoid(x, alpha=0.5, beta=ABOVE_HALF_THE_LIMIT), **sizes)
     # A window that is all -inf was pooled to the lowest finite value, and is divided by 0.
     return pooled / op.HardSigmoid(share, alpha=2.0**64, beta=0.0)
 

@@ -48,16 +48,19 @@ _WITNESSES = (
 
 # Up to this length, the CUDA kernel sorts in one block, and is stable.
 _ONE_BLOCK = 256
-_TIED = np.arange(4 * _ONE_BLOCK) * 7 % 3
-_TIES = Witness(
-    lambda x: (-np.sort(-x)[:500], np.argsort(-x, kind="stable")[:500]),
-    inputs=(X, [500]),
-    x=_TIED,
-    symptom="ties",
-)
 
 
-def _is_long(x: Tensor, _: Any, axis: int = -1, **__: int) -> bool:
+def _tied(length: int, symptom: str) -> Witness:
+    k = length // 2 - 12
+    return Witness(
+        lambda x: (-np.sort(-x)[:k], np.argsort(-x, kind="stable")[:k]),
+        inputs=(X, [k]),
+        x=np.arange(length) * 7 % 3,
+        symptom=symptom,
+    )
+
+
+def _is_long(x: Tensor, *_: Any, axis: int = -1, **__: int) -> bool:
     length = None if x.shape is None else x.shape[axis]
     return not isinstance(length, int) or length > _ONE_BLOCK
 
@@ -82,8 +85,8 @@ def _fractions(x: Tensor, axis: int) -> Tensor:
     return op.Reshape(rising, 1 - is_axis * 2)
 
 
-@guard("TopK", "long_ties", when=_is_long, name="stable_top_k")
-@guard("TopK", "ties", _TIES, name="stable_top_k")
+@guard("TopK", "long_ties", _tied(4 * _ONE_BLOCK, "long_ties"), when=_is_long, name="stable_top_k")
+@guard("TopK", "ties", _tied(_ONE_BLOCK, "ties"), name="stable_top_k")
 def stable_top_k(
     x: Tensor, k: Any, axis: int = -1, largest: int = 1, **_: int
 ) -> tuple[Tensor, ...]:

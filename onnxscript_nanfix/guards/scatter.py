@@ -6,46 +6,126 @@ import functools
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
-from onnxscript_nanfix.formulas.basics import NAN, arange, cast, ints, rounds_once, size_of, sliced
-from onnxscript_nanfix.formulas.tracing import FLOAT, HALVES, Tensor, op
-from onnxscript_nanfix.guards._declaration import Witness, X, guard
+from onnxscript_nanfix.formulas.basics import (
+    INF,
+    NAN,
+    arange,
+    cast,
+    ints,
+    one_at,
+    rounds_once,
+    select,
+    size_of,
+    sliced,
+)
+from onnxscript_nanfix.formulas.tracing import FLOAT, HALVES, INT64, Tensor, op, tracer
+from onnxscript_nanfix.guards._declaration import Witness, X, examine, guard, limit
+from onnxscript_nanfix.runtimes import hanging
 
 
 def _reduces(*_: Any, reduction: str | None = None, **__: Any) -> bool:
     return reduction not in (None, "none")
 
 
-for _op_type, _indices in (("ScatterND", [[0]]), ("ScatterElements", [0])):
+def _takes_extrema(*_: Any, reduction: str | None = None, **__: Any) -> bool:
+    return reduction in ("max", "min")
+
+
+def _multiplies(*_: Any, reduction: str | None = None, **__: Any) -> bool:
+    return reduction == "mul"
+
+
+def _can_hang(*_: Any, reduction: str | None = None, **__: Any) -> bool:
+    return reduction in hanging.REDUCTIONS
+
+
+def _doubling(indices: Any, **how: Any) -> Witness:
+    return Witness(lambda x: x * 2, {"reduction": "add"}, (X, indices, X), **how)
+
+
+def _ones_in_one_place(indices: np.ndarray) -> Witness:
+    """In float16, their sum stops at 2048."""
+    inputs = (X, indices, np.ones(len(indices)))
+    how: dict[str, Any] = {"x": [0.0], "dtypes": HALVES[:1], "symptom": "finite"}
+    return Witness(lambda x: x + len(indices), {"reduction": "add"}, inputs, **how)
+
+
+def _extrema(op_type: str, data: Tensor, indices: Tensor, updates: Tensor, **how: Any) -> Tensor:
+    """The kernel gets no NaN. The same reduction once more, over a mask, finds where one goes."""
+    scatter, winner = getattr(op, op_type), 1 if how["reduction"] == "max" else -1
+    into, values = op.IsNaN(data), op.IsNaN(updates)
+    masks = (cast(into, FLOAT) * winner, indices, cast(values, FLOAT) * winner)
+    numbers = (op.Where(into, 0, data), indices, op.Where(values, 0, updates))
+    return op.Where(op.Equal(scatter(*masks, **how), winner), NAN, scatter(*numbers, **how))
+
+
+for _op_type, _column in (("ScatterND", (-1, 1)), ("ScatterElements", (-1,))):
+    _first, _both = np.reshape([0], _column), np.reshape([1, 0], _column)
     guard(
         _op_type,
-        "missing",
-        Witness(lambda x: x * 2, {"reduction": "add"}, (X, _indices, X), [1.0]),
+        "missing finite",
+        _doubling(_first, x=[1.0]),
+        _ones_in_one_place(_first.repeat(4096, 0)),
         when=_reduces,
         dtypes=HALVES,
         name="widened",
     )(rounds_once(getattr(op, _op_type)))
-
-
-def _extrema(op_type: str, data: Tensor, indices: Tensor, updates: Tensor, **how: Any) -> Tensor:
-    """The same reduction once more, over a mask in which NaN wins."""
-    scatter, winner = getattr(op, op_type), 1 if how["reduction"] == "max" else -1
-    into, values = (cast(op.IsNaN(each), FLOAT) * winner for each in (data, updates))
-    has_nan = op.Equal(scatter(into, indices, values, **how), winner)
-    return op.Where(has_nan, NAN, scatter(data, indices, updates, **how))
-
-
-for _op_type, _indices in (("ScatterND", [[1], [0]]), ("ScatterElements", [1, 0])):
+    _swapped = (X, _both, X)
     guard(
         _op_type,
-        "nan",
-        Witness(lambda x: np.maximum(x, x[::-1]), {"reduction": "max"}, (X, _indices, X), [1, NAN]),
-        when=lambda *_, reduction=None, **__: reduction in ("max", "min"),
+        "nan hang",
+        Witness(lambda x: np.maximum(x, x[::-1]), {"reduction": "max"}, _swapped, [1, NAN]),
+        handles=_takes_extrema,
         name="scatter_extrema",
     )(functools.partial(_extrema, _op_type))
+    examine(
+        _op_type,
+        Witness(lambda x: x * x[::-1], {"reduction": "mul"}, _swapped, [1, NAN], symptom="hang"),
+    )
+    limit(_op_type, "nan", _takes_extrema)
+    limit(_op_type, "hang", _can_hang)
 
 
-@guard("ScatterND", "race nan", when=_reduces, name="scatter_rows")
+def _are_after(is_special: Tensor, data: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """Of each update, whether it or an earlier one to the same place is special."""
+    length = op.Gather(op.Shape(indices), ints(axis))
+    line = op.Reshape(arange(length), 1 - one_at(indices, axis) * 2)
+    never, marked = op.Expand(length, op.Shape(data)), op.Where(is_special, line, length)
+    first = op.ScatterElements(never, indices, marked, axis=axis, reduction="min")
+    return line >= op.GatherElements(first, indices, axis=axis)
+
+
+@guard("ScatterElements", "hang", handles=_multiplies, name="scatter_products")
+@rounds_once
+def scatter_products(
+    data: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, **_: str
+) -> Tensor:
+    """The kernel gets only finite factors other than 0, so no product becomes NaN in it.
+
+    The others are added up as their logarithms: inf, -inf or NaN. From the first of them on, a
+    factor counts only by its sign, as it does in a product that is taken in order.
+    """
+    size, has_nan = op.Abs(updates), op.IsNaN(data)
+    is_special = op.Not(op.And(size > 0, size < INF))
+    # The extrema of scatters come with opset 18.
+    is_late = _are_after(is_special, data, indices, axis) if tracer().opset >= 18 else is_special
+    signs = select(op.Or(updates < 0, op.Reciprocal(updates) < 0), -1, 1, data.dtype)
+    factors = op.Where(is_late, signs, updates)
+    product = op.ScatterElements(
+        op.Where(has_nan, 1, data), indices, factors, axis=axis, reduction="mul"
+    )
+    logs = op.Where(is_special, op.Where(op.Equal(size, 0), -INF, size), 0)
+    start = select(has_nan, NAN, 0, data.dtype)
+    total = op.ScatterElements(start, indices, logs, axis=axis, reduction="add")
+    return product * op.Where(total < 0, 0, total + 1)
+
+
+_WHOLE = _doubling([[0]], x=np.array([1]), dtypes=(ir.DataType.INT32, INT64))
+
+
+@guard("ScatterND", "race nan hang missing finite", _WHOLE, when=_reduces, name="scatter_rows")
 def scatter_rows(data: Tensor, indices: Tensor, updates: Tensor, reduction: str) -> Tensor:
     """By ScatterElements, which takes the updates to one place in turn."""
     shape, depth = op.Shape(data), size_of(indices, -1)

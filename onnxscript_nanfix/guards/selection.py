@@ -43,7 +43,7 @@ def _lacks_kernel(x: Tensor) -> bool:
     return x.dtype == DOUBLE and tracer().opset < 12
 
 
-def _is_open(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> bool:
+def _is_open(x: Tensor, low: Tensor | None = None, high: Tensor | None = None, **_: float) -> bool:
     return low is None or high is None or _lacks_kernel(x)
 
 
@@ -71,7 +71,7 @@ def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Te
     "Clip",
     "bound",
     _NAN_BOUND,
-    when=lambda _, *bounds: any(map(may_be_nan, bounds)),
+    when=lambda _, *bounds, **__: any(map(may_be_nan, bounds)),
     name="numbers_as_bounds",
 )
 def numbers_as_bounds(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:

@@ -8,9 +8,20 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
+from onnxscript_nanfix.formulas import whole_numbers
 from onnxscript_nanfix.formulas.basics import INF, NAN, cast
-from onnxscript_nanfix.formulas.tracing import Tensor, immune, may_be_nan, number_of, op
+from onnxscript_nanfix.formulas.tracing import (
+    DOUBLE,
+    INT64,
+    Tensor,
+    constant,
+    immune,
+    may_be_nan,
+    number_of,
+    op,
+)
 from onnxscript_nanfix.guards._declaration import Witness, X, Y, guard
 
 _DOMAINS = {
@@ -145,3 +156,20 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
     is_complex = op.And(op.And(base < 0, size < INF), op.Not(is_whole))
     result = op.Where(op.Or(is_complex, op.Or(op.IsNaN(base), op.IsNaN(y))), NAN, result)
     return op.Where(op.Or(op.Equal(y, 0), op.Equal(base, 1)), 1, result)
+
+
+_INTEGERS = (ir.DataType.INT32, INT64)
+_FIRST_POWER = Witness(lambda x: x, inputs=(X, [1.0]), x=np.arange(20), dtypes=_INTEGERS)
+
+
+@guard("Pow", "digits", _FIRST_POWER, dtypes=_INTEGERS, name="whole_power")
+def whole_power(base: Tensor, exponent: Tensor) -> Tensor:
+    """A power in floats may fall just short of a whole number, and is then cut to the one below."""
+    if exponent.dtype.is_integer():
+        return whole_numbers.exact_power(base, exponent)
+    if (number := number_of(exponent)) and float(number).is_integer():
+        return whole_numbers.exact_power(base, constant(number, INT64))
+    y = cast(exponent, DOUBLE)
+    result = op.Pow(cast(base, DOUBLE), y)
+    is_whole = op.And(op.Equal(op.Floor(y), y), y > 0)
+    return cast(op.Where(is_whole, op.Round(result), result), base.dtype)

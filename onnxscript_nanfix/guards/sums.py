@@ -104,7 +104,14 @@ _SMALL = Witness(
     dtypes=HALVES[:1],
     symptom="finite",
 )
-for _op_type, _witness in (("CumSum", _ONES), ("ReduceSumSquare", _SMALL)):
+# Each value and the result fit float16, and the sum doesn't.
+_EIGHTS: dict[str, Any] = {"x": np.full(2**14, 8.0), "dtypes": HALVES[:1], "symptom": "finite"}
+for _op_type, _witness in {
+    "CumSum": _ONES,
+    "ReduceLogSum": Witness(lambda x: np.log(x.sum()), {"keepdims": 0}, **_EIGHTS),
+    "ReduceMean": Witness(np.mean, {"keepdims": 0}, **_EIGHTS),
+    "ReduceSumSquare": _SMALL,
+}.items():
     _widened = rounds_once(getattr(op, _op_type))
     guard(_op_type, "finite", _witness, dtypes=HALVES, name="widened")(_widened)
 

@@ -20,7 +20,7 @@ from onnxscript_nanfix.guards._declaration import WITNESSES
 from onnxscript_nanfix.guards.rewrites import REWRITES, Rewrite
 from onnxscript_nanfix.measuring.probe import Probe, probes
 from onnxscript_nanfix.passes.guard import GuardPass
-from onnxscript_nanfix.runtimes import Feeds, Runner, Runtime, isolation
+from onnxscript_nanfix.runtimes import Feeds, Runner, Runtime, hanging, isolation
 from onnxscript_nanfix.runtimes.registry import Function, get_runtime
 from onnxscript_nanfix.targets.target import DTYPES, NO_KERNEL, Fault, Key, Target
 
@@ -64,14 +64,19 @@ class Bench:
     def __init__(self, runtime: Runtime, run_all: Callable[..., isolation.Results]) -> None:
         self._runtime, self._run_all = runtime, run_all
         self.errors: list[str] = []
+        self.has_answered = False
 
     def symptoms(self, probe: Probe, model: onnx.ModelProto) -> set[str]:
         """With the runtime's own optimizer on and off."""
+        if self._runtime.can_hang and hanging.has_exposed_scatter(model):
+            # It is not run, and so is taken to fail.
+            return {probe.witness.symptom or "nan"}
         found: set[str] = set()
         plain = self._runtime.unoptimized()
         for runtime in [self._runtime] + [plain] * (plain != self._runtime):
             try:
                 found |= probe.symptoms(self._run_all(runtime, model, probe.feeds))
+                self.has_answered = True
             except Exception as error:
                 self.errors.append(first_line(error))
                 return self._refusals(runtime, probe, model)
@@ -129,14 +134,25 @@ class _Case:
         return frozenset().union(*self.shown)
 
 
+def _is_beside_the_point(on: Bench, probe: Probe, shown: set[str]) -> bool:
+    """A probe with a control counts only for a fault that a cure could get around."""
+    if (control := probe.witness.control) is None:
+        return False
+    twin = Probe(probe.op_type, control, probe.dtype, probe.opset)
+    return not shown or on.symptoms(twin, twin.model()) == _MISSING
+
+
 def _examine(on: Bench, key: Key, tried: list[Probe]) -> _Case:
     before = len(on.errors)
-    shown = [on.symptoms(each, each.model()) for each in tried]
-    if any(each != _MISSING for each in shown):
+    results = [(each, on.symptoms(each, each.model())) for each in tried]
+    results = [each for each in results if not _is_beside_the_point(on, *each)]
+    tried, shown = [probe for probe, _ in results], [found for _, found in results]
+    is_lacking = any(found == _MISSING and not probe.witness.symptom for probe, found in results)
+    if any(each != _MISSING for each in shown) and not is_lacking:
         # The kernel is there, and refuses the very value that a witness is about.
         shown = [
-            {probe.witness.symptom} if each and probe.witness.symptom else each
-            for probe, each in zip(tried, shown, strict=True)
+            {probe.witness.symptom} if found and probe.witness.symptom else found
+            for probe, found in results
         ]
     is_logic = key[0] in _LOGIC and key[1] != ir.DataType.DOUBLE
     if is_logic and not shown[0] and not on.stays_on_device(tried[0].model()):
@@ -172,6 +188,9 @@ def _cure(on: Bench, case: _Case, known: Target) -> Fault:
         for probe, shown in zip(case.probes, case.shown, strict=True):
             model, used = guarded(probe.model(), target)
             after = on.symptoms(probe, model) if used else shown
+            if after == _MISSING and probe.witness.symptom in shown:
+                # It still refuses the value that the witness is about.
+                after = shown
             # A cure that can't run is worse than the fault.
             left |= after | (case.symptoms if "missing" in after - shown else set())
             cures |= dict.fromkeys(used)
@@ -248,13 +267,13 @@ def run_measurement(
     with bench(runtime) as on:
         cases, untested = _examine_all(on, only, progress)
         ran = {case.key for case in cases if any(each != _MISSING for each in case.shown)}
-        if not ran:
+        if not on.has_answered:
             raise ValueError(f"{runtime} ran no model at all: {on.errors[0]}")
 
         def is_curable(case: _Case) -> bool:
             # A gap in bfloat16 is left, since the model may be meant for another device.
             dtype = case.key[1]
-            has_dtype = dtype == ir.DataType.BOOL or any(
+            has_dtype = not dtype.is_floating_point() or any(
                 (op, dtype) in ran for op in ("Add", "Mul", "Neg")
             )
             return "missing" not in case.symptoms or (has_dtype and dtype != ir.DataType.BFLOAT16)

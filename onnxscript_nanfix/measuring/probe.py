@@ -43,7 +43,7 @@ class Probe:
         given = samples.operands(witness)
         is_finite = all(np.isfinite(x).all() for each in given for x in each)
         self._inputs = {
-            kind: [[self._typed(samples.with_only(kind, x)) for x in each] for each in given]
+            kind: [[self._operand(samples.with_only(kind, x)) for x in each] for each in given]
             for kind in (_KINDS[:1] if is_finite or dtype == ir.DataType.BOOL else _KINDS)
         }
 
@@ -52,12 +52,16 @@ class Probe:
             return array
         return array > 0.5 if self.dtype == ir.DataType.BOOL else array.astype(self.dtype.numpy())
 
+    def _operand(self, x: np.ndarray) -> np.ndarray:
+        return x.astype(self.dtype.numpy()) if self.dtype.is_integer() else self._typed(x)
+
     @functools.cached_property
     def _expected(self) -> dict[str, list[list[Any]]]:
         """By kind of input and by node, the outputs. Those that aren't compared are None."""
 
         def outputs(operands: list[np.ndarray]) -> list[Any]:
-            found = self.witness.right(*(x.astype(np.float64) for x in operands))
+            is_whole = self.dtype.is_integer()
+            found = self.witness.right(*(x if is_whole else x.astype(np.float64) for x in operands))
             found = found if isinstance(found, tuple) else [found]
             return [None if y is None else self._typed(np.asarray(y)) for y in found]
 
@@ -83,7 +87,8 @@ class Probe:
     def model(self, opset: int | None = None) -> onnx.ModelProto:
         opset = opset or self.opset
         attributes, given = dict(self.witness.attributes), list(self.witness.inputs)
-        if "axes" in onnx.defs.get_schema(self.op_type, opset).attributes and len(given) > 1:
+        schema = onnx.defs.get_schema(self.op_type, opset)
+        if "axes" in schema.attributes and len(given) > schema.max_input:
             attributes["axes"] = given.pop()
         weights = {
             position: onnx.numpy_helper.from_array(self._typed(np.array(each)), f"c{position}")
@@ -146,7 +151,7 @@ def probes(op_type: str, dtype: ir.DataType) -> list[Probe]:
     found = [
         Probe(op_type, witness, dtype, opset)
         for witness in WITNESSES.get(op_type, ())
-        if (dtype in witness.dtypes if witness.dtypes else dtype != ir.DataType.BOOL)
+        if (dtype in witness.dtypes if witness.dtypes else dtype.is_floating_point())
     ]
     is_old = opset == 18 and onnx.defs.has(op_type, _WITHOUT_BODIES)
     schema: Any = onnx.defs.get_schema(op_type, opset)

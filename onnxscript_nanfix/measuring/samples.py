@@ -33,7 +33,8 @@ def _pairs() -> list[list[np.ndarray]]:
 def operands(witness: Witness) -> list[list[np.ndarray]]:
     """X, and Y if the witness has one, for each of several nodes."""
     if witness.x is not None and not callable(witness.x):
-        return [[np.asarray(witness.x, np.float64)]]
+        is_whole = any(each.is_integer() for each in witness.dtypes or ())
+        return [[np.asarray(witness.x, np.int64 if is_whole else np.float64)]]
     # A tensor that is shorter than any vector takes a kernel's scalar path.
     short = np.array([[[NAN, INF, -INF]]])
     if any(each is Y for each in witness.inputs):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from onnxscript_nanfix.formulas import activations
-from onnxscript_nanfix.formulas.basics import cast, widened
+from onnxscript_nanfix.formulas.basics import cast, may_be_odd, widened
 from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, Tensor, immune, op
 from onnxscript_nanfix.ops._binding import stock
 from onnxscript_nanfix.ops._declaration import Witness, declare, retraces, translates
@@ -49,7 +49,7 @@ retraces(FLOAT64_ACTIVATIONS, "silu", "glu", "mish", "prelu", "_prelu_kernel")
 @translates(FLOAT64_ACTIVATIONS, "gelu")
 def aten_gelu(self: Tensor, approximate: str = "none") -> Tensor:
     # The result is a multiple of x, so a NaN that these lose comes back.
-    with immune("Erf Tanh", "nan"):
+    with immune("Erf Tanh", "nan"), immune("Tanh", "" if may_be_odd(self) else "pairs"):
         return stock("aten::gelu")(self, approximate=approximate)
 
 

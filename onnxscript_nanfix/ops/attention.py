@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxscript_nanfix.formulas import attention
@@ -44,18 +43,15 @@ def _fits_attention_node(query: Tensor, key: Tensor, value: Tensor, enable_gqa: 
 def _node_mask(mask: Tensor, dtype: ir.DataType) -> tuple[Tensor, Tensor]:
     """An additive mask with no row that the Attention node takes for dead, and the dead rows.
 
-    The node zeroes a row whose mask is all -inf or all the lowest finite value, NaN or not. Eager
-    lets a NaN through, and takes the lowest finite value for a number like any other.
+    The node zeroes a row whose mask is all -inf or very low, NaN or not. Eager lets a NaN through,
+    and takes a low finite value for a number like any other.
     """
-    bias = select(mask, 0, -INF, dtype) if mask.dtype == BOOL else cast(mask, dtype)
-    top = op.ReduceMax(bias, ints(-1))
-    if mask.dtype != BOOL and dtype in HALVES:
-        # Softmax ignores a shift, and without it the 16-bit sum would swallow the scores.
-        bias = bias - top
-    elif mask.dtype != BOOL:
-        next_lowest = float(np.nextafter(np.float32(dtype.min), np.float32(0)))
-        bias = op.Where(op.Equal(bias, float(dtype.min)), next_lowest, bias)
-    dead = op.Equal(top, -INF)
+    if mask.dtype == BOOL:
+        bias, keep = select(mask, 0, -INF, dtype), mask
+    else:
+        bias = cast(mask, dtype)
+        bias, keep = attention.lifted(bias, centred=dtype in HALVES), op.Not(op.Equal(bias, -INF))
+    dead = op.Not(attention.has_any(keep))
     return op.Where(dead, 0, bias), dead
 
 
@@ -76,7 +72,8 @@ def _attention_node(
     bias, dead = _node_mask(mask, query.dtype)
     # The node doesn't broadcast a mask along its last two axes.
     bias = op.Expand(bias, op.Concat(size_of(query, -2), size_of(key, -2), axis=0))
-    output = op.Attention(query, key, value, bias, scale=scale, is_causal=is_causal)[0]
+    with immune("Attention", "mask"):
+        output = op.Attention(query, key, value, bias, scale=scale, is_causal=is_causal)[0]
     # Multiplied, not selected, so that a NaN in a dead row shows.
     return output * cast(op.Not(dead), query.dtype)
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxscript_nanfix.formulas import whole_numbers
 from onnxscript_nanfix.formulas.basics import cast, ints
 from onnxscript_nanfix.formulas.tracing import (
     BOOL,
@@ -18,7 +19,6 @@ from onnxscript_nanfix.formulas.tracing import (
     Tensor,
     constant,
     immune,
-    number_of,
     op,
 )
 from onnxscript_nanfix.ops._binding import stock, untraced
@@ -100,23 +100,7 @@ def aten_pow(self: Tensor, exponent: Tensor | Number) -> Tensor:
     base, power = promoted(self, exponent)
     if is_float(base):
         return stock("aten::pow.Tensor_Tensor")(base, power)
-    return cast(
-        _whole_power(cast(base, INT64), cast(power, INT64), power.dtype.bitwidth), base.dtype
-    )
-
-
-def _whole_power(base: Tensor, power: Tensor, bits: int) -> Tensor:
-    """By squaring, since Pow goes through a float and neither wraps nor keeps every digit."""
-    if isinstance(number := number_of(power), int) and number > 0:
-        result = base
-        for bit in bin(number)[3:]:
-            result = result * result * base if bit == "1" else result * result
-        return result
-    result, rest, square = cast(1, INT64), op.Abs(power), base
-    for _ in range(bits):
-        result = result * op.Where(op.Mod(rest, 2) > 0, square, 1)
-        rest, square = rest / 2, square * square
-    return op.Where(op.And(power < 0, op.Not(op.Equal(op.Abs(base), 1))), 0, result)
+    return whole_numbers.exact_power(base, power)
 
 
 def _shifted(self: Any, other: Any, *, left: bool) -> Tensor:

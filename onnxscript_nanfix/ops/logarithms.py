@@ -143,7 +143,7 @@ def aten_log_softmax(self: Tensor, dim: int, dtype: int | None = None) -> Tensor
     return in_rank_of(self, op.LogSoftmax(at_least_1d(as_dtype(self, dtype)), axis=dim))
 
 
-retraces(SOFTMAX, "_log_softmax")
+retraces(SOFTMAX, "_log_softmax", "_softmax", "logsumexp")
 
 
 @translates(SOFTMAX, "_softmax_backward_data")

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import onnx_ir as ir
 
 from onnxscript_nanfix.formulas.basics import LONGEST_SUM, cast, ints, size_of, widened
-from onnxscript_nanfix.formulas.tracing import DOUBLE, INT64, Tensor, constant, op, tracer
+from onnxscript_nanfix.formulas.tracing import DOUBLE, INT64, Tensor, constant, immune, op, tracer
 from onnxscript_nanfix.ops._binding import stock
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 from onnxscript_nanfix.ops._operands import rank
@@ -193,6 +194,12 @@ def _group_sizes(x: Tensor, groups: Any) -> list[Any]:
     )
 
 
+def _by_groups(x: Tensor, groups: Any) -> AbstractContextManager[None]:
+    """The node's operand is a reshaped x, whose lengths a guard wouldn't know."""
+    has_several = math.prod(_group_sizes(x, groups)) > 1
+    return immune("InstanceNormalization", "single" if has_several else "")
+
+
 def _group_norm(
     input: Tensor, groups: Any, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -227,7 +234,8 @@ def aten_native_group_norm(
 ) -> tuple[Tensor, Tensor, Tensor]:
     output, mean, scale = _group_norm(input, group, weight, bias, eps)
     if _fits_node(input, _group_sizes(input, group)) and not _is_mixed(input, weight, bias):
-        output = stock("aten::native_group_norm")(input, weight, bias, N, C, HxW, group, eps)[0]
+        with _by_groups(input, group):
+            output = stock("aten::native_group_norm")(input, weight, bias, N, C, HxW, group, eps)[0]
     return output, mean, scale
 
 
@@ -241,7 +249,8 @@ def aten_group_norm(
     cudnn_enabled: bool = True,
 ) -> Tensor:
     if _fits_node(input, _group_sizes(input, num_groups)) and not _is_mixed(input, weight, bias):
-        return stock("aten::group_norm")(input, num_groups, weight, bias, eps)
+        with _by_groups(input, num_groups):
+            return stock("aten::group_norm")(input, num_groups, weight, bias, eps)
     return _group_norm(input, num_groups, weight, bias, eps)[0]
 
 

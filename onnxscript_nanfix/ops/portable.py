@@ -33,7 +33,7 @@ PORTABLE = declare(
 # Their stock translation is right, and the table must still guard it.
 retraces(
     PORTABLE,
-    *"""relu relu6 maximum minimum isnan exp prims::exp logsumexp _softmax topk abs neg ceil
+    *"""relu relu6 maximum minimum isnan exp prims::exp topk abs neg ceil
     floor round log sqrt rsqrt reciprocal logical_and logical_or logical_xor logical_not where.self
     masked_fill.Tensor pow.Tensor_Scalar pow.Tensor_Tensor mm bmm matmul""".split(),
     *(f"{name}.{other}" for name in "eq ne lt le gt ge".split() for other in ("Tensor", "Scalar")),

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import onnx_ir as ir
 
 from onnxscript_nanfix.formulas.basics import cast, ints, widened
+from onnxscript_nanfix.formulas.shortcuts import or_shorter
 from onnxscript_nanfix.formulas.tracing import FLOAT, Tensor, immune, op, tracer
+from onnxscript_nanfix.graphs.intervals import Range
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 from onnxscript_nanfix.ops._operands import rank
 
@@ -58,11 +61,14 @@ def quantized_decomposed_quantize_per_tensor(
         steps = op.Clip(op.Round(x * op.Reciprocal(step)), low, high)
         return cast(steps + _scalar(zero_point, FLOAT), to)
     is_known = isinstance(quant_min, int) and isinstance(quant_max, int)
-    if not (is_known and quant_min <= to.min and to.max <= quant_max):
+    is_clipped = not (is_known and quant_min <= to.min and to.max <= quant_max)
+    if is_clipped:
         # Before the node, since runtimes fuse only a dequantize that follows it at once.
         with immune("Clip", "nan"):
             x = op.Clip(x, low * step, high * step)
-    result = op.QuantizeLinear(x, step, _scalar(zero_point, to))
+    # Eager casts a NaN to an integer here, which leaves it unspecified.
+    with immune("QuantizeLinear", "nan wraps" if is_clipped else "nan"):
+        result = op.QuantizeLinear(x, step, _scalar(zero_point, to))
     result.dtype = to
     return result
 
@@ -102,6 +108,10 @@ FAKE_QUANTIZE = declare(
 )
 
 
+def _as_it_is(x: Range) -> Callable[[Tensor], Tensor] | None:
+    return None if x.nan else lambda x: x
+
+
 def _faked(x: Tensor, step: Tensor, zero: Tensor, low: int, high: int, axis: int | None) -> Tensor:
     """The scale and the zero point are 0-d, or vectors along an axis."""
 
@@ -125,10 +135,14 @@ def _faked(x: Tensor, step: Tensor, zero: Tensor, low: int, high: int, axis: int
         )
         steps = clamped(steps, cast(low, wide.dtype), cast(high, wide.dtype))
         return cast((steps - offset) * scale, x.dtype)
-    if (low, high) != (to.min, to.max):
+    is_clamped = (low, high) != (to.min, to.max)
+    if is_clamped:
         wide = clamped(wide, (-offset + low) * along(step), (-offset + high) * along(step))
+    else:
+        wide = or_shorter(op.Where(op.IsNaN(wide), -float(FLOAT.max), wide), _as_it_is, wide)
     per_axis = {} if axis is None else {"axis": axis}
-    quantized = op.QuantizeLinear(wide, step, cast(zero, to), **per_axis)
+    with immune("QuantizeLinear", "nan wraps" if is_clamped else "nan"):
+        quantized = op.QuantizeLinear(wide, step, cast(zero, to), **per_axis)
     quantized.dtype = to
     result = op.DequantizeLinear(quantized, step, cast(zero, to), **per_axis)
     result.dtype = FLOAT

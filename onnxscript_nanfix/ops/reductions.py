@@ -19,7 +19,7 @@ from onnxscript_nanfix.formulas.basics import (
     swapped,
     widened,
 )
-from onnxscript_nanfix.formulas.tracing import DOUBLE, INT64, Tensor, op
+from onnxscript_nanfix.formulas.tracing import DOUBLE, INT64, Tensor, immune, op
 from onnxscript_nanfix.ops._binding import stock
 from onnxscript_nanfix.ops._declaration import Witness, declare, retraces, translates
 from onnxscript_nanfix.ops._operands import (
@@ -113,6 +113,7 @@ SUM_DTYPE = declare(
     "A sum of millions is off by percents, and a float16 one that is returned becomes float32.",
     Witness("x.prod(0)", {"x": [[1.0, 2.0], [3.0, 4.0]]}, "float16"),
     ulp=16,
+    cases=("F.mse_loss(x * 1.0, y * 1.0)", "F.mse_loss(x * 1.0, y * 1.0, reduction='sum')"),
 )
 
 LONG_SUMS = declare(
@@ -158,7 +159,8 @@ def aten_mean(self: Tensor, dim: Any = None, *args: Any, **kwargs: Any) -> Tenso
     if all(static_size(self, axis) for axis in axes):
         return mean
     # ReduceMean of nothing gives 0.
-    count = op.ReduceMin(op.Gather(op.Shape(self), ints(*axes)), keepdims=False)
+    with immune("ReduceMin", "digits empty"):
+        count = op.ReduceMin(op.Gather(op.Shape(self), ints(*axes)), keepdims=False)
     return mean * select(count > 0, 1, NAN, mean.dtype)
 
 
@@ -171,6 +173,7 @@ def aten_cumsum(self: Tensor, dim: int, dtype: int | None = None) -> Tensor:
 translates(LONG_SUMS, "sum", "sum.dim_IntList")(aten_sum)
 translates(LONG_SUMS, "mean", "mean.dim")(aten_mean)
 translates(LONG_SUMS, "linalg_vector_norm")(aten_linalg_vector_norm)
+retraces(SUM_DTYPE, "prims::sum", "mse_loss")
 retraces(LONG_SUMS, "prims::sum")
 
 VARIANCE = declare(
@@ -182,7 +185,8 @@ VARIANCE = declare(
 
 
 def _count(x: Tensor, axes: Tensor) -> Tensor:
-    return cast(op.ReduceProd(op.Gather(op.Shape(x), axes), keepdims=False), x.dtype)
+    with immune("ReduceProd", "empty"):
+        return cast(op.ReduceProd(op.Gather(op.Shape(x), axes), keepdims=False), x.dtype)
 
 
 def _variance(x: Tensor, axes: Tensor, correction: float | None, keepdim: bool) -> Tensor:

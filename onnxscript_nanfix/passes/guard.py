@@ -11,8 +11,9 @@ from collections.abc import Callable, Mapping, Sequence
 import onnx
 import onnx_ir as ir
 
-from onnxscript_nanfix.formulas.marking import GUARDED_AGAINST, GUARDED_FOR, INSIDE_A_GUARD
+from onnxscript_nanfix.formulas.marking import INSIDE_A_GUARD
 from onnxscript_nanfix.formulas.tracing import variables
+from onnxscript_nanfix.graphs.marks import GUARDED_AGAINST, GUARDED_FOR
 from onnxscript_nanfix.graphs.typing import infer_types, is_control_flow, share_dtypes, subgraphs
 from onnxscript_nanfix.passes import needs, templates, visibility
 from onnxscript_nanfix.passes.ranges import Ranges
@@ -155,14 +156,15 @@ class GuardPass(ir.passes.InPlacePass):
                 return templates.Template(None)
             for value in alike:
                 value.dtype = dtype
-            ranges = self.ranges if symptoms & needs.PROVABLE else None
+            ranges = self.ranges if needs.are_provable(op_type, symptoms) else None
             absent = needs.ruled_out(node, ranges, self._target)
             if symptoms <= absent:
                 return templates.Template(None)
-            if opset < templates.OLDEST_OPSET:
-                return templates.Template(None, TOO_OLD)
-
             operands = [templates.Operand.of(x, ranges) if x else None for x in node.inputs]
+            if opset < templates.OLDEST_OPSET:
+                is_needed = templates.shown(node, operands, symptoms - absent)
+                return templates.Template(None, TOO_OLD if is_needed else None)
+
             shape = (*operands, *(bool(value.name) for value in node.outputs))
             attributes = [(name, str(each.value)) for name, each in node.attributes.items()]
             key = (

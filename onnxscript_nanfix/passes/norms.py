@@ -41,11 +41,9 @@ def _normalized_shape(mean: ir.Node) -> list[object] | None:
 
 
 def _is_single(value: ir.Value | None) -> bool:
-    """Whether it is one number, that a float32 attribute holds well enough."""
+    """Whether it is one number, and no float64: a fused kernel has only float32's digits."""
     number = constant(value)
-    if number is None or number.ndim:
-        return False
-    return number.dtype != np.float64 or float(np.float32(number)) == number
+    return number is not None and not number.ndim and number.dtype != np.float64
 
 
 class _Outline(NamedTuple):
@@ -110,14 +108,23 @@ def is_fused(root: ir.Node) -> bool:
     return _fused_scale(root) is not None
 
 
-def width_after(mean: ir.Node) -> int | None:
-    """That of the fused norm which a mean is part of, as its weights tell it."""
+def _scale_after(mean: ir.Node) -> ir.Value | None:
+    """The weights of the fused norm which a mean is part of."""
     node = mean
     for op_type in ("Sub", "Pow", "ReduceMean", "Add", "Sqrt"):
         # The mean of the squares starts halfway.
         readers = node.outputs[0].consumers()
         node = next((each for each in readers if each.op_type == op_type), node)
-    scale = _fused_scale(node)
+    return _fused_scale(node)
+
+
+def is_mean_fused(mean: ir.Node) -> bool:
+    return _scale_after(mean) is not None
+
+
+def width_after(mean: ir.Node) -> int | None:
+    """That of the fused norm which a mean is part of, as its weights tell it."""
+    scale = _scale_after(mean)
     size = scale.shape[-1] if scale and scale.shape else None
     return size if isinstance(size, int) and size > 1 else None
 

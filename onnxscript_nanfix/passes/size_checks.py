@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, MutableSequence, Sequence
 
-import numpy as np
 import onnx.reference
 import onnx_ir as ir
 
+from onnxscript_nanfix.graphs.building import Builder, one_or_raise
 from onnxscript_nanfix.graphs.joining import Predicate
 from onnxscript_nanfix.graphs.typing import declare_size, float_dtype
 from onnxscript_nanfix.runtimes import Feeds, Loaded, Runtime
@@ -20,6 +20,8 @@ from onnxscript_nanfix.runtimes import Feeds, Loaded, Runtime
 BOOL, INT64 = ir.DataType.BOOL, ir.DataType.INT64
 # A runtime's error has the name of the node that failed, so that name is the message.
 _MESSAGE = re.compile(r"<<This model was not exported for (.*?)>>")
+# Behind the message, in the name of a check's second node.
+_SECOND = ".split"
 # How the text of a check of values begins.
 OF_VALUES = "values "
 
@@ -71,11 +73,29 @@ class SizeCheck:
     text: str
 
 
+def is_split(check: ir.Node) -> bool:
+    """Whether it has the second half that raises on a GPU. Older files have only the gather."""
+    assert check.graph is not None
+    text = refused_sizes(check.name or "")
+    return any(n.op_type == "Split" and refused_sizes(n.name or "") == text for n in check.graph)
+
+
+def with_split(check: ir.Node) -> list[ir.Node]:
+    """The nodes that replace such a gather. The last has its result."""
+    build, (one, index) = Builder(), check.inputs
+    assert index is not None
+    gathered = build.op("GatherElements", INT64, one, index)
+    build.nodes[0].name = check.name
+    build.op("Mul", INT64, gathered, one_or_raise(build, index, f"{check.name}{_SECOND}"))
+    return build.nodes
+
+
 class CheckSizesPass(ir.passes.InPlacePass):
     """Each check gathers a 1, from beyond its tensor if the sizes are refused.
 
-    The outputs are multiplied by it, so no optimizer can drop it. Of the operators that can fail,
-    GatherElements does so on the most runtimes. Where it doesn't, the factor is NaN.
+    A GPU's gather doesn't raise, so each also splits a 1 off a tensor that is then too short. The
+    outputs are multiplied by both, so no optimizer can drop them. Where neither raises, the factor
+    is NaN.
 
     Args:
         axes: By the position of an input and its axis, a name that ties it to nothing.
@@ -93,10 +113,10 @@ class CheckSizesPass(ir.passes.InPlacePass):
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         if not (self._checks or self._computed):
             return ir.passes.PassResult(model, False)
-        graph = self._graph = model.graph
+        graph, build = model.graph, Builder()
         for (position, axis), name in self._axes.items():
             declare_size(graph.inputs[position], axis, name)
-        one, refusals, texts = self._constant([1], INT64), [], []
+        one, refusals, texts, pieces = build.constant([1]), [], [], []
         for check in self._checks:
             nodes, is_refused = check.is_refused(graph.inputs)
             graph.extend(nodes)
@@ -104,35 +124,34 @@ class CheckSizesPass(ir.passes.InPlacePass):
             texts.append(check.text)
         refusals += reversed([graph.outputs.pop() for _ in self._computed])
         for is_refused, text in zip(refusals, [*texts, *self._computed], strict=True):
-            index = self._op("Cast", INT64, is_refused, to=INT64)
-            index = self._op("Reshape", INT64, index, self._constant([1], INT64))
-            one = self._op("GatherElements", INT64, one, index)
-            one.producer().name = f"<<This model was not exported for {text}>>"  # type: ignore[union-attr]
-        one = self._op("Reshape", INT64, one, self._constant([], INT64))
-        is_refused = refusals[0]
-        for other in refusals[1:]:
-            is_refused = self._op("Or", BOOL, is_refused, other)
-        self._scale_outputs(one, is_refused)
+            message = f"<<This model was not exported for {text}>>"
+            index = build.op("Cast", INT64, is_refused, to=INT64)
+            index = build.op("Reshape", INT64, index, build.constant([1]))
+            one = build.op("GatherElements", INT64, one, index)
+            build.nodes[-1].name = message
+            pieces.append(one_or_raise(build, index, f"{message}{_SECOND}"))
+        # The pieces come last, so that the gathers of sizes stay on the host.
+        for piece in pieces:
+            one = build.op("Mul", INT64, one, piece)
+        one = build.op("Reshape", INT64, one, build.constant([]))
+        is_refused = functools.reduce(functools.partial(build.op, "Or", BOOL), refusals)
+        _scale_outputs(build, graph.outputs, one, is_refused)
+        graph.extend(build.nodes)
         return ir.passes.PassResult(model, True)
 
-    def _scale_outputs(self, one: ir.Value, is_refused: ir.Value) -> None:
-        outputs, single = self._graph.outputs, ir.DataType.FLOAT
-        floats = [position for position, value in enumerate(outputs) if float_dtype(value)]
-        if floats:
-            one = self._op("Cast", single, one, to=single)
-            one = self._op("Where", single, is_refused, self._constant(math.nan, single), one)
-        for position in floats or range(len(outputs)):
-            old = outputs[position]
-            factor = self._op("Cast", old.dtype, one, to=old.dtype)
-            new = self._op("And" if old.dtype == BOOL else "Mul", old.dtype, old, factor)
-            new.shape, outputs[position] = old.shape, new
-            if old.producer() is not None and not old.is_graph_output():
-                new.name, old.name = old.name, f"{old.name}_unchecked"
 
-    def _op(self, op_type: str, dtype: Any, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-        self._graph.append(node := ir.node(op_type, inputs, attributes))
-        node.outputs[0].dtype = dtype
-        return node.outputs[0]
-
-    def _constant(self, value: Any, dtype: ir.DataType) -> ir.Value:
-        return self._op("Constant", dtype, value=ir.tensor(np.array(value, dtype.numpy())))
+def _scale_outputs(
+    build: Builder, outputs: MutableSequence[ir.Value], one: ir.Value, is_refused: ir.Value
+) -> None:
+    single = ir.DataType.FLOAT
+    floats = [position for position, value in enumerate(outputs) if float_dtype(value)]
+    if floats:
+        nan = build.constant(math.nan, single)
+        one = build.op("Where", single, is_refused, nan, build.cast(one, single))
+    for position in floats or range(len(outputs)):
+        old = outputs[position]
+        factor = build.cast(one, old.dtype)
+        new = build.op("And" if old.dtype == BOOL else "Mul", old.dtype, old, factor)
+        new.shape, outputs[position] = old.shape, new
+        if old.producer() is not None and not old.is_graph_output():
+            new.name, old.name = old.name, f"{old.name}_unchecked"

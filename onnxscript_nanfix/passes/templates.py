@@ -6,11 +6,21 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from onnxscript_nanfix.formulas.tracing import NUMBER, Tensor, bound_dtypes, immune, op
+from onnxscript_nanfix.formulas.tracing import (
+    NUMBER,
+    Tensor,
+    bound_dtypes,
+    immune,
+    known_lengths,
+    op,
+    whole_numbers_of,
+)
+from onnxscript_nanfix.guards._declaration import possible
 from onnxscript_nanfix.guards._tracer import FAR_BELOW, GuardingTracer, can_be_far_below
 from onnxscript_nanfix.passes.ranges import Ranges
 from onnxscript_nanfix.targets import Target
@@ -45,8 +55,9 @@ class Recorder:
         attributes = {
             k: v for k, v in kwargs.items() if v or (k in own.attributes and v is not None)
         }
-        if "axes" in own.attributes and len(inputs) > 1 and (axes := inputs.pop()) is not None:
-            attributes["axes"] = axes.producer().attributes["value"].as_tensor().numpy().tolist()
+        has_old_axes = "axes" in own.attributes and len(inputs) > own.max_input
+        if has_old_axes and (axes := inputs.pop()) is not None:
+            attributes["axes"] = whole_numbers_of(axes)
         while inputs and inputs[-1] is None:
             inputs.pop()
         outputs = [Tensor() for _ in own.outputs]
@@ -59,9 +70,11 @@ class Operand:
     """All that a cure may know of an input, so that alike nodes share one trace."""
 
     dtype: ir.DataType | None
-    shape: tuple[int, ...] | None
+    shape: tuple[int | None, ...] | None
     # As text, which tells the two zeros apart.
     number: str | None
+    # Such as axes.
+    whole_numbers: tuple[int, ...] | None
     can_be_far_below: bool
 
     @classmethod
@@ -70,16 +83,24 @@ class Operand:
         number = None
         if tensor is not None and tensor.dtype.is_floating_point() and len(tensor.shape) == 0:
             number = None if isinstance(tensor, ir.ExternalTensor) else str(float(tensor.numpy()))
-        shape = value.shape.numpy() if value.shape is not None and value.shape.is_static() else None
+        shape, whole = known_lengths(value), None if tensor is None else whole_numbers_of(value)
         # Only what a node makes is asked after, so that no weight is read for this.
         is_above = ranges and value.producer() and ranges[value].at_least(FAR_BELOW)
-        return cls(value.dtype, shape, number, can_be_far_below(value) and not is_above)
+        return cls(
+            value.dtype,
+            None if shape is None else tuple(shape),
+            number,
+            None if whole is None else tuple(whole),
+            can_be_far_below(value) and not is_above,
+        )
 
     def tensor(self) -> Tensor:
         x = Tensor(
             type=None if self.dtype is None else ir.TensorType(self.dtype),
             shape=None if self.shape is None else ir.Shape(self.shape),
         )
+        if self.whole_numbers is not None:
+            x.const_value = ir.tensor(np.array(self.whole_numbers, np.int64))
         x.meta[NUMBER] = self.number and float(self.number)
         x.meta[can_be_far_below.__name__] = self.can_be_far_below
         return x
@@ -97,7 +118,7 @@ class Template:
 
 def _call(op_type: str, inputs: list[Any], attributes: dict[str, Any], opset: int) -> Any:
     """Call an operator of an older opset through its opset 18 form."""
-    if "axes" in attributes:
+    if "axes" in attributes and op_type != "Resize":
         axes = attributes.pop("axes")
         inputs.append(op.Constant(value=ir.tensor(axes, dtype=ir.DataType.INT64)) if axes else None)
     if op_type in ("Softmax", "LogSoftmax", "Hardmax") and opset < 13:
@@ -105,6 +126,13 @@ def _call(op_type: str, inputs: list[Any], attributes: dict[str, Any], opset: in
         rows = op.Flatten(inputs[0], axis=attributes.get("axis", 1))
         return op.Reshape(getattr(op, op_type)(rows, axis=1), op.Shape(inputs[0]))
     return getattr(op, op_type)(*inputs, **attributes)
+
+
+def shown(node: ir.Node, operands: Sequence[Operand | None], symptoms: set[str]) -> set[str]:
+    """Those of the symptoms that the node's attributes and operands allow."""
+    inputs = [each.tensor() if each else None for each in operands]
+    attributes = {name: each.value for name, each in node.attributes.items()}
+    return possible(node.op_type, symptoms, inputs, attributes)
 
 
 def trace(

@@ -61,19 +61,29 @@ def _summed_axes(node: ir.Node, rank: int) -> list[int] | None:
     return [axis % rank for axis in axes] if rank else []
 
 
-def _is_long_sum(node: ir.Node) -> bool:
+def _is_over_the_last_axis(node: ir.Node) -> bool:
     if node.op_type != "Einsum" and given_axes(node) == [-1]:
+        return True
+    shape = node.inputs[0].shape if node.inputs[0] else None
+    return shape is not None and _summed_axes(node, len(shape)) == [len(shape) - 1]
+
+
+def summed_count(node: ir.Node) -> int | None:
+    """How many terms each sum of a node has, if that is fixed."""
+    if _is_over_the_last_axis(node):
         length = last_length(node.inputs[0])
-        if length is None and node.op_type == "ReduceMean":
-            length = norms.width_after(node)
-        return is_long(node.op_type, length, is_last=True)
+        is_mean = node.op_type == "ReduceMean"
+        return norms.width_after(node) if length is None and is_mean else length
     shape = node.inputs[0].shape if node.inputs[0] else None
     if shape is None or (axes := _summed_axes(node, len(shape))) is None:
-        return True
+        return None
     lengths = [shape[axis] for axis in axes]
     known = [each for each in lengths if isinstance(each, int) and each >= 0]
-    count = math.prod(known) if len(known) == len(lengths) else None
-    return is_long(node.op_type, count, is_last=axes == [len(shape) - 1])
+    return math.prod(known) if len(known) == len(lengths) else None
+
+
+def _is_long_sum(node: ir.Node) -> bool:
+    return is_long(node.op_type, summed_count(node), is_last=_is_over_the_last_axis(node))
 
 
 def _others(reader: ir.Node, position: int) -> Iterator[ir.Value]:

@@ -41,6 +41,11 @@ class Runtime(abc.ABC):
         """For a report, how it runs by default where that is not how it is run here."""
         return []
 
+    @property
+    def can_hang(self) -> bool:
+        """Whether the scatters of `hanging.py` may be behind it."""
+        return False
+
     def unoptimized(self) -> Runtime:
         """The same with its own graph optimizer off, where it has a switch for that."""
         return self

@@ -22,8 +22,9 @@ import onnx_ir as ir
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix._errors import first_line
 from onnxscript_nanfix.files import readable, saving
+from onnxscript_nanfix.graphs.typing import flattened, has_halves
 from onnxscript_nanfix.graphs.weights import size_of_weights
-from onnxscript_nanfix.runtimes import Feeds, Loaded, Runtime
+from onnxscript_nanfix.runtimes import Feeds, Loaded, Runtime, hanging
 
 _PROTOBUF_LIMIT = 1 << 30
 CPU, CUDA, WEBGPU = "CPUExecutionProvider", "CUDAExecutionProvider", "WebGpuExecutionProvider"
@@ -65,7 +66,7 @@ def _preload_cuda() -> None:
         getattr(_module(), "preload_dlls", lambda: None)()
 
 
-def open_session(source: Any, options: Any, provider: str) -> Any:
+def open_session(source: Any, options: Any, provider: str, *, is_16_bit: bool = False) -> Any:
     """ONNX Runtime would fall back to the CPU without an error, at the start or in any run."""
     if provider in (CUDA, _TENSORRT):
         _preload_cuda()
@@ -74,7 +75,8 @@ def open_session(source: Any, options: Any, provider: str) -> Any:
         session = _module().InferenceSession(source, options)
     else:
         # TF32 keeps ten bits of a product's operands, which would pass for a fault of the model.
-        chosen = (provider, {"use_tf32": "0"}) if provider == CUDA else provider
+        # A 16-bit model has no more, and without TF32 gets other convolutions than its users do.
+        chosen = (provider, {"use_tf32": "0"}) if provider == CUDA and not is_16_bit else provider
         session = _module().InferenceSession(source, options, providers=[chosen])
     if (first := session.get_providers()[0]) != provider:
         raise RuntimeError(f"{provider} is not available, and {first} would run in its place.")
@@ -112,8 +114,12 @@ class OnnxRuntime(Runtime):
         return f"ONNX Runtime {self.version}, {self.provider}"
 
     def not_examined(self) -> list[str]:
-        default = "TF32, which this provider uses by default: it ran with use_tf32=0."
+        default = "TF32, this provider's default: a model with no 16-bit float ran with use_tf32=0."
         return [default] if self.provider == CUDA else []
+
+    @property
+    def can_hang(self) -> bool:
+        return self.provider == CUDA
 
     def unoptimized(self) -> OnnxRuntime:
         return dataclasses.replace(self, optimize=False)
@@ -132,6 +138,8 @@ class OnnxRuntime(Runtime):
         if not self.falls_back:
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
 
+        model = hanging.with_stops(model) if self.can_hang else model
+        is_16_bit = self.provider == CUDA and has_halves(flattened(model))
         source: Any
         if isinstance(model, ir.Model) and _needs_data_file(model):
             folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
@@ -142,7 +150,7 @@ class OnnxRuntime(Runtime):
                 readable.to_proto(model) if isinstance(model, ir.Model) else model
             ).SerializeToString()
         try:
-            session = open_session(source, options, self.provider)
+            session = open_session(source, options, self.provider, is_16_bit=is_16_bit)
         except Exception as error:
             cause = _missing_kernel(model, str(error)) or first_line(error)
             raise ValueError(f"ONNX Runtime can't load the model: {cause}") from error

@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxscript_nanfix.runtimes import Loaded, Runner, Runtime, as_proto
-from onnxscript_nanfix.runtimes.onnxruntime import CPU, WEBGPU, OnnxRuntime
+from onnxscript_nanfix.runtimes import Loaded, Runner, Runtime, as_proto, hanging
+from onnxscript_nanfix.runtimes.onnxruntime import CPU, CUDA, WEBGPU, OnnxRuntime
 from onnxscript_nanfix.runtimes.openvino import OpenVino
 from onnxscript_nanfix.runtimes.strict import Strict
 from onnxscript_nanfix.runtimes.tract import Tract
@@ -37,14 +37,19 @@ class Function(Runtime):
     def name(self) -> str:  # type: ignore[override]
         return f"the function {getattr(self.run, '__name__', type(self.run).__name__)}"
 
+    @property
+    def can_hang(self) -> bool:
+        """It may run on a GPU, and nothing can end it."""
+        return True
+
     def load(self, model: onnx.ModelProto | ir.Model) -> Loaded:
-        proto = as_proto(model)
+        proto = as_proto(hanging.with_stops(model))
         return lambda feeds: [np.asarray(each) for each in self.run(proto, dict(feeds))]
 
 
 def name_of(runtime: Runtime) -> str | None:
     if isinstance(runtime, OnnxRuntime):
-        return {CPU: "onnxruntime", WEBGPU: "webgpu"}.get(runtime.provider)
+        return {CPU: "onnxruntime", CUDA: "cuda", WEBGPU: "webgpu"}.get(runtime.provider)
     return next((name for name, make in RUNTIMES.items() if make is type(runtime)), None)
 
 

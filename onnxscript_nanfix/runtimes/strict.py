@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxscript_nanfix.graphs.retyping import retype
 from onnxscript_nanfix.graphs.typing import HALVES, dtypes_of, flattened, is_control_flow
-from onnxscript_nanfix.runtimes import Loaded, Runtime
+from onnxscript_nanfix.runtimes import Loaded, Runtime, inner_overflows
 from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
 
 # These compute nothing, and have a kernel for every dtype.
@@ -38,5 +38,6 @@ class Strict(Runtime):
 
     def load(self, model: onnx.ModelProto | ir.Model) -> Loaded:
         model = flattened(model)
+        inner_overflows.spell_out(model)
         retype(model, _dtype, rounds=True)
         return OnnxRuntime(optimize=False).load(model)

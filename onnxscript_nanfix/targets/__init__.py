@@ -7,12 +7,12 @@ import os
 from pathlib import Path
 
 from onnxscript_nanfix.targets import reported, storage
-from onnxscript_nanfix.targets.target import Target, union
+from onnxscript_nanfix.targets.target import Target, including, union
 
 DEFAULT = "onnxruntime"
-SHIPPED = (DEFAULT, "onnxruntime-web", "webgpu", "openvino", "tvm", "tract")
+SHIPPED = (DEFAULT, "cuda", "onnxruntime-web", "webgpu", "openvino", "tvm", "tract")
 NAMES = (*SHIPPED, "portable")
-FOLDER = Path(__file__).with_name("shipped")
+FOLDER = storage.FOLDER
 TargetLike = str | os.PathLike[str] | Target
 
 
@@ -20,7 +20,8 @@ TargetLike = str | os.PathLike[str] | Target
 def _named(name: str) -> Target:
     if name == "portable":
         return union(name, [*map(_named, SHIPPED), reported.ELSEWHERE])
-    return storage.load(FOLDER / f"{name}.json")
+    stored = storage.load(FOLDER / f"{name}.json")
+    return including(stored, _named("cuda")) if name == DEFAULT else stored
 
 
 def get_target(target: TargetLike) -> Target:

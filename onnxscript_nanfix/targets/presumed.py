@@ -10,13 +10,20 @@ from collections.abc import Collection, Iterator
 import onnx_ir as ir
 
 from onnxscript_nanfix.formulas.basics import ANY_TIES
-from onnxscript_nanfix.targets.read import Symptom
+
+# An operator, a dtype and a symptom.
+Symptom = tuple[str, ir.DataType, str]
 
 # Any other, such as a user's function, may have ONNX Runtime's CPU kernels behind it.
 _WITH_OWN_KERNELS = {"OpenVINO", "TVM", "tract", "ONNX Runtime, WebGpuExecutionProvider"}
 _MADE_OF_SUMS = ("Einsum", "ReduceLogSumExp", "ReduceSumSquare")
-# Where the first loses a NaN, so does the second.
-_SIBLINGS = {"LSTM": "RNN", "ScatterElements": "ScatterND"}
+# Where an operator has a symptom, so has its sibling. A Tanh may be fused into a Gelu.
+_SIBLINGS = {
+    ("Gelu", "pairs"): "Tanh",
+    ("LSTM", "nan"): "RNN",
+    ("ScatterElements", "nan"): "ScatterND",
+}
+_IN_ANY_DTYPE = ("empty", *ANY_TIES.split())
 
 
 def faults(
@@ -29,9 +36,9 @@ def faults(
         drifting: The dtypes in which a long ReduceSum loses digits, and can be cured of it.
     """
     for op_type, dtype, symptom in measured:
-        if op_type in _SIBLINGS and symptom == "nan":
-            yield _SIBLINGS[op_type], dtype, symptom
-        if dtype == ir.DataType.FLOAT and symptom in ANY_TIES.split():
+        if (op_type, symptom) in _SIBLINGS:
+            yield _SIBLINGS[op_type, symptom], dtype, symptom
+        if dtype == ir.DataType.FLOAT and symptom in _IN_ANY_DTYPE:
             yield from ((op_type, each, symptom) for each in ir.DataType if each.is_integer())
     yield from ((op_type, dtype, "digits") for op_type in _MADE_OF_SUMS for dtype in drifting)
     if runtime and not _WITH_OWN_KERNELS.issuperset(runtime.split("; ")):

@@ -9,9 +9,9 @@ from typing import Any
 
 from onnxscript_nanfix.files import loading, saving
 from onnxscript_nanfix.guards._declaration import SYMPTOMS
-from onnxscript_nanfix.targets import read
-from onnxscript_nanfix.targets.target import DTYPES, Fault, Key, Target
+from onnxscript_nanfix.targets.target import DTYPES, Fault, Key, Target, including
 
+FOLDER = Path(__file__).with_name("shipped")
 _FORMAT, _VERSION = "onnxscript-nanfix target", 1
 _TEXTS = {
     "name": "name",
@@ -21,6 +21,8 @@ _TEXTS = {
 }
 # Of the cures that earlier targets name, and that are gone.
 _SUCCESSORS = {"keeping_nan_by_bytes": "keeping_nan_by_sum"}
+# By the source code whose faults an earlier target counts too, the target that has measured them.
+_MEASURED_SINCE = {"ONNX Runtime's CUDA kernels": "cuda"}
 _FIELDS = [field.name for field in dataclasses.fields(Fault)]
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -57,8 +59,6 @@ def as_text(target: Target) -> str:
     }
     if target.sound_rewrites:
         parts["sound_rewrites"] = json.dumps(sorted(target.sound_rewrites))
-    if target.sources_read:
-        parts["sources_read"] = json.dumps(sorted(target.sources_read))
     parts["untested"] = lines(
         [
             {"dtype": d, "reason": why, "operators": sorted(ops)}
@@ -109,11 +109,11 @@ def _target(data: dict[str, Any]) -> Target:
     }
     texts = {field: _typed(data[key], str) for key, field in _TEXTS.items()}
     sound = _names(data.get("sound_rewrites", []))
-    if unknown := (sources := _names(data.get("sources_read", []))) - read.FAULTS.keys():
-        raise KeyError(min(unknown))
-    return Target(
-        **texts, faults=faults, untested=untested, sound_rewrites=sound, sources_read=sources
-    )
+    target = Target(**texts, faults=faults, untested=untested, sound_rewrites=sound)
+    for source in _names(data.get("sources_read", [])):
+        measured = load(FOLDER / f"{_MEASURED_SINCE[source]}.json")
+        target = dataclasses.replace(target, faults=including(target, measured).faults)
+    return target
 
 
 def load(path: Path) -> Target:

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from onnxscript_nanfix._errors import printable
 from onnxscript_nanfix.guards._declaration import costly
-from onnxscript_nanfix.targets import kernels, presumed, read
+from onnxscript_nanfix.targets import kernels, presumed
 
 DTYPES = {
     "float32": ir.DataType.FLOAT,
@@ -23,6 +23,8 @@ DTYPES = {
     "bfloat16": ir.DataType.BFLOAT16,
     "float64": ir.DataType.DOUBLE,
     "bool": ir.DataType.BOOL,
+    "int32": ir.DataType.INT32,
+    "int64": ir.DataType.INT64,
 }
 NO_KERNEL = "there is no kernel"
 # An operator and a dtype.
@@ -55,8 +57,6 @@ class Target:
     untested: Mapping[Key, str] = dataclasses.field(default_factory=dict, hash=False)
     # The names of those in `guards/rewrites.py` that its optimizer was seen to get right.
     sound_rewrites: frozenset[str] = frozenset()
-    # Keys of `read.FAULTS`. Those faults are guarded like the ones that were measured.
-    sources_read: frozenset[str] = frozenset()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as JSON. `target=` and `--target` take the path."""
@@ -69,6 +69,8 @@ class Target:
         """The faults, with those of float32 taken to hold in each dtype that wasn't tested."""
         found = {}
         for op_type, dtype in self.untested:
+            if dtype.is_integer():
+                continue
             known = self.faults.get((op_type, ir.DataType.FLOAT), Fault())
             symptoms = known.symptoms - {"missing", "digits"} | known.symptoms & costly(
                 op_type, dtype
@@ -95,7 +97,6 @@ class Target:
             if op_type == "ReduceSum" and "digits" in fault.symptoms - fault.uncured
         ]
         measured = [(*key, each) for key, fault in self.assumed.items() for each in fault.symptoms]
-        measured += [each for source in self.sources_read for each in read.FAULTS[source]]
         found: dict[tuple[str, ir.DataType | None, str], set[str]] = {}
         for op_type, dtype, symptom in (
             *measured,
@@ -119,14 +120,14 @@ class Target:
         return found
 
     def has_kernel(self, op_type: str, dtype: ir.DataType, opset: int) -> bool:
-        """Integers are not measured, so any target is taken to lack what the default one lacks."""
+        """Few integer kernels are measured, so any target lacks those that the default one does."""
         is_missing = dtype.is_floating_point() and self.untested.get((op_type, dtype)) == NO_KERNEL
         return not is_missing and kernels.exists(op_type, dtype, opset)
 
     @property
     def fuses_norms(self) -> bool:
         """Whether a norm that is written by hand runs as one kernel, which has no Sqrt node."""
-        return "ONNX Runtime, CPUExecutionProvider" in self.runtime
+        return any(f"ONNX Runtime, {x}ExecutionProvider" in self.runtime for x in ("CPU", "CUDA"))
 
     def _fault(self, op_type: str, dtype: ir.DataType | None) -> Fault:
         return Fault() if dtype is None else self.assumed.get((op_type, dtype), Fault())
@@ -145,9 +146,6 @@ class Target:
     def __rich__(self) -> Table:
         title = printable(f"{self.runtime} {self.version}".strip() + f", on {self.processor}")
         lines = ["Other operators were right. Every symptom without a ! has a cure that holds."]
-        for source in sorted(self.sources_read):
-            found = dict.fromkeys(f"{op} ({symptom})" for op, _, symptom in read.FAULTS[source])
-            lines.append(f"The table was measured. Read from {source}: {', '.join(found)}.")
         if uncured := sorted({key[0] for key, fault in self.faults.items() if fault.uncured}):
             lines.append(f"Nothing cures: {', '.join(uncured)}.")
         for name, dtype in DTYPES.items():
@@ -158,11 +156,13 @@ class Target:
                 names = ", ".join(op for op in reasons if reasons[op] == why)
                 lines.append(f"Not tested in {name}, since {why}: {names}.")
         caption = Text("\n".join(map(printable, lines)))
-        table = Table("Operator", *DTYPES, title=Text(title), caption=caption, box=None)
+        faulty = {dtype for _, dtype in self.faults}
+        shown = {name: d for name, d in DTYPES.items() if d in faulty or not d.is_integer()}
+        table = Table("Operator", *shown, title=Text(title), caption=caption, box=None)
         table.title_justify = table.caption_justify = "left"
         table.min_width = 80
         for op_type in sorted({op_type for op_type, _ in self.faults}):
-            cells = (self.cell((op_type, dtype)) for dtype in DTYPES.values())
+            cells = (self.cell((op_type, dtype)) for dtype in shown.values())
             table.add_row(Text(printable(op_type)), *cells)
         return table
 
@@ -198,5 +198,9 @@ def union(name: str, targets: Sequence[Target]) -> Target:
     keys = {key for each in targets for key in (each.faults if each.runtime else each.assumed)}
     faults = {k: _merged([t.assumed[k] for t in targets if k in t.assumed]) for k in keys}
     sound = first.sound_rewrites.intersection(*(each.sound_rewrites for each in others))
-    sources = frozenset[str]().union(*(each.sources_read for each in targets))
-    return Target(name, runtime, version, processor, faults, untested, sound, sources)
+    return Target(name, runtime, version, processor, faults, untested, sound)
+
+
+def including(target: Target, other: Target) -> Target:
+    """A target that also guards another's faults. What its own runtime can't run stays untested."""
+    return dataclasses.replace(union(target.name, [target, other]), untested=target.untested)

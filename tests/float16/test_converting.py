@@ -5,7 +5,7 @@ import pytest
 from onnx import numpy_helper
 
 import onnxscript_nanfix as nanfix
-from onnxscript_nanfix.formulas.marking import GUARDED_FOR
+from onnxscript_nanfix.graphs.marks import GUARDED_FOR
 from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
 from onnxscript_nanfix.runtimes.strict import Strict
 from tests.models import masked, number, parse, rms, rows

@@ -17,7 +17,7 @@ HALVES = (np.float16, ml_dtypes.bfloat16)
 KERNELS = {}
 # Operators that the recording shows in float64, in which the CPU provider lacks them.
 _ONLY_ON_THE_GPU = """Conv Elu GlobalAveragePool HardSigmoid InstanceNormalization LeakyRelu Selu
-    Softsign ThresholdedRelu""".split()
+    Softsign""".split()
 
 
 def kernel(op_types):

@@ -49,6 +49,15 @@ def _shrink(call):
     return [np.where(x < -bound, x + bias, np.where(x > bound, x - bias, 0)).astype(x.dtype)]
 
 
+@kernel("ThresholdedRelu")
+def _thresholded(call):
+    return [
+        np.where(call.x > call.x.dtype.type(call.attribute("alpha", 1)), call.x, 0).astype(
+            call.x.dtype
+        )
+    ]
+
+
 @kernel("Sign")
 def _sign(call):
     return [((call.x > 0).astype(np.int8) - (call.x < 0)).astype(call.x.dtype)]

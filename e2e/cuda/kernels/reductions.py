@@ -46,7 +46,8 @@ def _mean(x, axes):
 def _log_sum_exp(x, axes):
     top = wide(x).max(axes, keepdims=True)
     shift = np.where(np.isinf(top), 0, top)
-    return np.log(_total(np.exp(wide(x) - shift), axes)) + shift
+    # Not recorded with a sum beyond float16. By the source, it is rounded to the dtype.
+    return np.log(wide(_total(np.exp(wide(x) - shift), axes).astype(x.dtype))) + shift
 
 
 _REDUCTIONS = {

@@ -60,6 +60,9 @@ class Predicates:
 
     def _divisor(self, x: ir.Value) -> ir.Value:
         """A division of integers by 0 may end the process. The model never gets that far."""
+        if (tensor := ir.convenience.get_const_tensor(x)) is not None and tensor.numpy():
+            # A test of a constant would be placed on a GPU, and draw all that follows there.
+            return x
         is_zero = self.op("Equal", BOOL, x, self._number(0))
         return self.op("Add", INT64, x, self._cast(is_zero, INT64))
 

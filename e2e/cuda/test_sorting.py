@@ -1,4 +1,4 @@
-"""The default target cures the faults that were read, on a runner that imitates them."""
+"""The default target sorts as eager does, on the provider and on the imitation of CUDA."""
 
 import numpy as np
 import onnx.parser
@@ -10,10 +10,7 @@ from e2e import contract, harness
 from e2e.contract import INF, NAN
 from e2e.cuda import imitation
 from e2e.runtimes.exports import run
-from onnxscript_nanfix.measuring.probe import probes
 from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
-from onnxscript_nanfix.targets import get_target, read
-from onnxscript_nanfix.targets.target import DTYPES
 
 LIMIT = torch.finfo(torch.float32).max
 TIED = (harness.noise(2, 700) * 2).round()
@@ -47,25 +44,6 @@ def test_the_imitation_spoils_the_stock_export(name):
     assert problems("x.sort()", CASES[name][1], "stock", imitation.run)
 
 
-FAULTS = [each for each in read.FAULTS[read.CUDA] if each[1] != DTYPES["bfloat16"]]
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize(("op_type", "dtype", "symptom"), FAULTS, ids=str)
-def test_measure_would_find_it_and_repair_cures_it(op_type, dtype, symptom):
-    def shown(change):
-        tried = [each for each in probes(op_type, dtype) if each.feeds[0]["x0"].size < 10_000]
-        return {
-            found
-            for probe in tried
-            for model in [change(probe.model())]
-            for found in probe.symptoms([imitation.run(model, each) for each in probe.feeds])
-        }
-
-    assert symptom.removeprefix("long_") in shown(lambda model: model)
-    assert not shown(nanfix.repair) - {"digits"}
-
-
 @pytest.mark.parametrize(("k", "length"), [(0, 0), (0, 300), (1, 1), (7, 300), (300, 300)])
 @pytest.mark.parametrize("largest", [0, 1])
 def test_a_repaired_top_k_of_any_size(provider, k, length, largest):
@@ -78,10 +56,3 @@ def test_a_repaired_top_k_of_any_size(provider, k, length, largest):
         values, indices = runner(nanfix.repair(model), {"x": x, "k": np.array([k])})
         np.testing.assert_array_equal(indices, expected, strict=True)
         np.testing.assert_array_equal(values, np.take_along_axis(x, expected, 0), strict=True)
-
-
-def test_a_target_says_what_was_read(tmp_path):
-    get_target("portable").save(tmp_path / "target.json")
-    text = " ".join(str(get_target(tmp_path / "target.json")).split())
-    assert "Read from ONNX Runtime's CUDA kernels: TopK (inf), TopK (long_ties), Sign (nan)" in text
-    assert "Read from" not in str(get_target("openvino"))
