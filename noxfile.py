@@ -250,12 +250,20 @@ def cuda_placement(session):
 @nox.session(name="e2e-cuda")
 def e2e_cuda(session):
     """Measure ONNX Runtime's CUDA provider, and run the e2e suite on it. Needs a GPU."""
-    install(session, runtime="gpu")
+    install(session, "pytest-timeout", runtime="gpu")
     session.run("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv", external=True)
     provider = "CUDAExecutionProvider"
     module(session, "onnxscript_nanfix", "measure", "--runtime", provider)
-    chosen = ("--provider", provider, "-p", "no:logging", "--tb=line", "e2e")
-    module(session, "pytest", "-q", *chosen, *session.posargs)
+    # A kernel that hangs ignores signals, so the limit ends the test's whole worker.
+    limit = ("--timeout=300", "--timeout-method=thread")
+    pytest(session, "--provider", provider, *limit, "--tb=line", "e2e")
+
+
+@nox.session(name="e2e-imitation")
+def e2e_imitation(session):
+    """Run the e2e suite on the imitation of the CUDA provider. `-- -m zoo` runs the zoo on it."""
+    install(session, "transformers")
+    pytest(session, "--provider", "CUDAExecutionProvider", "--imitated", "e2e")
 
 
 @nox.session

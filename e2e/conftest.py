@@ -17,7 +17,7 @@ def pytest_collection_modifyitems(config, items):
             for item in items
             if "provider" in item.fixturenames and not item.get_closest_marker("upstream")
         ]
-    marks = exceptions.marks(config.getoption("--provider"))
+    marks = exceptions.marks(config.getoption("--provider"), config.getoption("--imitated"))
     for item in items:
         if item.nodeid in marks:
             item.add_marker(marks[item.nodeid])

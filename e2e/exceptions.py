@@ -17,9 +17,11 @@ def _minor(module):
     return f"{module.__name__} {'.'.join(module.__version__.split('.')[:2])}"
 
 
-def marks(provider):
+def marks(provider, is_imitated):
     """By test, for this provider and the installed versions."""
-    present = {_minor(torch), _minor(onnxruntime), *["webgpu"] * (provider == WEBGPU)}
+    present = {_minor(torch), _minor(onnxruntime)}
+    present |= {"webgpu"} if provider == WEBGPU else set()
+    present |= {"imitation"} if is_imitated else set()
     return {
         test: pytest.mark.xfail(reason=entry["reason"], strict=True, run=entry.get("run", True))
         for entry in ENTRIES
@@ -33,7 +35,12 @@ def table(where):
     return pages.table(["Fault", "Tests"], rows)
 
 
-PAGES = {"webgpu": "runtimes.md", "onnxruntime 1.20": "versions.md", "torch 2.11": "versions.md"}
+PAGES = {
+    "imitation": "runtimes.md",
+    "webgpu": "runtimes.md",
+    "onnxruntime 1.20": "versions.md",
+    "torch 2.11": "versions.md",
+}
 
 if __name__ == "__main__":
     for where, page in PAGES.items():

@@ -5,6 +5,7 @@ import gc
 import logging
 import typing
 
+import onnx
 import onnxruntime
 import torch
 import torch._export.utils
@@ -14,6 +15,7 @@ from torch.onnx._internal.exporter import _schemas
 
 import onnxscript_nanfix as nanfix
 from e2e import contract
+from onnxscript_nanfix.graphs.typing import flattened, has_halves
 from onnxscript_nanfix.ops import _binding
 from onnxscript_nanfix.runtimes import onnxruntime as runner
 
@@ -80,7 +82,10 @@ def open_session(model_bytes, provider, optimizer, threads=1):
     options.graph_optimization_level = _LEVELS[optimizer]
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
-    return runner.open_session(model_bytes, options, provider)
+    is_16_bit = provider == runner.CUDA and has_halves(
+        flattened(onnx.load_from_string(model_bytes))
+    )
+    return runner.open_session(model_bytes, options, provider, is_16_bit=is_16_bit)
 
 
 def feeds(session, args):

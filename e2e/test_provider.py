@@ -5,11 +5,13 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import onnx.parser
 import onnxruntime
 import pytest
 import torch
 
 from e2e import harness
+from e2e.cuda import imitation
 from onnxscript_nanfix.runtimes import onnxruntime as runner
 from onnxscript_nanfix.runtimes.onnxruntime import CUDA, open_session
 
@@ -46,3 +48,17 @@ def test_cuda_is_opened_with_its_libraries_and_without_tf32_or_a_fallback(monkey
         mock.call.preload_dlls(),
         mock.call.InferenceSession(b"", None, providers=[(CUDA, {"use_tf32": "0"})]),
     ]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "chosen"),
+    [("float", (CUDA, {"use_tf32": "0"})), ("float16", CUDA), ("bfloat16", CUDA)],
+)
+def test_a_16_bit_model_gets_the_kernels_that_its_users_get(dtype, chosen):
+    to = onnx.TensorProto.DataType.Value(dtype.upper())
+    model = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["": 18]>
+        g(float[2] x) => (float[2] y) {{ h = Cast<to = {to}>(x)  y = Cast<to = 1>(h) }}""")
+    with imitation.imitating(), mock.patch.object(onnxruntime, "InferenceSession") as opened:
+        opened.return_value.get_providers.return_value = [CUDA]
+        runner.OnnxRuntime(CUDA).load(model)
+    assert opened.call_args.kwargs["providers"] == [chosen]

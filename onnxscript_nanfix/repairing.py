@@ -283,9 +283,9 @@ def repair(
     Args:
         onnx_model: A `ModelProto`, an `ir.Model` or a path. An `ir.Model` gives an `ir.Model`, and
             the others a `ModelProto`, which for a path has its weights inside.
-        target: The runtime whose faults are guarded against: "onnxruntime", "onnxruntime-web",
-            "webgpu", "openvino", "tvm", "tract", "portable" for all of them, a `Target` from
-            `measure()`, or the path of a saved one.
+        target: The runtime whose faults are guarded against: "onnxruntime", "cuda",
+            "onnxruntime-web", "webgpu", "openvino", "tvm", "tract", "portable" for all of them, a
+            `Target` from `measure()`, or the path of a saved one.
         exact: Also mend the last digits and the sign of zero, which slows a real model down.
         assume_finite: Your word that float inputs are finite and that nothing overflows. Only
             what the graph makes itself is then guarded. The file records it.

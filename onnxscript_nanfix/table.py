@@ -202,7 +202,7 @@ def _cast_back(node: Node, translate: _Translation, *args: Any, **kwargs: Any) -
     return result
 
 
-@_around("sum mean var var_mean linalg_vector_norm cumsum")
+@_around("sum mean var var_mean linalg_vector_norm cumsum mse_loss")
 def _long_sums(node: Node, translate: _Translation, x: Any, *args: Any, **kwargs: Any) -> Any:
     given = named_arguments(node.target, node.args, node.kwargs)
     axes = reduced_axes(x, given.get("dim", given.get("dims")))
@@ -285,9 +285,9 @@ def translation_table(
     """Build a new table for `torch.onnx.export(..., custom_translation_table=...)`.
 
     Args:
-        target: The runtime whose faults are guarded against: "onnxruntime", "onnxruntime-web",
-            "webgpu", "openvino", "tvm", "tract", "portable" for all of them, a `Target` from
-            `measure()`, or the path of a saved one.
+        target: The runtime whose faults are guarded against: "onnxruntime", "cuda",
+            "onnxruntime-web", "webgpu", "openvino", "tvm", "tract", "portable" for all of them, a
+            `Target` from `measure()`, or the path of a saved one.
         exact: Also mend the last digits and the sign of zero, which slows a real model down.
         only: Names of the fixes to use, in place of the default ones. See `fixes()`.
         exclude: Names of fixes to leave out.

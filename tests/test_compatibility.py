@@ -6,11 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 import torch
 
 import onnxscript_nanfix as nanfix
 from e2e.contract import INF, NAN
+from e2e.cuda import imitation
 from e2e.harness import Function
 from onnxscript_nanfix import cli
 from onnxscript_nanfix.guards._declaration import GUARDS
@@ -128,6 +130,50 @@ def test_a_file_that_an_earlier_release_repaired(target):
     for each in (model, again, nanfix.repair(model, target="portable")):
         outputs = [output.ravel() for output in OnnxRuntime()(each, {"x": x})]
         np.testing.assert_equal(outputs, [[NAN], [NAN, -INF], [INF, NAN, 0, 0], [NAN] * 4])
+
+
+def test_the_checks_that_an_earlier_release_wrote():
+    def function(x):
+        x = x[0] if x.shape[0] > 8 else x
+        return (x[0] if x.sum() > 100 else x) * 2
+
+    model, x = onnx.load(DATA / "checked_0.2.0.onnx"), np.ones((3, 4), np.float32)
+    refused = {"sizes": np.ones((9, 4), np.float32), "values": x * 50}
+    report = nanfix.check(
+        Function(function),
+        torch.tensor(x),
+        onnx_model=model,
+        inputs=map(torch.tensor, refused.values()),
+    )
+    assert report.ok and " ".join(report.notes + report.not_examined).count("built to raise") >= 2
+    # On a GPU the old check of values let anything through.
+    imitation.run(model, {"args_0": refused["values"]})
+    repaired, half = nanfix.repair(model), nanfix.to_float16(model, [{"args_0": x}])
+    assert nanfix.repair(repaired) == repaired
+    for runtime, each in (
+        (OnnxRuntime(), half),
+        (OnnxRuntime(), repaired),
+        (imitation.run, repaired),
+    ):
+        np.testing.assert_array_equal(runtime(each, {"args_0": x})[0], x * 2)
+        for y in refused.values():
+            with pytest.raises(Exception, match="This model was not exported for"):
+                runtime(each, {"args_0": y})
+
+
+def test_a_target_that_counts_the_faults_read_from_the_source_of_cuda(tmp_path):
+    target = get_target(DATA / "target_with_sources_read.json")
+    assert (target.name, target.runtime) == ("mine", "ONNX Runtime, CPUExecutionProvider")
+    assert "bound" in target.symptoms("Clip", ir.DataType.FLOAT)
+    for op_type, symptom in (
+        ("TopK", "inf"),
+        ("TopK", "long_ties"),
+        ("Sign", "nan"),
+        ("CumSum", "finite"),
+    ):
+        assert symptom in target.symptoms(op_type, ir.DataType.FLOAT16)
+    target.save(tmp_path / "again.json")
+    assert get_target(tmp_path / "again.json") == target
 
 
 def test_the_names_of_the_cures_in_the_shipped_targets_are_declared():

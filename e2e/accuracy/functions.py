@@ -6,7 +6,10 @@ from collections.abc import Callable
 import mpmath
 
 import onnxscript_nanfix as nanfix
+from onnxscript_nanfix.runtimes.onnxruntime import CUDA
 
+# On CUDA these magnify the error of the GPU's own Exp to 5.9 ULP. docs/operators.md says so.
+_MAGNIFYING_EXP = ("torch.expm1(x)", "F.elu(x)")
 mp = mpmath.MPContext()
 mp.dps = 30
 
@@ -26,7 +29,9 @@ class Function:
     def declaration(self):
         return next(fix for fix in nanfix.fixes() if fix.name == self.fix)
 
-    def budget(self, dtype):
+    def budget(self, dtype, provider=None):
+        if (provider, dtype) == (CUDA, "float32") and self.call in _MAGNIFYING_EXP:
+            return 6
         # A float16 result is computed in float32 and rounded once.
         return 1 if dtype == "float16" else self.declaration.budget_ulp
 

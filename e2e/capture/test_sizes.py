@@ -299,7 +299,7 @@ def test_ranges_are_proved_across_an_if(provider):
         ids = torch.arange(8).reshape(2, 4)
         model = Holding(function, embed=torch.nn.Embedding(8, 3))
         program = nanfix.export(model, (ids,), dynamic_shapes=(LENGTH,), verbose=False)
-        return [node.op_type for node in program.model.graph].count("IsNaN")
+        return [node.op_type for node in program.model.graph].count("ReduceSum")
 
     def either(model, ids):
         return (model.embed(ids).sin() if ids.shape[1] > 5 else model.embed(ids) * 2).amax(1)

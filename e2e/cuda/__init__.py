@@ -1,1 +1,1 @@
-"""What can be learnt of CUDA and TensorRT without a GPU."""
+"""CUDA and TensorRT without a GPU: an imitation, stand-in libraries, and the parser's rules."""

@@ -71,9 +71,31 @@ def _constant(call):
     return np.array(value, np.float32 if "float" in attribute.name else np.int64)
 
 
+def _reads(node):
+    inner = (each for attribute in node.attribute for each in attribute.g.node)
+    return [*node.input, *(name for each in inner for name in _reads(each))]
+
+
+def _in_running_order(graph):
+    """The runtime's: depth first from the results, the latest node first. Errors come in it."""
+    nodes = list(graph.node)
+    makers = {name: n for n, node in enumerate(nodes) for name in node.output if name}
+    sources = [sorted({makers[name] for name in _reads(node) if name in makers}) for node in nodes]
+    read = {n for each in sources for n in each}
+    pending, entered, order = [(n, False) for n in range(len(nodes)) if n not in read], set(), []
+    while pending:
+        n, is_ready = pending.pop()
+        if is_ready:
+            order.append(nodes[n])
+        elif n not in entered:
+            entered.add(n)
+            pending += [(n, True), *((each, False) for each in sources[n])]
+    return order
+
+
 class _Graph:
     def __init__(self, graph, opsets):
-        self._opsets, self._nodes = opsets, list(graph.node)
+        self._opsets, self._nodes = opsets, _in_running_order(graph)
         self._inputs = [each.name for each in graph.input]
         self._outputs = [each.name for each in graph.output]
         self._constants = {each.name: numpy_helper.to_array(each) for each in graph.initializer}
@@ -232,6 +254,10 @@ class Session:
         results = dict(zip(own, self._graph(feeds), strict=True))
         chosen = names or [each.name for each in self._outputs]
         return [y if isinstance(y := results[name], list) else y.copy() for name in chosen]
+
+    def run_with_ort_values(self, names, values, run_options=None):
+        results = self.run(names, {name: each.numpy() for name, each in values.items()})
+        return list(map(onnxruntime.OrtValue.ortvalue_from_numpy, results))
 
 
 class Imitation(Runtime):

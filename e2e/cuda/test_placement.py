@@ -11,6 +11,7 @@ import onnxruntime
 import pytest
 from onnx_ir.passes import common
 
+import onnxscript_nanfix as nanfix
 from e2e.cuda import graphs, tensorrt
 from e2e.programs import test_zoo as zoo
 from onnxscript_nanfix.graphs.typing import float_dtype
@@ -109,6 +110,20 @@ def test_fixes(family, dtype):
 @pytest.mark.parametrize("dtype", graphs.FLOATS)
 def test_guards(dtype):
     assert_no_harm(graphs.of_guards(dtype))
+
+
+def test_no_odd_gelu_is_fused_into_the_kernel_that_works_on_pairs(tmp_path):
+    def kernels(model):
+        options = onnxruntime.SessionOptions()
+        options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+        open_session(model.SerializeToString(), options, CUDA)
+        return {node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node}
+
+    call = "(0.5 * x * (1.0 + torch.tanh(x * 0.7978845608 * (1.0 + 0.044715 * x * x)))).abs()"
+    ((_, odd, stock),) = graphs.of_calls([call], "float16", (3, 5))
+    ((_, even, _),) = graphs.of_calls([call], "float16", (3, 4))
+    assert "FastGelu" in kernels(stock()) & kernels(even)
+    assert "FastGelu" not in kernels(odd) | kernels(nanfix.repair(stock()))
 
 
 @pytest.mark.parametrize("dtype", graphs.FLOATS)

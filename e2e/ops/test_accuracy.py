@@ -27,7 +27,7 @@ def test_within_budget(provider, name, dtype):
         )
         worst = error.argmax()
         found = f"{door}: {error[worst]:.1f} ULP at {[each[worst] for each in points]}"
-        assert error[worst] <= FUNCTIONS[name].budget(dtype), found
+        assert error[worst] <= FUNCTIONS[name].budget(dtype, provider), found
 
 
 @pytest.mark.parametrize(

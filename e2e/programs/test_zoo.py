@@ -18,14 +18,14 @@ pytestmark = pytest.mark.zoo
 KINDS = {
     "encoder": "bert roberta distilbert albert electra mpnet deberta-v2 modernbert xlnet roformer",
     "translator": "t5 bart",
-    "decoder": "gpt2 llama qwen2 qwen3 gemma2 phi gpt_neox opt mixtral qwen2_moe llama+rope",
+    "decoder": "gpt2 llama qwen2 qwen3 gemma2 phi gpt_neox opt falcon mixtral qwen2_moe llama+rope",
     "vision": "vit deit resnet convnext mobilenet_v2 regnet segformer dinov2 swin",
     "audio": "wav2vec2 hubert whisper",
 }
 SMALL = {
     32: "hidden_size d_model n_embd dim embedding_size word_embed_proj_dim pooler_hidden_size",
     64: "intermediate_size d_ff d_inner ffn_dim encoder_ffn_dim decoder_ffn_dim hidden_dim "
-    "moe_intermediate_size shared_expert_intermediate_size",
+    "moe_intermediate_size shared_expert_intermediate_size ffn_hidden_size",
     2: "num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers "
     "num_decoder_layers num_key_value_heads num_experts_per_tok",
     4: "num_attention_heads num_heads n_head n_heads encoder_attention_heads num_local_experts "
@@ -36,6 +36,7 @@ SMALL = {
 _STAGES = {"depths": [1] * 4, "hidden_sizes": [8, 16, 16, 32]}
 _WAVE = {"conv_dim": [16] * 3, "conv_stride": [5, 2, 2], "conv_kernel": [10, 3, 3]}
 OWN = {
+    "falcon": {"num_kv_heads": 4, "num_key_value_heads": 1},
     "resnet": _STAGES,
     "convnext": _STAGES | {"patch_size": 4},
     "regnet": _STAGES | {"groups_width": 8},

@@ -1,7 +1,7 @@
 """Write the generated parts of docs/runtimes.md, and its picture, from the shipped targets."""
 
 from e2e import pages
-from onnxscript_nanfix.guards._declaration import PRESUMED, WITNESSES
+from onnxscript_nanfix.guards._declaration import PRESUMED, SYMPTOMS, WITNESSES
 from onnxscript_nanfix.targets import SHIPPED, get_target
 from onnxscript_nanfix.targets.target import DTYPES
 
@@ -49,7 +49,8 @@ def symptoms():
         [op_type, *(each.cell((op_type, FLOAT)) for each in TARGETS.values())]
         for op_type in OPERATORS
     ]
-    return pages.table(["Operator", *(f"`{name}`" for name in SHIPPED)], rows)
+    legend = pages.table(["Symptom", "Meaning"], ([f"`{k}`", v] for k, v in SYMPTOMS.items()))
+    return pages.table(["Operator", *(f"`{name}`" for name in SHIPPED)], rows) + f"\n\n{legend}"
 
 
 SECTIONS = {"measured": measured, "symptoms": symptoms}
@@ -68,7 +69,7 @@ def draw():
         is_unknown = (op_type, FLOAT) in target.untested.keys() - target.faults.keys()
         return 2 * is_unknown
 
-    figure, axes = plt.subplots(2, 1, figsize=(10, 5.2), sharex=True, layout="constrained")
+    figure, axes = plt.subplots(2, 1, figsize=(12, 5.8), sharex=True, layout="constrained")
     for after, panel in enumerate(axes):
         cells = [[state(each, op, after) for op in OPERATORS] for each in TARGETS.values()]
         shading = colors.ListedColormap(list(shades.values()))

@@ -12,18 +12,23 @@ import torch
 
 import onnxscript_nanfix as nanfix
 from e2e import contract, harness
+from e2e.cuda import imitation
 from e2e.guards.nodes import is_valid
 from e2e.runtimes import exports
 from onnxscript_nanfix.guards._declaration import WITNESSES, costly
 from onnxscript_nanfix.measuring.measurement import bench, guarded
 from onnxscript_nanfix.measuring.probe import probes
-from onnxscript_nanfix.runtimes.registry import get_runtime
+from onnxscript_nanfix.runtimes import registry
 from onnxscript_nanfix.targets import SHIPPED, get_target
 from onnxscript_nanfix.targets.target import DTYPES
 
 pytestmark = pytest.mark.runtimes
 # `repair` takes older models to the first of these.
 OPSETS = range(11, 25)
+
+
+def get_runtime(name):
+    return registry.get_runtime(imitation.run.__call__ if name == "cuda" else name)
 
 
 @pytest.mark.parametrize("portable", [False, True], ids=["own", "portable"])
@@ -140,6 +145,15 @@ def test_a_check_of_sizes_raises_or_gives_nan(name):
     else:
         with pytest.raises(Exception, match=r"(?i)gather|not exported for|^\d+$"):
             run(refused)
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_portable_instance_norm_of_any_size(name):
+    model = parsed("""g(float[n, 2, m] x) => (float[n, 2, m] y) <float[2] s = {1, 2}>
+        { y = InstanceNormalization(x, s, s) }""")
+    feeds, runtime = {"x": harness.noise(2, 2, 3).numpy()}, get_runtime(name)
+    repaired = nanfix.repair(model, target="portable")
+    np.testing.assert_allclose(runtime(repaired, feeds), runtime(model, feeds), 0, 1e-5)
 
 
 @pytest.mark.parametrize("name", SHIPPED)

@@ -14,8 +14,8 @@ from onnxscript_nanfix._errors import first_line, root_cause
 from onnxscript_nanfix.cli.streams import forgiving_streams
 
 _TARGET_HELP = (
-    "onnxruntime (the default), onnxruntime-web, webgpu, openvino, tvm, tract, portable for all "
-    "of them, or a file that measure wrote"
+    "onnxruntime (the default), cuda, onnxruntime-web, webgpu, openvino, tvm, tract, portable for "
+    "all of them, or a file that measure wrote"
 )
 _RUNTIME_HELP = (
     "onnxruntime, strict, onnxruntime-web, webgpu, openvino, tvm, tract, a provider of ONNX "

@@ -94,6 +94,20 @@ def sliced(x: Tensor, axis: int, start: Any = 0, end: Any = 2**63 - 1, step: int
     return op.Slice(x, start, end, ints(axis), ints(step))
 
 
+def length_of(x: Tensor, axis: int) -> Tensor:
+    """As `size_of`, but a constant where it can be: TVM and tract compute little from a shape."""
+    length = lengths[axis] if (lengths := known_lengths(x)) else None
+    # Not Shape's own `start`, which comes with opset 15.
+    return op.Gather(op.Shape(x), ints(axis)) if length is None else ints(length)
+
+
+def along(x: Tensor, axis: int, values: Tensor) -> Tensor:
+    """A vector, ready to broadcast along an axis of x."""
+    if x.shape is None:
+        return op.Reshape(values, 1 - one_at(x, axis) * 2)
+    return op.Reshape(values, ints(-1, *[1] * (len(x.shape) - 1 - axis % len(x.shape))))
+
+
 def one_at(x: Tensor, axis: int) -> Tensor:
     """A number for each axis of x, whose rank need not be known: 1 for this axis, else 0."""
     rank = op.Size(op.Shape(x))

@@ -21,6 +21,9 @@ class Faults(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def computes_with_shapes(self) -> bool: ...
+
     def symptoms(
         self, op_type: str, dtype: ir.DataType | None, *, exact: bool, seen: bool = False
     ) -> set[str]: ...
@@ -75,6 +78,12 @@ def shows(op_type: str, symptoms: str, dtype: ir.DataType) -> bool:
     assert isinstance(current, GuardingTracer)
     known = current.target.symptoms(op_type, dtype, exact=current.exact)
     return not known.isdisjoint(symptoms.split())
+
+
+def computes_with_shapes() -> bool:
+    current = tracer()
+    assert isinstance(current, GuardingTracer)
+    return current.target.computes_with_shapes
 
 
 # Sums of values above this don't overflow.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxscript_nanfix.formulas.basics import ANY_TIES, INF, NAN, cast, ints, widened
+from onnxscript_nanfix.formulas.basics import ANY_TIES, INF, NAN, cast, ints, length_of, widened
 from onnxscript_nanfix.formulas.tracing import FLOAT, INT64, Tensor, immune, op
 from onnxscript_nanfix.guards._declaration import Witness, X, examine, guard
 from onnxscript_nanfix.guards._tracer import ABOVE_HALF_THE_LIMIT, shows
@@ -106,7 +106,7 @@ def _in_range(
 ) -> Tensor:
     """Only a tie of all elements gives a stray index."""
     index = getattr(op, op_type)(x, axis=axis, select_last_index=select_last_index, **rest)
-    length = op.Gather(op.Shape(x), cast(axis, INT64))
+    length = op.Squeeze(length_of(x, axis))
     return op.Where(
         op.And(index > -1, index < length), index, length - 1 if select_last_index else 0
     )

@@ -10,9 +10,9 @@ import onnx_ir as ir
 from onnxscript_nanfix.formulas.basics import (
     INF,
     NAN,
+    along,
     cast,
     ints,
-    one_at,
     rounds_once,
     select,
     widened,
@@ -57,7 +57,7 @@ def finite_weights(x: Tensor, w: Tensor, bias: Tensor | None = None, **attribute
     is_finite = op.Abs(w) < INF
     signs = op.Where(is_finite, 0, sign(w))
     y = op.ConvTranspose(x, op.Where(is_finite, w, cast(signs, w.dtype)), bias, **attributes)
-    ones = op.Expand(cast(1, FLOAT), op.Shape(x))
+    ones = cast(op.Not(x < -INF), FLOAT)
     count = op.ConvTranspose(ones, cast(op.Not(is_finite), FLOAT), **attributes)
     balance = op.ConvTranspose(sign(x), signs, **attributes)
     infinity = select(balance > 0, INF, -INF, y.dtype)
@@ -97,7 +97,9 @@ def nan_as_lowest(
     x: Tensor, scale: Tensor, zero: Tensor | None = None, **attributes: int
 ) -> Tensor:
     """The specification is silent. This is ONNX Runtime's answer on the CPU, and eager's."""
-    return _quantized(op.Where(op.IsNaN(x), -float(x.dtype.max), x), scale, zero, attributes)
+    numbers = op.Where(op.IsNaN(x), -float(x.dtype.max), x)
+    numbers.shape = x.shape
+    return _quantized(numbers, scale, zero, attributes)
 
 
 def _can_wrap(x: Tensor, scale: Tensor, zero: Tensor | None = None, **attributes: int) -> bool:
@@ -114,5 +116,5 @@ def bounded(x: Tensor, scale: Tensor, zero: Tensor | None = None, **attributes: 
         if scale.shape in ([], [1]):
             end = op.Reshape(end, ints())
             return _quantized(op.Clip(x, -end, end), scale, zero, attributes)
-        end = op.Reshape(end, 1 - one_at(x, attributes.get("axis", 1)) * 2)
+        end = along(x, attributes.get("axis", 1), end)
         return _quantized(op.Min(op.Max(x, -end), end), scale, zero, attributes)

@@ -8,9 +8,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxscript_nanfix.formulas.basics import cast, ints, sliced
+from onnxscript_nanfix.formulas.basics import along, cast, ints, sliced, widened
 from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, HALVES, Tensor, known_lengths, op
 from onnxscript_nanfix.guards._declaration import Witness, X, guard, limit
+from onnxscript_nanfix.guards._tracer import computes_with_shapes
+
+# As the attribute's default holds it.
+_EPSILON = float(np.float32(1e-5))
 
 
 def _standardized(x: np.ndarray, *, centred: bool = True) -> np.ndarray:
@@ -37,6 +41,7 @@ def _may_be_one_pixel(x: Tensor, *_: Any, **__: float) -> bool:
     _of_instances([[[-512.0, 512.0]]] * 2, dtypes=HALVES[:1], symptom="finite"),
     _of_instances(np.zeros((2, 1, 1)), symptom="single"),
     when=_is_batch,
+    handles=lambda *_, **__: computes_with_shapes(),
     name="one_instance",
 )
 def one_instance(x: Tensor, scale: Tensor, bias: Tensor, **attributes: float) -> Tensor:
@@ -47,10 +52,17 @@ def one_instance(x: Tensor, scale: Tensor, bias: Tensor, **attributes: float) ->
     is_any = cast(count > 0, count.dtype)
     repeats = count + 1 - is_any
     merged = op.Reshape(x, op.Concat(is_any, channels * repeats, sliced(shape, 0, 2), axis=0))
-    y = op.InstanceNormalization(
-        merged, op.Tile(scale, repeats), op.Tile(bias, repeats), **attributes
-    )
-    return op.Reshape(y, shape)
+    scales, biases = op.Tile(scale, repeats), op.Tile(bias, repeats)
+    return op.Reshape(op.InstanceNormalization(merged, scales, biases, **attributes), shape)
+
+
+@guard("InstanceNormalization", "finite single", name="by_averages")
+def by_averages(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float = _EPSILON) -> Tensor:
+    wide = widened(x)
+    deviation = wide - op.GlobalAveragePool(wide)
+    factor = op.Reciprocal(op.Sqrt(op.GlobalAveragePool(deviation * deviation) + epsilon))
+    scales, biases = (along(x, 1, widened(each)) for each in (scale, bias))
+    return cast(deviation * (factor * scales) + biases, x.dtype)
 
 
 limit("InstanceNormalization", "single", _may_be_one_pixel)
@@ -75,10 +87,6 @@ def _of_a_row(*, centred: bool) -> Witness:
         [[-0.3, 1.1]],
         dtypes=[DOUBLE],
     )
-
-
-# As the attribute's default holds it.
-_EPSILON = float(np.float32(1e-5))
 
 
 @guard("LayerNormalization", "digits", _of_a_row(centred=True), dtypes=[DOUBLE], name="layer_norm")

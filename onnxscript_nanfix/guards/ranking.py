@@ -11,10 +11,10 @@ from onnxscript_nanfix.formulas.basics import (
     ANY_TIES,
     INF,
     NAN,
+    along,
     arange,
     cast,
-    ints,
-    one_at,
+    length_of,
     sliced,
     widened,
 )
@@ -75,14 +75,8 @@ def _differ(a: Tensor, b: Tensor) -> Tensor:
 
 def _fractions(x: Tensor, axis: int) -> Tensor:
     """Numbers that rise from 0 to below 1/2 along an axis, and broadcast against x."""
-    if x.shape is not None and x.shape.is_static():
-        # TVM can't compute with a shape.
-        axes = np.arange(len(x.shape))
-        length, is_axis = ints(x.shape.numpy()[axis]), ints(*(axes == axes[axis]).astype(int))
-    else:
-        length, is_axis = op.Gather(op.Shape(x), ints(axis)), one_at(x, axis)
-    rising = cast(arange(length), DOUBLE) / cast(length * 2, DOUBLE)
-    return op.Reshape(rising, 1 - is_axis * 2)
+    length = length_of(x, axis)
+    return along(x, axis, cast(arange(length), DOUBLE) / cast(length * 2, DOUBLE))
 
 
 @guard("TopK", "long_ties", _tied(4 * _ONE_BLOCK, "long_ties"), when=_is_long, name="stable_top_k")

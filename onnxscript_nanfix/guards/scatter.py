@@ -11,10 +11,11 @@ import onnx_ir as ir
 from onnxscript_nanfix.formulas.basics import (
     INF,
     NAN,
+    along,
     arange,
     cast,
     ints,
-    one_at,
+    length_of,
     rounds_once,
     select,
     size_of,
@@ -22,7 +23,10 @@ from onnxscript_nanfix.formulas.basics import (
 )
 from onnxscript_nanfix.formulas.tracing import FLOAT, HALVES, INT64, Tensor, op, tracer
 from onnxscript_nanfix.guards._declaration import Witness, X, examine, guard, limit
+from onnxscript_nanfix.guards._tracer import computes_with_shapes
 from onnxscript_nanfix.runtimes import hanging
+
+_INT32 = ir.DataType.INT32
 
 
 def _reduces(*_: Any, reduction: str | None = None, **__: Any) -> bool:
@@ -88,11 +92,12 @@ for _op_type, _column in (("ScatterND", (-1, 1)), ("ScatterElements", (-1,))):
     limit(_op_type, "hang", _can_hang)
 
 
-def _are_after(is_special: Tensor, data: Tensor, indices: Tensor, axis: int) -> Tensor:
+def _are_after(is_special: Tensor, like_data: Tensor, indices: Tensor, axis: int) -> Tensor:
     """Of each update, whether it or an earlier one to the same place is special."""
-    length = op.Gather(op.Shape(indices), ints(axis))
-    line = op.Reshape(arange(length), 1 - one_at(indices, axis) * 2)
-    never, marked = op.Expand(length, op.Shape(data)), op.Where(is_special, line, length)
+    length = length_of(indices, axis)
+    # tract takes int64 for a size.
+    line, end = cast(along(indices, axis, arange(length)), _INT32), cast(op.Squeeze(length), _INT32)
+    never, marked = cast(like_data, _INT32) + end, op.Where(is_special, line, end)
     first = op.ScatterElements(never, indices, marked, axis=axis, reduction="min")
     return line >= op.GatherElements(first, indices, axis=axis)
 
@@ -110,7 +115,9 @@ def scatter_products(
     size, has_nan = op.Abs(updates), op.IsNaN(data)
     is_special = op.Not(op.And(size > 0, size < INF))
     # The extrema of scatters come with opset 18.
-    is_late = _are_after(is_special, data, indices, axis) if tracer().opset >= 18 else is_special
+    is_known = indices.shape is not None and indices.shape.is_static()
+    can_order = tracer().opset >= 18 and (is_known or computes_with_shapes())
+    is_late = _are_after(is_special, has_nan, indices, axis) if can_order else is_special
     signs = select(op.Or(updates < 0, op.Reciprocal(updates) < 0), -1, 1, data.dtype)
     factors = op.Where(is_late, signs, updates)
     product = op.ScatterElements(
@@ -122,7 +129,7 @@ def scatter_products(
     return product * op.Where(total < 0, 0, total + 1)
 
 
-_WHOLE = _doubling([[0]], x=np.array([1]), dtypes=(ir.DataType.INT32, INT64))
+_WHOLE = _doubling([[0]], x=np.array([1]), dtypes=(_INT32, INT64))
 
 
 @guard("ScatterND", "race nan hang missing finite", _WHOLE, when=_reduces, name="scatter_rows")

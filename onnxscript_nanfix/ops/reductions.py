@@ -27,6 +27,7 @@ from onnxscript_nanfix.ops._operands import (
     as_dtype,
     at_least_1d,
     is_float,
+    promoted,
     rank,
     reduced_axes,
     static_size,
@@ -113,7 +114,9 @@ SUM_DTYPE = declare(
     "A sum of millions is off by percents, and a float16 one that is returned becomes float32.",
     Witness("x.prod(0)", {"x": [[1.0, 2.0], [3.0, 4.0]]}, "float16"),
     ulp=16,
-    cases=("F.mse_loss(x * 1.0, y * 1.0)", "F.mse_loss(x * 1.0, y * 1.0, reduction='sum')"),
+    cases=tuple(
+        f"F.mse_loss(x * 1.0, y * 1.0, reduction='{how}')" for how in ("mean", "sum", "none")
+    ),
 )
 
 LONG_SUMS = declare(
@@ -164,6 +167,19 @@ def aten_mean(self: Tensor, dim: Any = None, *args: Any, **kwargs: Any) -> Tenso
     return mean * select(count > 0, 1, NAN, mean.dtype)
 
 
+@translates(SUM_DTYPE, "mse_loss")
+def aten_mse_loss(self: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
+    """`reduction` is 0 for none, 1 for the mean and 2 for the sum."""
+    a, b = promoted(self, target)
+    difference = widened(a) - widened(b)
+    loss = squares = difference * difference
+    if reduction:
+        loss = op.ReduceSum(squares, keepdims=False)
+    if reduction == 1:
+        loss /= cast(op.Size(squares), loss.dtype)
+    return cast(loss, a.dtype)
+
+
 @translates(SUM_DTYPE, "cumsum")
 @translates(LONG_SUMS, "cumsum")
 def aten_cumsum(self: Tensor, dim: int, dtype: int | None = None) -> Tensor:
@@ -173,7 +189,7 @@ def aten_cumsum(self: Tensor, dim: int, dtype: int | None = None) -> Tensor:
 translates(LONG_SUMS, "sum", "sum.dim_IntList")(aten_sum)
 translates(LONG_SUMS, "mean", "mean.dim")(aten_mean)
 translates(LONG_SUMS, "linalg_vector_norm")(aten_linalg_vector_norm)
-retraces(SUM_DTYPE, "prims::sum", "mse_loss")
+retraces(SUM_DTYPE, "prims::sum")
 retraces(LONG_SUMS, "prims::sum")
 
 VARIANCE = declare(

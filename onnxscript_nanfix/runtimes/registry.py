@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxscript_nanfix.runtimes import Loaded, Runner, Runtime, as_proto, hanging
-from onnxscript_nanfix.runtimes.onnxruntime import CPU, CUDA, WEBGPU, OnnxRuntime
+from onnxscript_nanfix.runtimes.onnxruntime import CPU, WEBGPU, OnnxRuntime
 from onnxscript_nanfix.runtimes.openvino import OpenVino
 from onnxscript_nanfix.runtimes.strict import Strict
 from onnxscript_nanfix.runtimes.tract import Tract
@@ -49,7 +49,7 @@ class Function(Runtime):
 
 def name_of(runtime: Runtime) -> str | None:
     if isinstance(runtime, OnnxRuntime):
-        return {CPU: "onnxruntime", CUDA: "cuda", WEBGPU: "webgpu"}.get(runtime.provider)
+        return {CPU: "onnxruntime", WEBGPU: "webgpu"}.get(runtime.provider)
     return next((name for name, make in RUNTIMES.items() if make is type(runtime)), None)
 
 

@@ -129,6 +129,11 @@ class Target:
         """Whether a norm that is written by hand runs as one kernel, which has no Sqrt node."""
         return any(f"ONNX Runtime, {x}ExecutionProvider" in self.runtime for x in ("CPU", "CUDA"))
 
+    @property
+    def computes_with_shapes(self) -> bool:
+        """Whether a size can be an operand like any other. Some runtimes keep it symbolic."""
+        return {"TVM", "tract"}.isdisjoint(self.runtime.split("; "))
+
     def _fault(self, op_type: str, dtype: ir.DataType | None) -> Fault:
         return Fault() if dtype is None else self.assumed.get((op_type, dtype), Fault())
 
@@ -189,10 +194,12 @@ def _merged(faults: Sequence[Fault]) -> Fault:
 
 def union(name: str, targets: Sequence[Target]) -> Target:
     """A target that guards whatever any of these gets wrong."""
-    runtime, version, processor = (
-        "; ".join(dict.fromkeys(filter(None, (getattr(each, field) for each in targets))))
-        for field in ("runtime", "version", "processor")
-    )
+
+    def listed(field: str) -> str:
+        items = (item for each in targets for item in getattr(each, field).split("; "))
+        return "; ".join(dict.fromkeys(filter(None, items)))
+
+    runtime, version, processor = map(listed, ("runtime", "version", "processor"))
     first, *others = [each for each in targets if each.runtime]
     untested = {k: why for k, why in first.untested.items() if all(k in t.untested for t in others)}
     keys = {key for each in targets for key in (each.faults if each.runtime else each.assumed)}
