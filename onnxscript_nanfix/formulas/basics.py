@@ -63,7 +63,10 @@ def rounds_once(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(formula)
     def run(x: Tensor, *others: Any, **attributes: Any) -> Tensor:
         others = tuple(widened(each) if isinstance(each, ir.Value) else each for each in others)
-        return cast(formula(widened(x), *others, **attributes), x.dtype)
+        wide = widened(x)
+        # A guard inside may be needed only for some shapes.
+        wide.shape = x.shape
+        return cast(formula(wide, *others, **attributes), x.dtype)
 
     return run
 

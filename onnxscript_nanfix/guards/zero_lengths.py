@@ -8,8 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from onnxscript_nanfix.formulas.basics import INF, ints, select
-from onnxscript_nanfix.formulas.tracing import Tensor, immune, known_lengths, op, whole_numbers_of
+from onnxscript_nanfix.formulas.basics import INF, cast, ints, select
+from onnxscript_nanfix.formulas.tracing import (
+    FLOAT,
+    Tensor,
+    immune,
+    known_lengths,
+    op,
+    whole_numbers_of,
+)
 from onnxscript_nanfix.guards._declaration import Witness, X, guard
 
 
@@ -60,9 +67,11 @@ for _op_type in "L1 L2 Max Mean Min Prod Sum SumSquare".split():
 def _logarithm_of_nothing(
     op_type: str, x: Tensor, axes: Any = None, keepdims: int = 1, **rest: int
 ) -> Tensor:
-    """If x has no elements, each result that there is is one over none."""
+    """The terms are counted from the data, since a size would have to be copied to a GPU."""
+    with immune("ReduceSum", "digits"):
+        count = op.ReduceSum(cast(op.Not(x < -INF), FLOAT), axes, keepdims=keepdims, **rest)
     reduce = getattr(op, op_type) if keepdims else functools.partial(_keeping_axes, op_type)
-    return reduce(x, axes, **rest) + select(op.Size(x) > 0, 0, -INF, x.dtype)
+    return reduce(x, axes, **rest) + select(count > 0, 0, -INF, x.dtype)
 
 
 for _op_type in ("ReduceLogSum", "ReduceLogSumExp"):
