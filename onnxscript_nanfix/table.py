@@ -151,7 +151,7 @@ def _varies(start: Node) -> bool:
 
 @_around("convolution _convolution")
 def _stored_weights(node: Node, translate: _Translation, *args: Any, **kwargs: Any) -> Any:
-    """Their values are unknown here, and the cure for a NaN among them triples the work."""
+    """Their values are unknown here, and every such layer would pay for a NaN among them."""
     weights: Any = node.args[1]
     with immune("ConvTranspose", "" if _varies(weights) else "spreads"):
         return translate(*args, **kwargs)

@@ -81,9 +81,9 @@ CASES = {
         "F.conv_transpose1d(x, y, stride=2)",
         [noise(1, 1, 3), torch.tensor([[[NAN, 1.0]]])],
     ),
-    "an infinite weight": (
-        "F.conv_transpose1d(x, y, stride=2)",
-        [torch.tensor([[[1.0, -2, 0]]]), torch.tensor([[[INF, 1.0]]])],
+    "a NaN weight in a group": (
+        "F.conv_transpose2d(x, y, stride=2, padding=1, groups=2)",
+        [noise(2, 4, 3, 3), spoilt(noise(4, 3, 3, 3), (3, 1, 0, 1))],
     ),
     "neighbours that cancel": (
         "F.interpolate(x, scale_factor=2, mode='bilinear')",

@@ -106,7 +106,7 @@ def length_of(x: Tensor, axis: int) -> Tensor:
 
 def along(x: Tensor, axis: int, values: Tensor) -> Tensor:
     """A vector, ready to broadcast along an axis of x."""
-    if x.shape is None:
+    if not x.shape:
         return op.Reshape(values, 1 - one_at(x, axis) * 2)
     return op.Reshape(values, ints(-1, *[1] * (len(x.shape) - 1 - axis % len(x.shape))))
 

@@ -28,7 +28,7 @@ SYMPTOMS = {
     "single": "wrong for a single pixel",
     "mask": "takes a very low finite mask for -inf",
     "wraps": "a large value wraps around",
-    "spreads": "a NaN or an infinity among the weights reaches too far",
+    "spreads": "a NaN among the weights reaches too far",
     "hang": "never returns, or may not, once it meets a NaN",
 }
 # Those of `targets/presumed.py`, which no file holds. "race": threads lose each other's updates.

@@ -7,16 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxscript_nanfix.formulas.basics import (
-    INF,
-    NAN,
-    along,
-    cast,
-    ints,
-    rounds_once,
-    select,
-    widened,
-)
+from onnxscript_nanfix.formulas.basics import INF, NAN, along, cast, ints, select, sliced, widened
 from onnxscript_nanfix.formulas.tracing import FLOAT, HALVES, Tensor, immune, op, whole_numbers_of
 from onnxscript_nanfix.guards._declaration import Witness, X, guard
 
@@ -46,23 +37,22 @@ def resize(x: Tensor, *others: Tensor | None, **attributes: Any) -> Tensor:
 _WEIGHTS = Witness(lambda x: x * 1, inputs=([[[1.0]]], X), x=[[[NAN, 1.0, 2.0]]], symptom="spreads")
 
 
-@guard("ConvTranspose", "spreads", _WEIGHTS, name="finite_weights")
-@rounds_once
-def finite_weights(x: Tensor, w: Tensor, bias: Tensor | None = None, **attributes: Any) -> Tensor:
-    """The kernel gets finite weights. Two more count the terms of the others, and their signs."""
-
-    def sign(values: Tensor) -> Tensor:
-        return cast(values > 0, FLOAT) - cast(values < 0, FLOAT)
-
-    is_finite = op.Abs(w) < INF
-    signs = op.Where(is_finite, 0, sign(w))
-    y = op.ConvTranspose(x, op.Where(is_finite, w, cast(signs, w.dtype)), bias, **attributes)
-    ones = cast(op.Not(x < -INF), FLOAT)
-    count = op.ConvTranspose(ones, cast(op.Not(is_finite), FLOAT), **attributes)
-    balance = op.ConvTranspose(sign(x), signs, **attributes)
-    infinity = select(balance > 0, INF, -INF, y.dtype)
-    special = op.Where(op.Abs(balance) + 0.5 < count, NAN, infinity)
-    return y + op.Where(count > 0.5, special, 0)
+@guard("ConvTranspose", "spreads", _WEIGHTS, name="numbers_as_weights")
+def numbers_as_weights(
+    x: Tensor, w: Tensor, bias: Tensor | None = None, **attributes: Any
+) -> Tensor:
+    """The kernel gets no NaN weight. Another, with one channel a group, finds what those reach."""
+    nans, groups = op.IsNaN(w), attributes.get("group", 1)
+    y = op.ConvTranspose(x, op.Where(nans, 0, w), bias, **attributes)
+    flags = cast(nans, FLOAT)
+    with immune("ReduceSum", "digits empty"):
+        if groups == 1:
+            flags = op.ReduceSum(flags, ints(0))
+        else:
+            by_group = op.Concat(ints(groups, -1), sliced(op.Shape(w), 0, 1), axis=0)
+            flags = op.ReduceSum(op.Reshape(flags, by_group), ints(1), keepdims=0)
+    ones = cast(op.Not(op.Slice(x, ints(0, 0), ints(1, groups), ints(0, 1)) < -INF), FLOAT)
+    return y + select(op.ConvTranspose(ones, flags, **attributes) > 0.5, NAN, 0, y.dtype)
 
 
 _BYTES = (ir.DataType.INT8, ir.DataType.UINT8)

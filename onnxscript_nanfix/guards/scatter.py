@@ -114,8 +114,8 @@ def scatter_products(
     """
     size, has_nan = op.Abs(updates), op.IsNaN(data)
     is_special = op.Not(op.And(size > 0, size < INF))
-    # The extrema of scatters come with opset 18.
     is_known = indices.shape is not None and indices.shape.is_static()
+    # The extrema of scatters come with opset 18.
     can_order = tracer().opset >= 18 and (is_known or computes_with_shapes())
     is_late = _are_after(is_special, has_nan, indices, axis) if can_order else is_special
     signs = select(op.Or(updates < 0, op.Reciprocal(updates) < 0), -1, 1, data.dtype)

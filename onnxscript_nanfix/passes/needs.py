@@ -20,7 +20,8 @@ _CAUSES = {
     "zero": {"nan", "inf"},
     "bound": {"nan", "inf"},
 }
-_OF_LARGE_OPERANDS = {
+# By operator, a symptom that `_is_modest` rules out.
+_OF_ITS_OWN = {
     "ConvTranspose": "spreads",
     "LogSoftmax": "offset",
     "QuantizeLinear": "wraps",
@@ -35,7 +36,7 @@ _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 def are_provable(op_type: str, symptoms: set[str]) -> bool:
     """Whether the ranges can rule any of them out. The others show on ordinary values."""
-    return not symptoms.isdisjoint([*_CAUSES, _OF_LARGE_OPERANDS.get(op_type)])
+    return not symptoms.isdisjoint([*_CAUSES, _OF_ITS_OWN.get(op_type)])
 
 
 def _unscaled(value: ir.Value, ranges: Ranges) -> ir.Value:
@@ -98,15 +99,15 @@ def _special_values(node: ir.Node, ranges: Ranges) -> set[str]:
 
 
 def _is_modest(node: ir.Node, ranges: Ranges) -> bool:
-    """Whether the operands stay below the sizes at which the node's kernel fails."""
+    """Whether the operands stay clear of the values at which the node's kernel fails."""
     x, other = (*node.inputs, None)[:2]
     if x is None:
         return False
     if node.op_type == "ConvTranspose":
-        return other is not None and ranges[other].is_finite
+        return other is not None and not ranges[other].nan
     if node.op_type == "QuantizeLinear":
-        is_bounded = other is not None and not ranges[x].inf
-        return is_bounded and ranges[x].size < ranges[other].low * 2**30  # type: ignore[index]
+        steps = 2**30 * (0 if other is None else ranges[other].low)
+        return not ranges[x].inf and ranges[x].size < steps
     if node.op_type == "LogSoftmax":
         return ranges[x].size <= _HARMLESS_OFFSET
     return x.dtype == ir.DataType.INT64 and ranges[x].size <= 2**53
@@ -116,9 +117,10 @@ def beyond_the_ranges(node: ir.Node, ranges: Ranges) -> set[str]:
     found = {"nan"} if _is_gate(node, ranges) else set()
     if node.op_type == "Clip" and not any(each and ranges[each].nan for each in node.inputs[1:]):
         found.add("bound")
-    if node.op_type in _OF_LARGE_OPERANDS and _is_modest(node, ranges):
-        found.add(_OF_LARGE_OPERANDS[node.op_type])
+    if node.op_type in _OF_ITS_OWN and _is_modest(node, ranges):
+        found.add(_OF_ITS_OWN[node.op_type])
     if node.op_type == "ConvTranspose":
+        # It has no other symptom, and its input's range need not be worked out.
         return found
     reaching = _special_values(node, ranges)
     return found | {symptom for symptom, causes in _CAUSES.items() if reaching.isdisjoint(causes)}

@@ -74,9 +74,9 @@ def _resize(call):
 
 @kernel("ConvTranspose")
 def _conv_transpose(call):
-    """Not recorded with such a weight. It meets the padding's zeros, all over its channel."""
+    """Not recorded with a NaN weight. That meets the padding's zeros, all over its channel."""
     (y,), weight, groups = call.on_the_cpu(), wide(call.input(1)), call.attribute("group", 1)
-    is_special = ~np.isfinite(weight).reshape(groups, -1, weight.shape[1], weight[0, 0].size)
+    is_special = np.isnan(weight).reshape(groups, -1, weight.shape[1], weight[0, 0].size)
     channels = is_special.any((1, 3)).reshape(-1, *[1] * (y.ndim - 2))
     return [np.where(channels & np.isfinite(y), np.nan, y).astype(y.dtype)]
 
