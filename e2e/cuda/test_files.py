@@ -79,6 +79,16 @@ def test_its_axes_given_at_run_time(cuda, axes, noop):
         np.testing.assert_array_equal(*cuda(model, feeds), *OnnxRuntime()(bare, feeds), strict=True)
 
 
+@pytest.mark.parametrize("end", ["Max", "Min"])
+def test_the_extrema_of_any_integers(cuda, end):
+    _, model = repaired(f"""g(int64[n, 2] x) => (int64[n] y) <int64[1] axes = {{1}}>
+        {{ y = Reduce{end}<keepdims = 0>(x, axes) }}""")
+    large = [2**53 + 1, 2**62 + 3, 2**63 - 1500, 2**63 - 600, 2**63 - 1]
+    values = [-(2**63), -1, 0, 1, *large, *(-each for each in large)]
+    x = np.array(list(itertools.product(values, repeat=2)))
+    np.testing.assert_array_equal(*cuda(model, {"x": x}), getattr(np, end.lower())(x, 1))
+
+
 def test_a_reduction_of_fixed_axes_stays_as_it_is():
     text = "g(float[n, 3] x) => (float[n] y) { y = ReduceSum<axes = [1], keepdims = 0>(x) }"
     for opset in (9, 11):

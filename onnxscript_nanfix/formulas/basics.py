@@ -17,6 +17,7 @@ from onnxscript_nanfix.formulas.tracing import (
     constant,
     known_lengths,
     op,
+    whole_numbers_of,
 )
 
 INF = math.inf
@@ -122,6 +123,20 @@ def padded(x: Tensor, axis: int, before: Any, after: Any, value: float = 0) -> T
     """Along one axis. Pad's own `axes` is not used, since ONNX Runtime's optimizer overlooks it."""
     here = one_at(x, axis)
     return op.Pad(x, op.Concat(here * before, here * after, axis=0), cast(value, x.dtype))
+
+
+def without_axes(x: Tensor, axes: Any, noop_with_empty_axes: int = 0) -> Tensor:
+    """The result of a reduction over these axes that has kept them, as if it hadn't."""
+    if given := whole_numbers_of(axes):
+        return op.Squeeze(x, ints(*given))
+    if axes is None or given == []:
+        return x if noop_with_empty_axes else op.Squeeze(x)
+    if not noop_with_empty_axes:
+        # Given no axes, Squeeze takes all too.
+        return op.Squeeze(x, axes)
+    # With one more in front, there are always some.
+    shifted = op.Concat(ints(0), op.Where(axes < 0, axes, axes + 1), axis=0)
+    return op.Squeeze(op.Unsqueeze(x, ints(0)), shifted)
 
 
 def swapped(x: Tensor, rank: int, first: int, second: int) -> Tensor:

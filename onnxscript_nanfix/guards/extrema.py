@@ -7,7 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from onnxscript_nanfix.formulas.basics import ANY_TIES, INF, NAN, cast, ints, length_of, widened
+from onnxscript_nanfix.formulas.basics import (
+    ANY_TIES,
+    INF,
+    NAN,
+    cast,
+    ints,
+    length_of,
+    select,
+    widened,
+    without_axes,
+)
 from onnxscript_nanfix.formulas.tracing import FLOAT, INT64, Tensor, immune, op
 from onnxscript_nanfix.guards._declaration import Witness, X, examine, guard
 from onnxscript_nanfix.guards._tracer import ABOVE_HALF_THE_LIMIT, shows
@@ -55,18 +65,19 @@ def _keeping_both(op_type: str, x: Tensor, axes: Any = None, **attributes: int) 
     return getattr(op, op_type)(x, axes, **attributes) / is_any
 
 
-# A float64 holds what is above it, and a runtime that narrows int64 to int32 holds the number.
-_LIMB = 2**16
-
-
-def _by_limbs(op_type: str, x: Tensor, axes: Any = None, keepdims: int = 1, **rest: int) -> Tensor:
-    """The best high limb, then the best low one beside it."""
-    reduce, worst = getattr(op, op_type), -_LIMB if "Max" in op_type else _LIMB
-    high = x / _LIMB
-    candidates = op.Where(op.Equal(high, reduce(high, axes, **rest)), x - high * _LIMB, worst)
-    top, low = (reduce(each, axes, keepdims=keepdims, **rest) for each in (high, candidates))
+def _corrected(op_type: str, x: Tensor, axes: Any = None, keepdims: int = 1, **rest: int) -> Tensor:
+    """The extremum of the differences to a first estimate is small, and so exact in a float64."""
+    reduce = getattr(op, op_type)
+    estimate = reduce(x, axes, **rest)
+    # What lies beyond 0 from the estimate can't win, and its difference might wrap.
+    if "Max" in op_type:
+        near = op.Max(x, select(estimate > 0, 0, INT64.min, INT64))
+    else:
+        near = op.Min(x, select(estimate < 0, -1, INT64.max, INT64))
+    error = reduce(near - estimate, axes, **rest)
     # Over no elements, each is the limit of the dtype.
-    return op.Where(op.And(low > -_LIMB, low < _LIMB), top * _LIMB + low, low)
+    result = estimate + op.Where(op.And(error > -(2**16), error < 2**16), error, 0)
+    return result if keepdims else without_axes(result, axes, **rest)
 
 
 def _first(condition: Tensor, **attributes: int) -> Tensor:
@@ -125,8 +136,8 @@ def _declare(end: str, value: Any, index: Any) -> None:
     guard(reduce, "inf", name="keeping_inf")(functools.partial(_keeping_inf, reduce))
     large = np.array([2**53 + 1, 2**53 + 3])
     whole = Witness(value, {"keepdims": 0}, x=large, dtypes=[INT64])
-    guard(reduce, "digits", whole, dtypes=[INT64], name="by_limbs")(
-        functools.partial(_by_limbs, reduce)
+    guard(reduce, "digits", whole, dtypes=[INT64], name="corrected")(
+        functools.partial(_corrected, reduce)
     )
     dropped = Witness(lambda x: index(x, 2), {"axis": 2, "keepdims": 0})
     examine(locate, dropped, Witness(lambda x: index(x, 2, keepdims=True), {"axis": -1}))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxscript_nanfix.formulas.basics import INF, cast, ints, select
+from onnxscript_nanfix.formulas.basics import INF, cast, select, without_axes
 from onnxscript_nanfix.formulas.tracing import (
     FLOAT,
     Tensor,
@@ -46,15 +46,7 @@ def _keeping_axes(
     op_type: str, x: Tensor, axes: Any = None, keepdims: int = 0, **rest: int
 ) -> Tensor:
     """The axes are kept at first, and dropped once their length is 1."""
-    kept, given = getattr(op, op_type)(x, axes, **rest), whole_numbers_of(axes)
-    if given:
-        return op.Squeeze(kept, ints(*given))
-    if not rest.get("noop_with_empty_axes") and (axes is None or given == []):
-        return op.Squeeze(kept)
-    # Only a reduction reads axes that may be missing as this one does. Its operand is not empty.
-    dropping = op_type if op_type in ("ReduceMax", "ReduceMin") else "ReduceSum"
-    with immune(dropping, "empty digits"):
-        return getattr(op, dropping)(kept, axes, keepdims=0, **rest)
+    return without_axes(getattr(op, op_type)(x, axes, **rest), axes, **rest)
 
 
 for _op_type in "L1 L2 Max Mean Min Prod Sum SumSquare".split():
