@@ -32,7 +32,8 @@ def get_runtime(name):
 
 
 @pytest.mark.parametrize("portable", [False, True], ids=["own", "portable"])
-@pytest.mark.parametrize("name", SHIPPED)
+# The imitation lacks some of the GPU's kernels. e2e/cuda/test_files.py has that target's witnesses.
+@pytest.mark.parametrize("name", [each for each in SHIPPED if each != "cuda"])
 def test_every_witness_is_right_or_a_named_exception(name, portable):
     own, wrong = get_target(name), {}
     target = get_target("portable") if portable else own
