@@ -42,6 +42,8 @@ def test_every_witness_is_right_or_a_named_exception(name, portable):
             if key in own.untested or (portable and key[1] != DTYPES["float32"]):
                 continue
             for probe in probes(*key):
+                if probe.witness.control and not own.symptoms(*key) & {probe.witness.symptom}:
+                    continue  # It has no such fault, or takes no empty tensor at all.
                 found = on.symptoms(probe, guarded(probe.model(), target)[0])
                 if found := found - own.uncured(*key) - (costly(*key) if portable else set()):
                     wrong[key] = found

@@ -105,6 +105,12 @@ def length_of(x: Tensor, axis: int) -> Tensor:
     return op.Gather(op.Shape(x), ints(axis)) if length is None else ints(length)
 
 
+def shape_of(x: Tensor) -> Tensor:
+    """A constant where it can be, for the same reason."""
+    lengths = known_lengths(x)
+    return op.Shape(x) if lengths is None or None in lengths else constant(lengths, INT64)
+
+
 def along(x: Tensor, axis: int, values: Tensor) -> Tensor:
     """A vector, ready to broadcast along an axis of x."""
     if not x.shape:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,18 @@ from onnxscript_nanfix.formulas.basics import (
     length_of,
     rounds_once,
     select,
-    size_of,
+    shape_of,
     sliced,
 )
-from onnxscript_nanfix.formulas.tracing import FLOAT, HALVES, INT64, Tensor, op, tracer
+from onnxscript_nanfix.formulas.tracing import (
+    FLOAT,
+    HALVES,
+    INT64,
+    Tensor,
+    op,
+    tracer,
+    whole_numbers_of,
+)
 from onnxscript_nanfix.guards._declaration import Witness, X, examine, guard, limit
 from onnxscript_nanfix.guards._tracer import computes_with_shapes
 from onnxscript_nanfix.runtimes import hanging
@@ -129,21 +138,34 @@ def scatter_products(
     return product * op.Where(total < 0, 0, total + 1)
 
 
+def _part(shape: Tensor, start: Tensor, end: Tensor) -> Tensor:
+    lengths, first, last = map(whole_numbers_of, (shape, start, end))
+    if lengths is None or first is None or last is None:
+        return sliced(shape, 0, start, end)
+    return ints(*lengths[first[0] : last[0]])
+
+
+def _product(lengths: Tensor) -> Tensor:
+    if (known := whole_numbers_of(lengths)) is not None:
+        return ints(math.prod(known))
+    # The product of no lengths is 1, whatever a kernel makes of it.
+    return op.ReduceProd(op.Concat(lengths, ints(1), axis=0))
+
+
 _WHOLE = _doubling([[0]], x=np.array([1]), dtypes=(_INT32, INT64))
 
 
 @guard("ScatterND", "race nan hang missing finite", _WHOLE, when=_reduces, name="scatter_rows")
 def scatter_rows(data: Tensor, indices: Tensor, updates: Tensor, reduction: str) -> Tensor:
     """By ScatterElements, which takes the updates to one place in turn."""
-    shape, depth = op.Shape(data), size_of(indices, -1)
-    outer, inner = sliced(shape, 0, 0, depth), sliced(shape, 0, depth)
-    # The product of no lengths is 1, whatever a kernel makes of it.
-    count, width = (op.ReduceProd(op.Concat(each, ints(1), axis=0)) for each in (outer, inner))
+    shape, depth = shape_of(data), length_of(indices, -1)
+    outer, inner = _part(shape, ints(0), depth), _part(shape, depth, ints(2**31))
+    count, width = _product(outer), _product(inner)
     # Looked up and not multiplied out, so that a negative index counts from its own axis's end.
     numbers = op.Reshape(arange(count), outer, allowzero=True)
     rows = op.Reshape(op.GatherND(numbers, indices), ints(-1, 1))
     table = op.Reshape(data, op.Concat(count, width, axis=0), allowzero=True)
-    extent = op.Concat(size_of(rows, 0), width, axis=0)
+    extent = op.Concat(_product(_part(shape_of(indices), ints(0), ints(-1))), width, axis=0)
     values = op.Reshape(updates, extent, allowzero=True)
     result = op.ScatterElements(table, op.Expand(rows, extent), values, reduction=reduction)
     return op.Reshape(result, shape, allowzero=True)

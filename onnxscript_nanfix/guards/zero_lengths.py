@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxscript_nanfix.formulas.basics import INF, cast, select, without_axes
+from onnxscript_nanfix.formulas.basics import INF, cast, without_axes
 from onnxscript_nanfix.formulas.tracing import (
     FLOAT,
     Tensor,
@@ -63,7 +63,7 @@ def _logarithm_of_nothing(
     with immune("ReduceSum", "digits"):
         count = op.ReduceSum(cast(op.Not(x < -INF), FLOAT), axes, keepdims=keepdims, **rest)
     reduce = getattr(op, op_type) if keepdims else functools.partial(_keeping_axes, op_type)
-    return reduce(x, axes, **rest) + select(count > 0, 0, -INF, x.dtype)
+    return op.Where(count > 0, reduce(x, axes, **rest), -INF)
 
 
 for _op_type in ("ReduceLogSum", "ReduceLogSumExp"):
