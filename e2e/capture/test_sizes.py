@@ -302,10 +302,10 @@ def test_ranges_are_proved_across_an_if(provider):
         return [node.op_type for node in program.model.graph].count("ReduceSum")
 
     def either(model, ids):
-        return (model.embed(ids).sin() if ids.shape[1] > 5 else model.embed(ids) * 2).amax(1)
+        return (model.embed(ids).sin() if ids.shape[1] > 5 else model.embed(ids) * 2).amax(2)
 
     def one_unsafe(model, ids):
-        return (model.embed(ids).log() if ids.shape[1] > 5 else model.embed(ids) * 2).amax(1)
+        return (model.embed(ids).log() if ids.shape[1] > 5 else model.embed(ids) * 2).amax(2)
 
     assert (count(either), count(one_unsafe)) == (0, 1)
 
