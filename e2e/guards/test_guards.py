@@ -5,10 +5,13 @@ import json
 import numpy as np
 import onnx
 import onnx.parser
+import onnx_ir as ir
 import pytest
 import torch
 
 import onnxscript_nanfix as nanfix
+from e2e import harness
+from e2e.capture.models import Holding
 from e2e.guards.nodes import is_valid, probes_of, symptoms
 from onnxscript_nanfix.cli import main
 from onnxscript_nanfix.guards._declaration import GUARDS
@@ -81,6 +84,22 @@ NO_KERNEL = get_target("onnxruntime").untested
 CURES = [(op_type, guard) for op_type, guards in GUARDS.items() for guard in guards]
 # No witness shows these two. e2e/passes/test_visibility.py tries their cures.
 CURES = [(op, guard) for op, guard in CURES if op != "Einsum" and guard.symptoms != {"tail"}]
+# Nor this one, which takes a fusion to show. It has the next test.
+CURES = [(op, guard) for op, guard in CURES if (op, guard.name) != ("Tanh", "widened")]
+
+
+@pytest.mark.parametrize(("length", "reads"), [(3, "Cast"), (4, "Mul")])
+def test_the_tanh_of_a_float16_gelu_is_widened_for_an_odd_number_of_elements(length, reads):
+    def gelu(x):
+        return 0.5 * x * (1 + torch.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
+
+    x = torch.tensor([9.0, 10, 11, 12][:length]).half()
+    stock = harness.export_program(Holding(lambda _, x: gelu(x)), (x,), "stock").model_proto
+    faults = {("Tanh", ir.DataType.FLOAT16): Fault(frozenset({"pairs"}))}
+    repaired = nanfix.repair(stock, target=Target("test", faults=faults))
+    (tanh,) = (node for node in ir.from_proto(repaired).graph if node.op_type == "Tanh")
+    assert tanh.inputs[0].producer().op_type == reads
+    np.testing.assert_array_equal(harness.load(repaired)([x])[0], gelu(x).numpy())
 
 
 @pytest.mark.parametrize(
