@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxscript_nanfix.formulas.basics import LONGEST_SUM
 from onnxscript_nanfix.formulas.marking import is_inside_a_guard
+from onnxscript_nanfix.formulas.tracing import known_lengths
 from onnxscript_nanfix.graphs.typing import last_length
 from onnxscript_nanfix.passes import norms
 from onnxscript_nanfix.passes.operands import given_axes, small_constant
@@ -74,12 +75,11 @@ def summed_count(node: ir.Node) -> int | None:
         length = last_length(node.inputs[0])
         is_mean = node.op_type == "ReduceMean"
         return norms.width_after(node) if length is None and is_mean else length
-    shape = node.inputs[0].shape if node.inputs[0] else None
-    if shape is None or (axes := _summed_axes(node, len(shape))) is None:
+    lengths = known_lengths(node.inputs[0]) if node.inputs[0] else None
+    if lengths is None or (axes := _summed_axes(node, len(lengths))) is None:
         return None
-    lengths = [shape[axis] for axis in axes]
-    known = [each for each in lengths if isinstance(each, int) and each >= 0]
-    return math.prod(known) if len(known) == len(lengths) else None
+    known = [each for axis in axes if (each := lengths[axis]) is not None]
+    return math.prod(known) if len(known) == len(axes) else None
 
 
 def _is_long_sum(node: ir.Node) -> bool:
