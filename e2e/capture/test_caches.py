@@ -36,7 +36,10 @@ class Decoder:
             program.model_proto.SerializeToString(), provider, "on"
         )
         self._past = {
-            each.name: np.zeros((batch, each.shape[1], 0, each.shape[3]), np.float32)
+            each.name: np.zeros(
+                [n if isinstance(n, int) else batch * (n == "batch") for n in each.shape],
+                np.int64 if "int64" in each.type else np.float32,
+            )
             for each in self._session.get_inputs()
             if each.name.startswith("past_key_values.")
         }
@@ -103,6 +106,39 @@ def test_a_sliding_window_that_has_dropped_tokens_is_refused():
     model, ids = small("mistral", sliding_window=4), tokens(1, 9) % 100
     with pytest.raises(ValueError, match="counts its tokens in Python"):
         nanfix.export(model, (ids,), kwargs={"cache": model(ids)[1]})
+
+
+@pytest.mark.zoo
+@pytest.mark.parametrize("name", ["llama", "lfm2"])
+@torch.no_grad()
+def test_a_blank_cache_that_has_counters(provider, name):
+    import transformers
+
+    def blank():
+        if name == "llama":
+            return transformers.StaticCache(config=model.config, max_cache_len=16)
+        return transformers.DynamicCache(config=model.config)
+
+    layers = {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8}
+    model = small(name, initializer_range=0.3, **layers if name == "lfm2" else {})
+    ids, past = tokens(1, 9) % 100, {2: "past"} if name == "lfm2" else None
+    axes = {"input_ids": {1: "new"}, "cache": past}
+    program = nanfix.export(
+        model, (ids[:, :4],), kwargs={"cache": blank()}, dynamic_shapes=axes, verbose=False
+    )
+    decoder = Decoder(program, provider)
+    steps = [decoder(input_ids=part) for part in ids.split([4, 1, 1, 2, 1], 1)]
+    np.testing.assert_allclose(np.concatenate(steps, 1), model(ids).logits, 0, 1e-4)
+
+
+@pytest.mark.zoo
+def test_a_static_sliding_window_is_refused():
+    import transformers
+
+    model = small("mistral", sliding_window=4)
+    cache = transformers.StaticCache(config=model.config, max_cache_len=16)
+    with pytest.raises(ValueError, match="StaticSlidingWindowLayer counts its tokens in Python"):
+        nanfix.export(model, (tokens(1, 3) % 100,), kwargs={"cache": cache})
 
 
 @pytest.mark.models

@@ -10,7 +10,8 @@ from torch.export import Dim
 
 from onnxscript_nanfix.capture import caches, eager
 from onnxscript_nanfix.capture.calls import pytree
-from onnxscript_nanfix.capture.inputs import Axis, Call, signature_of
+from onnxscript_nanfix.capture.inputs import Axis, Call, signature_of, to_array
+from onnxscript_nanfix.comparing.comparer import Tolerance, compare_all
 
 
 def _as_axes(spec: Any) -> dict[int, Any] | None:
@@ -31,17 +32,25 @@ def _with_caches(call: Call, change: Any) -> Call:
 
 
 def _with_tensors_in_caches(model: torch.nn.Module, call: Call) -> Call:
-    """A blank cache has no tensor that could be an input. A run of the model gives their shapes."""
-    filled = call.copy()
-    with eager.preserving_random_state(), eager.preserving(model), torch.no_grad():
-        model(*filled.args, **filled.kwargs)
-    sources = iter(caches.among((filled.args, filled.kwargs)))
+    """A blank cache lacks tensors that could be inputs. A run of the model gives their shapes."""
 
-    def shaped(cache: Any) -> Any:
-        source = next(sources)
-        return caches.shaped_like(cache, source) if caches.is_blank(cache) else cache
+    def run(given: Call) -> tuple[list[Any], list[Any]]:
+        """The caches after a call, and its other outputs."""
+        own = given.copy()
+        with eager.preserving_random_state(), eager.preserving(model), torch.no_grad():
+            leaves = pytree.tree_leaves(model(*own.args, **own.kwargs), is_leaf=caches.is_cache)
+        outputs = [to_array(each) for each in leaves if torch.is_tensor(each)]
+        return caches.among((own.args, own.kwargs)), outputs
 
-    return _with_caches(call, shaped)
+    filled, expected = run(call)
+    sources = iter(filled)
+    shaped = _with_caches(call, lambda cache: caches.shaped_like(cache, next(sources)))
+    if compare_all(run(shaped)[1], expected, Tolerance()):
+        raise ValueError(
+            "The model answers differently for a blank cache and for one of zeros, so one file "
+            "can't serve both. Give the example a cache that a first call has filled."
+        )
+    return shaped
 
 
 def with_caches(model: Any, call: Call) -> Call:
@@ -109,7 +118,11 @@ def _in_order(model: torch.nn.Module, call: Call) -> Call:
 
 def prepared(model: Any, call: Call, options: Mapping[str, Any]) -> tuple[Call, dict[str, Any]]:
     """The call, and the options with `dynamic_shapes` in place of `dynamic_axes`."""
-    call, options = with_caches(model, call), dict(options)
+    options = dict(options)
+    if hasattr(shapes := options.get("dynamic_shapes"), "dynamic_shapes"):
+        # A `ShapesCollection` knows the tensors by who they are, so it is read before any copy.
+        options["dynamic_shapes"] = shapes.dynamic_shapes(model, call.args, call.kwargs)
+    call = with_caches(model, call).distinct()
     if not isinstance(model, torch.nn.Module) or not (call.args or call.kwargs):
         return call, options
     if (axes := options.pop("dynamic_axes", None)) and options.get("dynamic_shapes") is None:

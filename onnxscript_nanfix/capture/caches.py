@@ -71,7 +71,7 @@ def _whole(layer: Any) -> Any:
 
     The model's own mask hides what has left a sliding window, so a plain layer serves as well.
     """
-    count = getattr(layer, "cumulative_length", None)
+    count = getattr(layer, "cumulative_length_int", getattr(layer, "cumulative_length", None))
     if not isinstance(count, int):
         return layer
     is_sliding = type(layer) is _library().DynamicSlidingWindowLayer
@@ -94,17 +94,35 @@ def as_input(cache: Any) -> Any:
     return cache
 
 
+def _is_unused(layer: Any) -> bool:
+    """A layer may have its counters before it has any other tensor."""
+    return not any(torch.is_tensor(x) and x.ndim for x in pytree.tree_leaves(vars(layer)))
+
+
+def _decoder(cache: Any) -> Any:
+    return next(iter(_parts(cache).values()))
+
+
 def is_blank(cache: Any) -> bool:
-    return not any(map(torch.is_tensor, pytree.tree_leaves(cache)))
+    return all(map(_is_unused, _decoder(cache).layers))
 
 
-def shaped_like(blank: Any, filled: Any) -> Any:
-    """A blank cache with tensors of no tokens. An encoder's part stays blank, and is computed."""
-    cache = copy.deepcopy(blank)
-    own, source = (next(iter(_parts(each).values())) for each in (cache, filled))
-    for number, layer in enumerate(source.layers):
-        own.update(layer.keys[..., :0, :].clone(), layer.values[..., :0, :].clone(), number)
-    return cache
+def _emptied(layer: Any) -> Any:
+    """Keys and values that grow have no tokens, and all that is of a fixed size is 0."""
+    empty = copy.copy(layer)
+    vars(empty).update(pytree.tree_map_only(torch.Tensor, torch.zeros_like, vars(layer)))
+    if isinstance(layer, _library().DynamicLayer) and layer.is_initialized:
+        empty.keys, empty.values = (x[..., :0, :].clone() for x in (layer.keys, layer.values))
+    return empty
+
+
+def shaped_like(cache: Any, filled: Any) -> Any:
+    """If it is blank, with the tensors that a filled one has. An encoder's part stays as it is."""
+    if not is_blank(cache):
+        return cache
+    shaped = pytree.tree_map(lambda leaf: leaf, cache)
+    _decoder(shaped).layers = list(map(_emptied, _decoder(as_input(filled)).layers))
+    return shaped
 
 
 def spread(cache: Any, axes: dict[int, Any]) -> list[Any]:

@@ -237,6 +237,15 @@ class Call:
         tensors = {i: x.detach().clone() for i, x in enumerate(self.leaves) if torch.is_tensor(x)}
         return self.with_leaves(self.label, tensors)
 
+    def distinct(self) -> Call:
+        """A copy for torch, which takes one tensor in two places, or a weight, for one input."""
+        tensors = {
+            position: x.detach().clone().requires_grad_(x.requires_grad)
+            for position, x in enumerate(self.leaves)
+            if torch.is_tensor(x)
+        }
+        return self.with_leaves(self.label, tensors)
+
     def with_tensors(self, label: str, contents: Any, model: Any) -> Call:
         """This call with its tensors replaced by those of a file: by name, or else in order."""
         contents = pytree.tree_map_only(np.ndarray, to_tensor, contents)
