@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -50,28 +48,6 @@ def written(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list
     return pytree.tree_leaves(
         [given[name] for name in declared or given if declared or "running" in name]
     )
-
-
-def _contents(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
-
-
-@contextlib.contextmanager
-def restoring_attributes(model: torch.nn.Module) -> Iterator[None]:
-    """Undo assignments to the attributes and buffers of all modules, and changes to containers."""
-    own = [vars(module) for module in model.modules()]
-    inner = [x for each in own for x in each.values() if type(x) in (dict, list, set, deque)]
-    saved = [(each, each.copy()) for each in (*own, *inner)]
-    try:
-        yield
-    finally:
-        for current, before in saved:
-            if list(map(id, _contents(current))) != list(map(id, _contents(before))):
-                current.clear()
-                if isinstance(current, dict | set):
-                    current.update(before)
-                else:
-                    current.extend(before)
 
 
 def intercepting(call: Callable[[Any, Any, Any], Any]) -> Any:

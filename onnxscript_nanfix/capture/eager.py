@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
-from onnxscript_nanfix.capture import eager_kernels, fused
-from onnxscript_nanfix.capture.calls import pytree, restoring_attributes
+from onnxscript_nanfix.capture import eager_kernels, fused, snapshots
+from onnxscript_nanfix.capture.calls import pytree
 from onnxscript_nanfix.capture.inputs import Call, has_values, to_array
 
 
@@ -26,40 +28,49 @@ def preserving_random_state() -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-@contextlib.contextmanager
-def preserving(model: torch.nn.Module) -> Iterator[None]:
-    """Restore every module's attributes, among them `training`, and the contents of its state."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(restoring_attributes(model))
-        for module in model.modules():
-            state = [
-                *filter(torch.is_tensor, vars(module).values()),
-                *module.buffers(recurse=False),
-            ]
-            if getattr(module, "max_norm", None) is not None:
-                state += module.parameters(recurse=False)  # An embedding renormalizes its weight.
-            for generator in (x for x in vars(module).values() if isinstance(x, torch.Generator)):
-                stack.callback(generator.set_state, generator.get_state())
-            stack.enter_context(preserving_tensors(state))
-        yield
+def storage(x: torch.Tensor) -> int:
+    return int(x.untyped_storage()._cdata)
+
+
+def copied_on_write(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Copies that take no memory until they are written to. Views of each other stay so."""
+    copies: dict[int, torch.UntypedStorage] = {}
+
+    def copied(x: torch.Tensor) -> torch.Tensor:
+        if type(x) is not torch.Tensor or x.layout != torch.strided or x.is_quantized:
+            return x.clone()
+        if storage(x) not in copies:
+            try:
+                copies[storage(x)] = torch._lazy_clone(x).untyped_storage()
+            except RuntimeError:
+                # Memory that torch didn't allocate, such as that of a mapped file.
+                copies[storage(x)] = x.untyped_storage().clone()
+        return x.new_empty(0).set_(copies[storage(x)], x.storage_offset(), x.shape, x.stride())
+
+    found = []
+    for each in tensors:
+        with torch.inference_mode(each.is_inference()):
+            found.append(copied(each.data.resolve_conj().resolve_neg()))
+    return found
 
 
 @contextlib.contextmanager
-def preserving_tensors(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-    saved = [(each, each.detach().clone()) for each in tensors if has_values(each)]
-    try:
-        yield
-    finally:
-        for tensor, contents in saved:
-            _restore(tensor, contents)
-
-
-def _restore(tensor: torch.Tensor, contents: torch.Tensor) -> None:
-    # Only if it changed: an expanded tensor can't be written to.
-    if tensor.layout == torch.strided and not (
-        tensor.shape == contents.shape and torch.allclose(tensor, contents, 0, 0, equal_nan=True)
-    ):
-        tensor.data.resize_as_(contents).copy_(contents)
+def preserving(model: Any) -> Iterator[None]:
+    """The model may do what it likes. Its tensors' own memory is not even written to."""
+    with snapshots.restoring(model) as snapshot:
+        tensors = [x for _, x in snapshot.tensors if not is_lazy(x) and has_values(x)]
+        before = [(x.data, x.requires_grad, x.grad if x.is_leaf else None) for x in tensors]
+        counted = tuple(x for x in tensors if not x.is_inference())
+        with torch.autograd._unsafe_preserve_version_counter(counted):
+            try:
+                for x, copy in zip(tensors, copied_on_write(tensors), strict=True):
+                    x.data = copy
+                yield
+            finally:
+                for x, (data, requires_grad, grad) in zip(tensors, before, strict=True):
+                    x.data = data
+                    if x.is_leaf:
+                        x.requires_grad, x.grad = requires_grad, grad
 
 
 @contextlib.contextmanager

@@ -45,7 +45,7 @@ from onnxscript_nanfix.capture import (
     sequences,
     state,
 )
-from onnxscript_nanfix.capture.calls import restoring_attributes
+from onnxscript_nanfix.capture.snapshots import restoring as restoring_attributes
 from onnxscript_nanfix.capture.inputs import Call
 from onnxscript_nanfix.capture.sizes import recording
 from onnxscript_nanfix.capture.values import deciding, markers

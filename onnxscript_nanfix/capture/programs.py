@@ -168,12 +168,6 @@ def is_large(program: torch.export.ExportedProgram) -> bool:
     return len(operators(program)) + 4 * len(program.graph_signature.parameters) > 100
 
 
-def updated_parameters(program: torch.export.ExportedProgram) -> list[torch.Tensor]:
-    specs = program.graph_signature.output_specs
-    names = (str(each.target) for each in specs if each.kind.name == "PARAMETER_MUTATION")
-    return [program.state_dict[name] for name in names]
-
-
 def dynamic_sizes(program: torch.export.ExportedProgram) -> dict[Axis, torch.SymInt]:
     found: dict[Axis, torch.SymInt] = {}
     for position, value in enumerate(map(value_of, user_inputs(program))):

@@ -183,8 +183,7 @@ class Trials:
         assert self._model is not None
         if (key := (*point.items(), values)) not in self._expected:
             count, self._expected[key] = len(programs.user_outputs(self._program)), None
-            updated = programs.updated_parameters(self._program)
-            with contextlib.suppress(Exception), eager.preserving_tensors(updated):
+            with contextlib.suppress(Exception):
                 call = self._space.call(point, values)
                 with self._running(call):
                     self._expected[key] = eager.run(self._model, call, count)
@@ -226,8 +225,7 @@ class Trials:
         if self._model is None or not self.can_run(point):
             return True
         call, count = self._space.call(point, None), len(programs.user_outputs(self._program))
-        updated = programs.updated_parameters(self._program)
-        with self._running(call), eager.preserving_tensors(updated), _padded_shapes() as expected:
+        with self._running(call), _padded_shapes() as expected:
             eager.run(self._model, call, count)
         fast = eager_kernels.fast_products([*call.leaves, *self._weights.values()])
         with self._running(call), fast, _padded_shapes() as actual:

@@ -13,17 +13,14 @@ from torch.fx import Node
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix.capture import eager
 from onnxscript_nanfix.capture.calls import pytree, written
+from onnxscript_nanfix.capture.eager import storage
 from onnxscript_nanfix.capture.inputs import has_values
 
 UNKNOWN = object()
 
 
-def storage(x: torch.Tensor) -> int:
-    return int(x.untyped_storage()._cdata)
-
-
 class Evaluator(contextlib.ExitStack):
-    """Each node runs once. On exit, what the graph has written to is as it was.
+    """Each node runs once, and writes only to copies.
 
     Args:
         given: For each placeholder, its value or `UNKNOWN`.
@@ -37,7 +34,6 @@ class Evaluator(contextlib.ExitStack):
         if len(placeholders) != len(given):
             raise _upstream.unsupported("the order of the inputs of a graph that is being traced")
         self._values: dict[Node, Any] = {}
-        self._lent: set[int] = set()
         self._spoiled: set[int] = set()
         # Every mode that torch traces with belongs to a thread, so another thread runs in eager.
         self._thread = self.enter_context(concurrent.futures.ThreadPoolExecutor(1))
@@ -54,10 +50,7 @@ class Evaluator(contextlib.ExitStack):
     def _borrowed(self, x: Any) -> Any:
         if not has_values(x):
             return UNKNOWN
-        if torch.is_tensor(x) and x.layout == torch.strided:
-            self._lent.add(storage(x))
-            return x.detach()
-        return x
+        return eager.copied_on_write([x])[0] if torch.is_tensor(x) else x
 
     def value(self, node: Node) -> Any:
         return self._thread.submit(self._catch_up, node).result()
@@ -82,8 +75,6 @@ class Evaluator(contextlib.ExitStack):
         is_random = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
         is_known = all(each is not UNKNOWN for each in pytree.tree_leaves((args, kwargs)))
         if is_known and (self._draws or not is_random):
-            lent = [each for each in changed if storage(each) in self._lent]
-            self._restoring.enter_context(eager.preserving_tensors(lent))
             with contextlib.suppress(Exception), torch.no_grad():
                 return target(*args, **kwargs)
         self._spoiled.update(map(storage, changed))

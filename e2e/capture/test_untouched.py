@@ -1,0 +1,91 @@
+"""An export leaves the model, all that it holds, and the process as they were."""
+
+import itertools
+import random
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import onnxscript_nanfix as nanfix
+from e2e import harness
+from e2e.capture.models import Holding
+from e2e.harness import noise
+
+pytestmark = pytest.mark.filterwarnings("ignore:The model")
+ROWS = (({0: "n"},),)
+
+
+def exported(model, x, provider):
+    with torch.no_grad():
+        program = nanfix.export(model, (x,), dynamic_shapes=ROWS, verbose=False)
+    run = harness.load(program.model_proto, provider)
+    return lambda x: run((x,))[0]
+
+
+@pytest.mark.parametrize("run", [nanfix.export, nanfix.check])
+@torch.no_grad()
+def test_no_weight_is_written_to(run):
+    def forward(model, x):
+        if x.shape[0] != 2:
+            model.gain.mul_(0.5)
+        return x * model.gain
+
+    model = Holding(forward, gain=nn.Parameter(torch.ones(4)))
+    place, version = model.gain.data_ptr(), model.gain._version
+    run(model, (noise(3, 4),), dynamic_shapes=ROWS)
+    assert model.gain.tolist() == [1] * 4
+    assert (model.gain.data_ptr(), model.gain._version) == (place, version)
+
+
+class Slotted:
+    __slots__ = ("count",)
+
+
+def test_each_capture_starts_from_the_same_state(provider):
+    closed = 0
+
+    def forward(model, x):
+        nonlocal closed
+        closed += 1
+        helper = model.helper
+        helper.inner["steps"].append(1)
+        helper.slotted.count += 1
+        helper.array += 1
+        total = closed + len(helper.inner["steps"]) + helper.slotted.count + int(helper.array[0])
+        total += next(helper.counter) + helper.source.randrange(1000)
+        return (x[-4:] if x.shape[0] > 4 else x) + total
+
+    model, slotted = Holding(forward), Slotted()
+    slotted.count = 0
+    model.helper = types.SimpleNamespace(inner={"steps": []}, slotted=slotted, array=np.zeros(1))
+    model.helper.counter, model.helper.source = itertools.count(), random.Random(0)
+    run = exported(model, noise(2), provider)
+    np.testing.assert_array_equal(run(noise(6)), model(noise(6)))
+    assert (closed, slotted.count, next(model.helper.counter)) == (1, 1, 1)
+
+
+def test_no_stand_in_for_a_tensor_is_left():
+    def forward(model, x):
+        if x.shape[0] > len(model.helper.table):
+            model.helper.table = torch.arange(x.shape[0]).float()
+        return x + model.helper.table[: x.shape[0]]
+
+    model, table = Holding(forward), torch.arange(8.0)
+    model.helper = types.SimpleNamespace(table=table)
+    nanfix.export(model, (noise(3),), dynamic_shapes=ROWS, verbose=False)
+    assert model.helper.table is table
+
+
+def test_a_hook_that_closes_over_the_model(provider):
+    def forward(model, x):
+        return model.layer(x) + (model.seen["layer"] if x.shape[0] > 4 else 0)
+
+    model = Holding(forward, layer=nn.Tanh())
+    model.seen = {}
+    model.layer.register_forward_hook(lambda _, __, y: model.seen.update(layer=y))
+    run = exported(model, noise(2), provider)
+    assert not model.seen
+    np.testing.assert_allclose(run(noise(6)), model(noise(6)), 1e-5)
