@@ -10,12 +10,12 @@ if TYPE_CHECKING:
     from onnxscript_nanfix.comparing.report import Finding, Report
     from onnxscript_nanfix.comparing.running import run
     from onnxscript_nanfix.diagnosing.diagnosis import diagnose
-    from onnxscript_nanfix.exporter import export
+    from onnxscript_nanfix.exporting.exporter import export
+    from onnxscript_nanfix.exporting.table import translation_table
     from onnxscript_nanfix.float16.converting import to_float16
     from onnxscript_nanfix.measuring.measurement import measure
     from onnxscript_nanfix.ops import fixes
     from onnxscript_nanfix.repairing import repair
-    from onnxscript_nanfix.table import translation_table
     from onnxscript_nanfix.targets import Target
 
 __all__ = [
@@ -44,11 +44,11 @@ _MODULES = {
     "run": "comparing.running",
     "diagnose": "diagnosing.diagnosis",
     "to_float16": "float16.converting",
-    "export": "exporter",
+    "export": "exporting.exporter",
     "fixes": "ops",
     "measure": "measuring.measurement",
     "Target": "targets",
-    "translation_table": "table",
+    "translation_table": "exporting.table",
 }
 
 

@@ -13,8 +13,7 @@ import onnxscript_nanfix as nanfix
 
 LAYERS = "_errors _upstream files graphs runtimes formulas guards targets passes comparing".split()
 LAYERS += "repairing measuring diagnosing float16".split()
-LAYERS += "capture ops choice table refusals program ways assembling advice".split()
-LAYERS += "exporter checking cli __main__".split()
+LAYERS += "capture branching ops exporting checking cli __main__".split()
 ROOT = Path(nanfix.__file__).parent
 
 

@@ -8,9 +8,8 @@ import torch
 from torch.utils._sympy import functions
 
 from e2e import harness
-from onnxscript_nanfix.capture.sizes import search
-from onnxscript_nanfix.capture.sizes.conditions import Condition, value_at, variable
-from onnxscript_nanfix.capture.sizes.predicates import Predicates
+from onnxscript_nanfix.capture.conditions import Condition, value_at, variable
+from onnxscript_nanfix.exporting.predicates import Predicates
 
 A, B = variable("a"), variable("b")
 _HALF = functions.IntTrueDiv(A, 2)

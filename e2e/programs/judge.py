@@ -9,7 +9,7 @@ import torch
 from e2e import contract, harness
 from e2e.programs.generator import SHAPES
 from onnxscript_nanfix._errors import first_line, root_cause
-from onnxscript_nanfix.refusals import Refusal
+from onnxscript_nanfix.exporting.refusals import Refusal
 
 OUTCOMES = ("right", "raises", "wrong", "refused", "no model", "not captured")
 AXES = (({0: "rows", 1: "columns"},) * 2,)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.export import Dim
 
-from onnxscript_nanfix.capture import caches, eager
+from onnxscript_nanfix.capture import caches, containing, eager
 from onnxscript_nanfix.capture.calls import pytree
 from onnxscript_nanfix.capture.inputs import Axis, Call, signature_of, to_array
 from onnxscript_nanfix.comparing.comparer import Tolerance, compare_all
@@ -37,7 +37,7 @@ def _with_tensors_in_caches(model: torch.nn.Module, call: Call) -> Call:
     def run(given: Call) -> tuple[list[Any], list[Any]]:
         """The caches after a call, and its other outputs."""
         own = given.copy()
-        with eager.preserving_random_state(), eager.preserving(model), torch.no_grad():
+        with containing.preserving_random_state(), eager.preserving(model), torch.no_grad():
             leaves = pytree.tree_leaves(model(*own.args, **own.kwargs), is_leaf=caches.is_cache)
         outputs = [to_array(each) for each in leaves if torch.is_tensor(each)]
         return caches.among((own.args, own.kwargs)), outputs
@@ -133,15 +133,16 @@ def prepared(model: Any, call: Call, options: Mapping[str, Any]) -> tuple[Call, 
     return call, options
 
 
-def arranged(model: Any, args: Any, options: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+def arranged(model: Any, args: Any, options: Mapping[str, Any]) -> tuple[Call, dict[str, Any]]:
     """`prepared`, for the arguments of `torch.onnx.export`."""
-    args, keywords = (
-        tuple(args) if isinstance(args, tuple | list) else (args,),
-        options.get("kwargs"),
-    )
+    options = dict(options)
+    args = tuple(args) if isinstance(args, tuple | list) else (args,)
+    keywords = options.pop("kwargs", None)
+    if isinstance(model, getattr(torch.onnx, "ExportableModule", ())) and not (args or keywords):
+        args, keywords = model.example_arguments()
+        for name in ("input_names", "output_names", "dynamic_shapes"):
+            if options.get(name) is None:
+                options[name] = getattr(model, name)()
     if not keywords and args and isinstance(args[-1], dict):
         args, keywords = args[:-1], args[-1]
-    call, options = prepared(model, Call("the example", args, dict(keywords or {})), options)
-    # The empty dict keeps a dict in last place from being read as the keywords.
-    is_ambiguous = not call.kwargs and call.args and isinstance(call.args[-1], dict)
-    return (*call.args, {}) if is_ambiguous else call.args, options | {"kwargs": call.kwargs}
+    return prepared(model, Call("the example", args, dict(keywords or {})), options)

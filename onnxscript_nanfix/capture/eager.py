@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import random
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -11,21 +10,9 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
-from onnxscript_nanfix.capture import eager_kernels, fused, snapshots
+from onnxscript_nanfix.capture import assignments, containing, eager_kernels, fused, snapshots
 from onnxscript_nanfix.capture.calls import pytree
 from onnxscript_nanfix.capture.inputs import Call, has_values, to_array
-
-
-@contextlib.contextmanager
-def preserving_random_state() -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    try:
-        with torch.random.fork_rng(devices=list(devices)):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 def storage(x: torch.Tensor) -> int:
@@ -57,7 +44,7 @@ def copied_on_write(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 @contextlib.contextmanager
 def preserving(model: Any) -> Iterator[None]:
     """The model may do what it likes. Its tensors' own memory is not even written to."""
-    with snapshots.restoring(model) as snapshot:
+    with containing.preserving_settings(), snapshots.restoring(model) as snapshot:
         tensors = [x for _, x in snapshot.tensors if not is_lazy(x) and has_values(x)]
         before = [(x.data, x.requires_grad, x.grad if x.is_leaf else None) for x in tensors]
         counted = tuple(x for x in tensors if not x.is_inference())
@@ -74,7 +61,7 @@ def preserving(model: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_a_tape(model: torch.nn.Module) -> Iterator[None]:
+def without_a_tape(model: torch.nn.Module) -> Iterator[None]:
     """In the caller's grad mode, which a model may ask for, but with nothing to differentiate.
 
     torch's Transformer modules also ask their weights, so those stay as they are.
@@ -97,7 +84,7 @@ def run(
     """
     given, call = call, call.copy()
     fast = eager_kernels.fast_products([*call.leaves, *model.parameters()])
-    with preserving(model), _without_a_tape(model), fast:
+    with preserving(model), without_a_tape(model), fast:
         if again_with is not None:
             model(*call.args, **call.kwargs)
             call = given.copy().with_leaves(call.label, {at: call.leaves[at] for at in again_with})
@@ -106,6 +93,18 @@ def run(
         if len(outputs) != count:
             outputs = list(filter(torch.is_tensor, outputs))
         return [to_array(each).copy() for each in outputs]
+
+
+def changes(model: torch.nn.Module, call: Call) -> tuple[list[str], list[str]]:
+    """The names of the buffers that a call assigns to, and of the other state that it changes."""
+    call, buffers = call.copy(), dict(model.named_buffers())
+    with containing.preserving_random_state(), preserving(model), torch.no_grad():
+        slots, snapshot = assignments.slots(model), snapshots.Snapshot(model)
+        with contextlib.suppress(Exception):
+            model(*call.args, **call.kwargs)
+        assigned = assignments.taken_back(slots)
+        fit = [n for n, x in assigned.items() if n in buffers and x.shape == buffers[n].shape]
+        return fit, [*snapshot.changes(), *(name for name in assigned if name not in fit)]
 
 
 def accepts(model: torch.nn.Module, call: Call) -> bool:

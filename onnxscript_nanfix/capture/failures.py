@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import datetime
 import re
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, UnsupportedOperatorException
 from torch.ao.quantization import FakeQuantize, FixedQParamsFakeQuantize
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.onnx._internal.exporter._errors import TorchExportError
+from torch.onnx._internal.exporter import _core, _reporting
+from torch.onnx._internal.exporter._errors import ConversionError, TorchExportError
 
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix._errors import first_line, printable, root_cause
-from onnxscript_nanfix.capture import frames
+from onnxscript_nanfix.capture import frames, markers
 from onnxscript_nanfix.capture.inputs import has_values
-from onnxscript_nanfix.capture.values import markers
 
 OLD_ROUTE = (
     "the route through the old exporter: torch.onnx.export(..., dynamo=False), then "
@@ -81,7 +84,8 @@ def _of_modules(model: Any) -> str | None:
     return None
 
 
-def _cause_and_rewrite(error: BaseException) -> tuple[str, str]:
+def _known_cause(error: BaseException) -> tuple[str, str] | None:
+    """With the rewrite that would work."""
     text = str(error)
     if isinstance(error, GuardOnDataDependentSymNode) and re.search(r"expression \(?zuf", text):
         return (
@@ -112,10 +116,14 @@ def _cause_and_rewrite(error: BaseException) -> tuple[str, str]:
             "Give it one with torch.library.register_fake, and a translation in "
             "custom_translation_table",
         )
-    return (
-        first_line(error).rstrip("."),
-        f"If the model runs in eager on this example, rewrite that step, or take {OLD_ROUTE}",
-    )
+    return None
+
+
+def is_eagers(error: BaseException) -> bool:
+    """Whether a capture has stopped at something that eager rejects too."""
+    cause = root_cause(error)
+    is_ordinary = type(cause) in (RuntimeError, IndexError, ValueError, ZeroDivisionError)
+    return frames.is_refusal(error) or (is_ordinary and _known_cause(cause) is None)
 
 
 def explained(model: Any, error: BaseException) -> str | None:
@@ -134,5 +142,29 @@ def explained(model: Any, error: BaseException) -> str | None:
     line = frames.last_own_line(cause)
     place = f" at {line.filename}:{line.lineno}" if line else ""
     quoted = f"\n    {printable(line.line)}" if line and line.line else ""
-    what, rewrite = _cause_and_rewrite(cause)
+    what, rewrite = _known_cause(cause) or (
+        first_line(cause).rstrip("."),
+        f"If the model runs in eager on this example, rewrite that step, or take {OLD_ROUTE}",
+    )
     return f"Can't capture the model{place}: {what}.{quoted}\n{rewrite}."
+
+
+@_upstream.required()
+def as_the_exporters(
+    error: BaseException, options: Mapping[str, Any], *, is_captured: bool
+) -> torch.onnx.OnnxExporterError:
+    """What torch raises if the capture or the decomposition fails, with its report if asked for."""
+    text = _core._STEP_TWO_ERROR_MESSAGE if is_captured else _core._STEP_ONE_ERROR_MESSAGE
+    if options.get("report"):
+        status = _reporting.ExportStatus(torch_export_non_strict=is_captured)
+        status.decomposition = False if is_captured else None
+        folder, now = Path(options.get("artifacts_dir", ".")), datetime.datetime.now()
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / _reporting.construct_report_file_name(f"{now:%Y-%m-%d_%H-%M-%S-%f}", status)
+        trace = "".join(traceback.format_exception(error))
+        _reporting.create_torch_export_error_report(
+            path, trace, export_status=status, profile_result=None
+        )
+        text += f"\nThe report is in {str(path)!r}."
+    kind = ConversionError if is_captured else TorchExportError
+    return kind(text + _core._summarize_exception_stack(error))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import enum
 import inspect
 import itertools
 import sys
@@ -19,7 +20,32 @@ from onnxscript_nanfix._errors import root_cause
 PACKAGE = __name__.partition(".")[0]
 _LIBRARIES = {"torch", "sympy", *sys.stdlib_module_names}
 # The parts of torch that eager runs in Python too.
-_EAGERS = ("torch.distributions", "torch.nn", "torch.ao", "torch.functional")
+_EAGERS = (
+    "torch.distributions",
+    "torch.nn",
+    "torch.ao",
+    "torch.functional",
+    f"{PACKAGE}.capture.pieces",
+)
+
+
+# What lies between `if n > 8` and the one who hears it.
+_ARITHMETIC = {
+    *("torch", "torch.fx.experimental.sym_node", "torch.fx.experimental.symbolic_shapes"),
+    "torch.fx.experimental.recording",
+    *(f"{PACKAGE}.capture.{each}" for each in ("patching", "frames", "recording")),
+}
+_PASSING_ON = ("__torch_function__", "handle_torch_function", "_tensor_min_max")
+_MACHINERY = ("torch._", "torch.fx", "torch.utils", "torch.export", "torch.onnx", "sympy")
+_DYNAMOS_OWN = ("torch._dynamo.utils", "torch._dynamo.variables.builder")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "sym_max", "sym_min")
+
+
+class Asker(enum.Enum):
+    # The model's code as it runs, and the same while Dynamo interprets it.
+    PYTHON = enum.auto()
+    DYNAMO = enum.auto()
+    OPERATOR = enum.auto()
 
 
 def _module(frame: types.FrameType) -> str:
@@ -40,8 +66,35 @@ def is_in_library(frame: types.FrameType) -> bool:
     return is_generated or _module(frame).partition(".")[0] in (*_LIBRARIES, PACKAGE)
 
 
+def asker(*, is_in_step: bool) -> Asker:
+    """Who is asking about a size. Outside torch's functions, its modules count as the model."""
+    for frame, module in stack():
+        is_passing_on = not is_in_step and frame.f_code.co_name in _PASSING_ON
+        if module in _ARITHMETIC or (is_passing_on and module.startswith("torch")):
+            continue
+        if module.startswith("torch._dynamo"):
+            # Dynamo interprets the model's Python, and runs each operator in `run_node`.
+            target = getattr(frame.f_locals.get("node"), "target", None)
+            is_comparison = getattr(target, "__name__", None) in _COMPARISONS
+            return Asker.DYNAMO if is_comparison or module not in _DYNAMOS_OWN else Asker.OPERATOR
+        is_operator = is_in_library(frame) and (is_in_step or module.startswith(_MACHINERY))
+        return Asker.OPERATOR if is_operator else Asker.PYTHON
+    return Asker.OPERATOR
+
+
+def is_for_the_model() -> bool:
+    """Whether the running call is the model's, and not one of torch, an import or a log."""
+    for frame, module in stack():
+        if module.startswith(("torch.", "importlib", "logging", "_frozen_importlib")):
+            return module == "torch.serialization"
+        if not is_in_library(frame):
+            return True
+    return False
+
+
 def _of_the_model() -> Iterator[types.FrameType]:
-    inner = itertools.takewhile(lambda each: not each[1].startswith("torch.export."), stack())
+    callers = ("torch.export.", f"{PACKAGE}.capture.capturing")
+    inner = itertools.takewhile(lambda each: not each[1].startswith(callers), stack())
     return (frame for frame, _ in inner)
 
 
@@ -68,6 +121,8 @@ def site() -> Hashable:
 
 def is_refusal(error: BaseException) -> bool:
     """Whether a capture stopped at a `raise`, an `assert` or a check that eager has too."""
+    if isinstance(error, SystemExit):
+        return True
     last = root_cause(error).__traceback__
     while last is not None and last.tb_next is not None:
         last = last.tb_next

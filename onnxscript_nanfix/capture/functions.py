@@ -19,12 +19,17 @@ from torch import Tensor
 from torch.fx.experimental import proxy_tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from onnxscript_nanfix.capture import operators, quantizing, sequences
+from onnxscript_nanfix.capture import markers, operators, pieces, quantizing, sequences
 from onnxscript_nanfix.capture.calls import pytree
+from onnxscript_nanfix.capture.conditions import Condition, Kind, in_variables
 from onnxscript_nanfix.capture.programs import size_in_example
+from onnxscript_nanfix.capture.steps import SYMBOLS, expression_of
 
-_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_REPLACEMENTS: dict[Any, Callable[..., Any]] = {**sequences.FUNCTIONS, **quantizing.FUNCTIONS}
+_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    **sequences.FUNCTIONS,
+    **quantizing.FUNCTIONS,
+    **pieces.FUNCTIONS,
+}
 
 
 def _replaces(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -35,21 +40,42 @@ def _replaces(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., A
     return register
 
 
-def override(original: Any, handler: Any, function: Any, args: Any, kwargs: Any) -> Any:
-    """Wraps the place where torch.export swaps one function for another."""
+def prepared(function: Any, args: Any, kwargs: Any, met: Sequence[Condition]) -> tuple[Any, Any]:
+    """The arguments of a call that the model makes, after it has met these conditions."""
+    args = tuple(tuple(each) if isinstance(each, pieces.Pieces) else each for each in args)
+    kwargs = {key: tuple(x) if isinstance(x, pieces.Pieces) else x for key, x in kwargs.items()}
+    if function is F.pad and len(args) > 1:
+        args = (args[0], _never_cropping(args[1], met), *args[2:])
+    elif function is F.pad:
+        kwargs["pad"] = _never_cropping(kwargs["pad"], met)
+    return args, kwargs
+
+
+def _never_cropping(widths: Sequence[Any], met: Sequence[Condition]) -> list[Any]:
+    """After `if n < m`, `m - n` is `max(m - n, 0)`, and that pads by 0 on the other side."""
+    orders = (each.expression for each in met if each.kind is Kind.BRANCH)
+    positive = {each.gts - each.lts for each in orders if hasattr(each, "gts")}
+
+    def is_positive(width: Any) -> bool:
+        if not isinstance(width, torch.SymInt):
+            return False
+        expression = in_variables(expression_of(width))
+        return expression in positive and not expression.is_nonnegative
+
+    return [torch.sym_max(width, 0) if is_positive(width) else width for width in widths]
+
+
+def call(function: Any, args: Any, kwargs: Any, swap: Callable[..., Any]) -> Any:
+    """Ours, or else what torch.export has for it. `swap` gives that, with its arguments."""
     if function in (Tensor.__getitem__, Tensor.__setitem__):
         args = (args[0], _with_positive_steps(args[1]), *args[2:])
-    swapped, swapped_args, swapped_kwargs = original(handler, function, args, kwargs)
-    if function not in _REPLACEMENTS or (
-        kwargs.get("out") is not None and function is not torch.arange
-    ):
-        return swapped, swapped_args, swapped_kwargs
-
-    def run() -> Any:
+    takes_out = kwargs.get("out") is None or function is torch.arange
+    if function in _REPLACEMENTS and takes_out:
         result = _REPLACEMENTS[function](*args, **kwargs)
-        return swapped(*swapped_args, **swapped_kwargs) if result is NotImplemented else result
-
-    return run, (), {}
+        if result is not NotImplemented:
+            return result
+    function, args, kwargs = swap(function, args, kwargs)
+    return function(*args, **kwargs)
 
 
 def _number(value: Any) -> Any:
@@ -84,6 +110,43 @@ def _allclose(*args: Any, **kwargs: Any) -> Any:
     return torch.isclose(*args, **kwargs).all().item()
 
 
+@_replaces(Tensor.data.__get__)  # type: ignore[attr-defined]
+def _data(x: Tensor) -> Any:
+    """torch would take the result for a constant, with no memory behind it."""
+    return x.detach()
+
+
+@_replaces(Tensor.data.__set__)  # type: ignore[attr-defined]
+def _set_data(x: Tensor, value: Tensor) -> Any:
+    if (x.shape, x.dtype) != (value.shape, value.dtype):
+        raise NotImplementedError("an assignment to .data changes a tensor's shape or dtype")
+    x.detach().copy_(value.detach())
+
+
+@_replaces(torch.squeeze, Tensor.squeeze)
+def _squeeze(input: Tensor, dim: Any = None, *more: int) -> Any:
+    """torch keeps an axis whose length follows from values, whatever that is."""
+    named = range(input.ndim) if dim is None else [dim, *more] if isinstance(dim, int) else dim
+    axes = sorted({axis % input.ndim for axis in named}, reverse=True) if input.ndim else []
+    unknown = [axis for axis in axes if size_in_example(input.shape[axis]) is None]
+    if dim is None or not unknown:
+        for axis in unknown:
+            markers.keep_rank(input.shape[axis])
+        return NotImplemented
+    for axis in axes:
+        if axis not in unknown:
+            input = input.squeeze(axis)
+        elif input.shape[axis] == 1:
+            input = input.select(axis, 0)
+    return input
+
+
+@_replaces(torch._weight_norm)
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Any:
+    """Of a vector, torch's decomposition takes the norm over no axis for one over all."""
+    return v * (g / v.abs()) if v.ndim == 1 and dim == 0 else NotImplemented
+
+
 @_replaces(Tensor.__int__)
 def _int(x: Tensor) -> Any:
     return int(x.long()) if x.is_floating_point() else NotImplemented
@@ -91,7 +154,7 @@ def _int(x: Tensor) -> Any:
 
 @_replaces(torch.as_tensor)
 def _as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Any:
-    has_symbols = any(isinstance(each, _SYMBOLS) for each in pytree.tree_leaves(data))
+    has_symbols = any(isinstance(each, SYMBOLS) for each in pytree.tree_leaves(data))
     return torch._refs.tensor(data, dtype=dtype, device=device) if has_symbols else NotImplemented
 
 

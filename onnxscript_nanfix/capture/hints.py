@@ -17,29 +17,24 @@ def demanded(specs: Mapping[Axis, Any]) -> set[Axis]:
     return {axis for axis, spec in specs.items() if not is_hint(spec, Dim.AUTO)}
 
 
-def lenient(dynamic_shapes: Any) -> Any:
+def for_torch(specs: Mapping[Axis, Any]) -> dict[Axis, Any]:
     """`Dim.DYNAMIC` traces as `Dim.AUTO` does, and then fails if the example sits on an `==`."""
 
     def loosened(spec: Any) -> Any:
-        return dataclasses.replace(spec, type=Dim.AUTO.type) if is_hint(spec, Dim.DYNAMIC) else spec
+        if is_hint(spec, Dim.DYNAMIC):
+            return dataclasses.replace(spec, type=Dim.AUTO.type)
+        return Dim.AUTO if isinstance(spec, str) else spec
 
-    return pytree.tree_map(loosened, dynamic_shapes)
-
-
-def without_promises(original: Any, message: str, dynamic_shapes: Any) -> Any:
-    """Where the model breaks the bounds of a named `Dim`, torch would narrow or fix that axis."""
-    if "Suggested fixes" not in message:
-        return original(message, dynamic_shapes)
-    return pytree.tree_map(lambda spec: Dim.AUTO if isinstance(spec, Dim) else spec, dynamic_shapes)
+    return {axis: loosened(spec) for axis, spec in specs.items()}
 
 
-def without_names(dynamic_shapes: Any) -> tuple[Any, bool]:
-    """The shapes with a hint for each name, and whether any axis has a name.
+def without_promises(specs: Mapping[Axis, Any]) -> dict[Axis, Any]:
+    """With only the name of each `Dim`."""
+    return {a: spec.__name__ if isinstance(spec, Dim) else spec for a, spec in specs.items()}
 
-    torch's own step takes a tuple of None, as for an LSTM's state, for the axes of one tensor.
-    """
-    is_named = any(isinstance(each, str | Dim) for each in pytree.tree_leaves(dynamic_shapes))
-    return pytree.tree_map_only(str, lambda _: Dim.DYNAMIC, dynamic_shapes), is_named
+
+def has_names(dynamic_shapes: Any) -> bool:
+    return any(isinstance(each, str | Dim) for each in pytree.tree_leaves(dynamic_shapes))
 
 
 def each_name_once(inputs: Iterable[Any], shapes: Iterable[dict[int, Any]]) -> list[dict[int, Any]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import itertools
 import math
@@ -148,9 +149,16 @@ class Call:
                 args, kwargs = args[:-1], args[-1]
         return cls(label, args, dict(kwargs or {}))
 
-    @property
+    @functools.cached_property
     def leaves(self) -> list[Any]:
         return pytree.tree_leaves((self.args, self.kwargs))
+
+    def is_number(self, axis: Axis) -> bool:
+        return not torch.is_tensor(self.leaves[axis[0]])
+
+    def size(self, axis: Axis) -> int:
+        leaf = self.leaves[axis[0]]
+        return int(leaf.shape[axis[1]] if torch.is_tensor(leaf) else leaf)
 
     def names(self, model: Any) -> list[str]:
         """The leaves' names, as the exporter derives them from the signature of `forward`."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -163,17 +164,16 @@ def operators(program: torch.export.ExportedProgram) -> list[Node]:
     return [node for node in calls if torch.is_tensor(value_of(node))]
 
 
-def is_large(program: torch.export.ExportedProgram) -> bool:
-    """From about one layer of a Transformer up, where a second capture shows in the time."""
-    return len(operators(program)) + 4 * len(program.graph_signature.parameters) > 100
-
-
-def dynamic_sizes(program: torch.export.ExportedProgram) -> dict[Axis, torch.SymInt]:
+def symbolic_sizes(leaves: Iterable[Any]) -> dict[Axis, torch.SymInt]:
     found: dict[Axis, torch.SymInt] = {}
-    for position, value in enumerate(map(value_of, user_inputs(program))):
+    for position, value in enumerate(leaves):
         sizes = enumerate(getattr(value, "shape", [value]))
         found |= {(position, a): size for a, size in sizes if isinstance(size, torch.SymInt)}
     return found
+
+
+def dynamic_sizes(program: torch.export.ExportedProgram) -> dict[Axis, torch.SymInt]:
+    return symbolic_sizes(map(value_of, user_inputs(program)))
 
 
 @required()
@@ -184,6 +184,21 @@ def axis_symbols(program: torch.export.ExportedProgram) -> dict[Axis, str]:
 
 def shape_environment(program: torch.export.ExportedProgram) -> Any:
     return next((size.node.shape_env for size in dynamic_sizes(program).values()), None)
+
+
+@contextlib.contextmanager
+def forgetting_expressions(program: torch.export.ExportedProgram) -> Iterator[None]:
+    """A newer torch remembers each size with its replacements put in, until this counter moves."""
+
+    def forget() -> None:
+        if hasattr(environment := shape_environment(program), "_replacements_version_counter"):
+            environment._replacements_version_counter += 1
+
+    forget()
+    try:
+        yield
+    finally:
+        forget()
 
 
 @required()

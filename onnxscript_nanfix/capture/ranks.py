@@ -11,6 +11,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
@@ -19,7 +20,9 @@ from torch.fx import Node
 from torch.fx.experimental import _config
 from torch.utils._pytree import tree_map
 
+from onnxscript_nanfix import _upstream
 from onnxscript_nanfix.capture.calls import packet_name
+from onnxscript_nanfix.capture.conditions import Condition, Kind, in_variables
 from onnxscript_nanfix.capture.programs import size_in_example, value_of
 
 aten = torch.ops.aten
@@ -62,6 +65,31 @@ def rules(*, squeeze: bool) -> dict[Any, Callable[..., Any]]:
             x, list(range(x.ndim))
         )
     return corrected
+
+
+def is_rank_read(node: Node) -> bool:
+    """Whether anything that follows depends on a value's rank."""
+    return not all(
+        user.op == "output"
+        or (torch.Tag.pointwise in getattr(user.target, "tags", ()) and not is_rank_read(user))
+        for user in node.users
+    )
+
+
+def of_squeezes(program: torch.export.ExportedProgram) -> Iterator[Condition]:
+    """The rules above settle which axes a `squeeze` drops, with no guard."""
+    graphs: Any = (each.graph for each in program.graph_module.modules())
+    for node in (node for graph in graphs for node in graph.nodes):
+        if packet_name(node.target) not in ("squeeze", "squeeze_", "squeeze_copy"):
+            continue
+        x, dim = value_of(node.args[0]), (*node.args[1:], node.kwargs.get("dim"))[0]
+        if not x.ndim or (dim is None and not is_rank_read(node)):
+            continue
+        named: Any = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+        for size in (x.shape[axis] for axis in named if not isinstance(x.shape[axis], int)):
+            relation = sympy.Eq if dim is not None and size_in_example(size) == 1 else sympy.Ne
+            source = _upstream.source_line(node.meta.get("stack_trace"))
+            yield Condition(relation(in_variables(size.node.expr), 1), source, Kind.ROUTE)
 
 
 def _true_result(node: Node) -> Any:

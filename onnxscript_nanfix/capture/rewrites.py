@@ -14,8 +14,8 @@ from torch.export.graph_signature import TensorArgument
 from torch.fx import Node
 
 from onnxscript_nanfix.capture import ranks
-from onnxscript_nanfix.capture.calls import argument_names, packet_name
-from onnxscript_nanfix.capture.programs import is_promotion, origin, value_of
+from onnxscript_nanfix.capture.calls import argument_names, named_arguments, packet_name
+from onnxscript_nanfix.capture.programs import is_promotion, origin, size_in_example, value_of
 
 aten = torch.ops.aten
 _DTYPES: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float32}
@@ -138,8 +138,8 @@ def _bound_expanded_sizes(node: Node) -> None:
         node.update_arg(1, list(map(bounded, sizes)))
 
 
-class LostWrite(NotImplementedError):
-    """torch's own program is wrong, and no longer has what would put it right."""
+class LostLayout(NotImplementedError):
+    """The program depends on how memory is laid out, and no longer has what would tell."""
 
 
 def require_covering_windows(node: Node) -> None:
@@ -150,10 +150,65 @@ def require_covering_windows(node: Node) -> None:
     dim, size, step = map(value_of, node.args[2:])
     length = value_of(sizes[dim]) if sizes else size
     if size != step or not (size == 1 or (isinstance(length, int) and length % size == 0)):
-        raise LostWrite(
+        raise LostLayout(
             "it writes in place through unfold(), whose windows may not cover the axis. "
             "Write into a slice instead"
         )
+
+
+def _reject_negative_indices(node: Node) -> None:
+    """`index_add` and `index_copy` reject them, and decompose into what counts from the end."""
+    if not origin(node)[1].startswith(("aten.index_add", "aten.index_copy")):
+        return
+    given: Any = node.args[1]
+    *others, index = given
+    like, axis = value_of(index), len(others)
+    length = value_of(node.args[0]).shape[axis]
+    if not isinstance(length, int):
+        length = _insert(node, aten.sym_size.int, node.args[0], axis, value=length)
+    flags = _insert(
+        node, aten.lt.Scalar, index, 0, value=like.new_empty(like.shape, dtype=torch.bool)
+    )
+    node.update_arg(
+        1, [*others, _insert(node, aten.masked_fill.Scalar, index, flags, length, value=like)]
+    )
+
+
+def _memory_order(x: torch.Tensor) -> list[int] | None:
+    """The permutation of its axes that is contiguous, if there is one."""
+    order = sorted(range(x.ndim), key=lambda axis: -(size_in_example(x.stride(axis)) or 0))
+    for axes in (list(range(x.ndim)), order):
+        step: Any = 1
+        for axis in reversed(axes):
+            length, stride = x.shape[axis], x.stride(axis)
+            if size_in_example(length) != 1 and size_in_example(stride) != size_in_example(step):
+                break
+            step = step * length
+        else:
+            return axes
+    return None
+
+
+def _stride_over_memory(node: Node) -> None:
+    """Its translation counts the elements of its operand in order, and eager those in memory."""
+    given = named_arguments(node.target, node.args, node.kwargs)
+    base, offset = given["self"], given["storage_offset"]
+    x = value_of(base)
+    if _memory_order(x) == list(range(x.ndim)) and size_in_example(x.storage_offset()) in (0, None):
+        return
+    while getattr(base.target, "is_view", False) and base.target != aten.as_strided.default:
+        base = base.args[0]
+    whole, start = value_of(base), x.storage_offset() if offset is None else offset
+    order = _memory_order(whole)
+    if order is None or isinstance(start, torch.SymInt) or size_in_example(whole.storage_offset()):
+        if offset is None and _memory_order(x) == list(range(x.ndim)):
+            return
+        raise LostLayout(
+            "as_strided() reads the memory of a view whose layout a file doesn't have. "
+            "Call .contiguous() first, and give the strides of that"
+        )
+    ordered = _insert(node, aten.permute.default, base, order, value=whole.permute(order))
+    node.args, node.kwargs = (ordered, given["size"], given["stride"], start), {}
 
 
 def _name_dropped_axes(node: Node) -> None:
@@ -178,6 +233,7 @@ _REWRITES: dict[Callable[[Node], None], Collection[str]] = {
     _widen_einsum: ("einsum",),
     _slice_pieces: ("split", "unsafe_split"),
     _name_dropped_axes: ("squeeze",),
+    _reject_negative_indices: ("index_put",),
     require_covering_windows: ("unfold_backward",),
 }
 
@@ -212,6 +268,8 @@ def rewrite(program: torch.export.ExportedProgram, overloads: Collection[Any]) -
         for node in [each for each in module.graph.nodes if each.op == "call_function"]:
             _name_default_dtype(node)
             _bound_expanded_sizes(node)
+            if node.target == aten.as_strided.default:
+                _stride_over_memory(node)
             for function, names in _REWRITES.items():
                 if packet_name(node.target) in names and node.target in overloads:
                     function(node)

@@ -12,9 +12,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
-from onnxscript_nanfix.capture import programs
+from onnxscript_nanfix.capture import calls, markers, programs
 from onnxscript_nanfix.capture.calls import named_arguments, packet_name
-from onnxscript_nanfix.capture.values import markers
+from onnxscript_nanfix.capture.eager import storage
 
 # They read no more of their first operand than its shape.
 _READING_SHAPES = ("copy", "fill", "zero", "sym_size", "sym_numel", "sym_stride")
@@ -23,25 +23,23 @@ _SETTLING = ("relu", "clamp", "clamp_min", "clamp_max", "hardtanh", "abs", "nan_
 _NORMALIZED_RESULTS = 3
 
 
-class ChangingShape(Exception):
-    """torch takes an assignment to a buffer for a copy into it."""
-
-
-def require_steady_shapes(program: ExportedProgram) -> None:
+def written_storages(program: ExportedProgram) -> set[int]:
     """Of a program that is not yet decomposed."""
-    buffers = program.graph_signature.inputs_to_buffers
-    for node in program.graph.nodes:
-        if node.name.startswith("copy__default") and packet_name(node.target) == "copy_":
-            buffer, new = node.all_input_nodes
-            before, after = (
-                [programs.size_in_example(size) for size in programs.value_of(each).shape]
-                for each in (buffer, new)
-            )
-            if before != after and len(buffer.users) > 1 and buffer.name in buffers:
-                raise ChangingShape(
-                    f"the buffer {buffers[buffer.name]!r} goes from the shape {before} to {after} "
-                    "in one call. Make it an argument with a dynamic axis, and return its new value"
-                )
+    graphs: Any = (each.graph for each in program.graph_module.modules())
+    nodes = (node for graph in graphs for node in graph.nodes)
+    changed = (x for node in nodes for x in calls.written(node.target, node.args, node.kwargs))
+    return {storage(programs.value_of(x)) for x in changed if isinstance(x, Node)}
+
+
+def written(program: ExportedProgram) -> set[str]:
+    """The names of the weights and buffers among those."""
+    storages = written_storages(program)
+    values = {node.name: programs.value_of(node) for node in program.graph.nodes}
+    return {
+        spec.target
+        for spec in program.graph_signature.input_specs
+        if spec.target and storages and storage(values[spec.arg.name]) in storages
+    }
 
 
 def _updates(program: ExportedProgram) -> dict[str, Node]:

@@ -1,146 +1,176 @@
-"""The steps of torch's exporter, under our patches."""
+"""The calls that a model makes on tensors without values, and making one again at other sizes."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
+import sympy
 import torch
+from torch._subclasses import fake_tensor
 from torch.export import ExportedProgram
-from torch.onnx._internal.exporter import _capture_strategies, _core, _flags, _registration
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
 from onnxscript_nanfix import _upstream
-from onnxscript_nanfix.capture import hints, programs
-from onnxscript_nanfix.capture.complex_nodes import ComplexCall
-from onnxscript_nanfix.capture.inputs import Call
-from onnxscript_nanfix.capture.patching import Session, patched, quietly
-from onnxscript_nanfix.capture.values import markers
+from onnxscript_nanfix.capture import programs
+from onnxscript_nanfix.capture.conditions import Condition, Point, names_in, value_at
+
+SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# They tell Python about a tensor, and compute nothing.
+_READS = frozenset(
+    """size numel nelement stride storage_offset is_contiguous __len__ dim ndimension element_size
+    is_floating_point is_complex is_signed get_device is_inference __hash__ result_type""".split()
+)
+_COMPUTED_ATTRIBUTES = ("T", "mT", "H", "mH", "real", "imag", "data")
+_SIZED = ("shape", "size", "numel", "nelement", "stride", "__len__", "nbytes")
+_NEEDS_VALUES = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedOperatorException,
+    GuardOnDataDependentSymNode,
+    NotImplementedError,
+    TypeError,
+)
 
 
-class Untranslatable(Exception):
-    """The exporter stopped at a node. Its error is the cause."""
+class Undecidable(Exception):
+    """Shapes alone don't tell what a call gives."""
 
-    def __init__(self, node: torch.fx.Node) -> None:
-        self.node = node
+
+def name_of(function: Any) -> str:
+    """Of an attribute too."""
+    name = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", "") if name in ("__get__", "__set__") else name
+
+
+def is_read(function: Any) -> bool:
+    name = name_of(function)
+    if getattr(function, "__name__", None) == "__get__":
+        return name not in _COMPUTED_ATTRIBUTES
+    is_operator = hasattr(function, "_schema") or hasattr(function, "overloads")
+    return not is_operator and (name in _READS or name.startswith("sym_"))
+
+
+def reads_sizes(function: Any) -> bool:
+    return name_of(function) in _SIZED
+
+
+def mapped(tree: Any, function: Callable[[Any], Any]) -> Any:
+    """Unlike pytree's, it goes into a slice and a `torch.Size`, and into no class of the user's."""
+    if isinstance(tree, tuple | list):
+        items = [mapped(each, function) for each in tree]
+        return items if isinstance(tree, list) else tuple(items)
+    if isinstance(tree, dict):
+        return {key: mapped(value, function) for key, value in tree.items()}
+    if isinstance(tree, slice):
+        return slice(*mapped((tree.start, tree.stop, tree.step), function))
+    return function(tree)
+
+
+def tokens(tree: Any) -> Iterator[Any]:
+    """The leaves, with a string for each container, so that equal trees have equal tokens."""
+    if isinstance(tree, tuple | list):
+        yield f"{'list' if isinstance(tree, list) else 'tuple'} of {len(tree)}"
+        for each in tree:
+            yield from tokens(each)
+    elif isinstance(tree, dict):
+        yield from tokens(sorted(tree.items(), key=lambda item: str(item[0])))
+    elif isinstance(tree, slice):
+        yield "slice"
+        yield from (tree.start, tree.stop, tree.step)
+    else:
+        yield tree
+
+
+def tensors(tree: Any) -> list[torch.Tensor]:
+    return [each for each in tokens(tree) if isinstance(each, torch.Tensor)]
+
+
+def expression_of(number: Any) -> sympy.Basic:
+    """As it was worked out, before torch put in what it has assumed since."""
+    return number.node._expr if isinstance(number, SYMBOLS) else sympy.sympify(number)
+
+
+def at_sizes(number: Any, sizes: Point) -> Any:
+    if not isinstance(number, SYMBOLS):
+        return number
+    expression = expression_of(number)
+    if not names_in(expression) <= sizes.keys():
+        raise Undecidable
+    return value_at(expression, sizes)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Step:
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+    source: str | None
+    # Whether it does more than give tensors: it writes, draws, asserts, or sets a mode.
+    has_effect: bool = False
+    # What Python was told of values while it ran.
+    decisions: tuple[Condition, ...] = ()
+    # The same for all the steps that one operator was decomposed into.
+    origin: Hashable = None
+
+
+def of_program(program: ExportedProgram) -> list[Step]:
+    found = []
+    for node in program.graph.nodes:
+        if node.op == "call_function" and (node.target is operator.getitem or _is_operator(node)):
+            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), programs.value_of)
+            source = _upstream.source_line(node.meta.get("stack_trace"))
+            result, origin = programs.value_of(node), programs.origin(node)[0]
+            found.append(Step(node.target, args, dict(kwargs), result, source, origin=origin))
+    return found
+
+
+def _is_operator(node: torch.fx.Node) -> bool:
+    return hasattr(node.target, "_schema") and bool(tensors(programs.value_of(node)))
 
 
 @dataclasses.dataclass(frozen=True)
-class Translator:
-    """Runs torch's exporter up to its optimizer, and names nothing."""
+class Layout:
+    """A tensor at given sizes."""
 
-    table: Mapping[Any, Callable[..., Any]]
-    # Those of its overloads whose translation is ours.
-    overloads: Collection[Any]
-    translate_complex: Callable[[ComplexCall], Any]
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    # None for a contiguous one.
+    strides: tuple[int, ...] | None = None
 
-    def __call__(
-        self, model: Any, args: Any, options: Mapping[str, Any], **known: Any
-    ) -> tuple[torch.onnx.ONNXProgram, Session]:
-        """`known` has fields for the session."""
-        is_dynamic = _has_dynamic_axes(model, args, options)
-        opset = options.get("opset_version")
-        known.setdefault("is_given", isinstance(model, ExportedProgram))
-        session = Session(is_dynamic, self.overloads, self.translate_complex, opset=opset, **known)
-        ours: Any = {"dynamo": True, "custom_translation_table": self.table, "optimize": False}
+    @classmethod
+    def of(cls, x: torch.Tensor, sizes: Point) -> Layout:
+        return cls(tuple(at_sizes(each, sizes) for each in x.shape), x.dtype, x.device)
+
+    def stand_in(self) -> torch.Tensor:
+        if self.strides is None:
+            return torch.empty(self.shape, dtype=self.dtype, device=self.device)
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+
+def has_written(stand_ins: Sequence[torch.Tensor]) -> bool:
+    return any(each._version for each in stand_ins)
+
+
+class Bench:
+    """Calls functions on tensors that have only shapes."""
+
+    def __init__(self) -> None:
+        self._mode = fake_tensor.FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+
+    def call(self, function: Any, args: Any, kwargs: Mapping[str, Any]) -> tuple[Any, list[Any]]:
+        """The result, and the tensors that stood in for the `Layout`s. Raises as eager would."""
+
+        def made(leaf: Any) -> Any:
+            return leaf.stand_in() if isinstance(leaf, Layout) else leaf
+
         try:
-            with patched(session):
-                program = torch.onnx.export(model, args, **ours, **options)
-        except torch.onnx.OnnxExporterError as error:
-            if session.node is None:
-                raise
-            raise Untranslatable(session.node) from error
-        assert program is not None
-        _require_traces(program, session, options, isinstance(model, ExportedProgram))
-        if options.get("verify"):
-            # It left a session of the graph as it was. Releasing runs a slow garbage collection.
-            program.release()
-        _declare_specialized_axes(program)
-        return program, session
-
-    def again(
-        self, earlier: Session, state: Sequence[str] = ()
-    ) -> tuple[torch.onnx.ONNXProgram, Session]:
-        """Translate what an earlier session has captured, with the new values of `state`."""
-        options = {"opset_version": earlier.opset, "verbose": False}
-        with torch.set_grad_enabled(earlier.is_grad_enabled), quietly():
-            known = {"recorder": earlier.recorder, "decider": earlier.decider, "state": state}
-            return self(earlier.captured, (), options, is_given=earlier.is_given, **known)
-
-
-def _has_dynamic_axes(model: Any, args: Any, options: Mapping[str, Any]) -> bool:
-    if isinstance(model, ExportedProgram):
-        return bool(model.range_constraints)
-    if options.get("dynamic_shapes") is not None:
-        return True
-    # Given no arguments, the exporter asks such a module for them and for their axes.
-    has_arguments = torch.is_tensor(args) or args or options.get("kwargs")
-    is_asked = isinstance(model, getattr(torch.onnx, "ExportableModule", ())) and not has_arguments
-    return is_asked and model.dynamic_shapes() is not None
-
-
-def _require_traces(
-    program: torch.onnx.ONNXProgram, session: Session, options: Mapping[str, Any], is_given: bool
-) -> None:
-    """A patch that torch no longer calls, or a key that it no longer writes, would go unnoticed."""
-    assert program.exported_program is not None
-    nodes = list(program.model.graph)
-    is_computed = session.node is not None and any(node.op_type != "Identity" for node in nodes)
-    calls = [n for n in program.exported_program.graph.nodes if str(n.target).startswith("aten.")]
-    found = {
-        "the step that decomposes": session.captured is not None,
-        "the step that captures": session.example is not None or is_given,
-        "the step that removes assertions": (
-            len(markers.conditions(program.exported_program)) >= len(session.decider.decisions)
-        ),
-        "the step that picks a translation": session.node is not None or not calls,
-        "the origin of an FX node": any("from_node" in node.meta for node in calls) or not calls,
-        "the step that names inputs": session.input_names or not options.get("input_names"),
-        "the step that names outputs": session.output_names or not options.get("output_names"),
-        f"the metadata {_upstream.FX_NODE}": (
-            any(map(_upstream.recorded_fx_node, nodes)) or not is_computed
-        ),
-        f"the metadata {_upstream.STACK_TRACE}": (
-            any(_upstream.STACK_TRACE in node.metadata_props for node in nodes) or not is_computed
-        ),
-    }
-    if missing := [name for name, is_found in found.items() if not is_found]:
-        raise _upstream.unsupported(", ".join(missing))
-
-
-def _declare_specialized_axes(program: torch.onnx.ONNXProgram) -> None:
-    assert program.exported_program is not None
-    sizes = programs.specialized_sizes(program.exported_program)
-    for value in program.model.graph.inputs:
-        if value.shape is not None and sizes:
-            dims = [sizes.get(str(each), each) for each in value.shape]
-            value.shape = type(value.shape)(dims)
-
-
-def capture(model: torch.nn.Module, call: Call, dynamic_shapes: Any, session: Session) -> None:
-    """The exporter's first step. The session says whether Dynamo makes it, and gets the program."""
-    with _upstream.required():
-        strategies = _capture_strategies
-        chosen: Any = strategies.TorchExportNonStrictStrategy()
-        if session.is_strict:
-            chosen = strategies.TorchExportStrictStrategy()
-        strategy = _flags.set_onnx_exporting_flag(chosen)
-        shapes, _ = hints.without_names(dynamic_shapes)
-    with patched(session), quietly():
-        result = strategy(model, call.args, call.kwargs, shapes)
-    if result.exported_program is None:
-        raise result.exception or RuntimeError("torch.export gave no program")
-    session.captured = result.exported_program
-
-
-def decompose(
-    program: ExportedProgram, table: Mapping[Any, Any], opset: int, *, is_rewritten: bool
-) -> ExportedProgram:
-    """The exporter's second step. Only `export()` rewrites the result."""
-    with _upstream.required():
-        registry = _registration.ONNXRegistry.from_torchlib(opset)
-    for overload, translation in table.items():
-        registry.register_op(overload, translation)
-    with patched(Session(bool(program.range_constraints), table, is_rewritten=is_rewritten)):
-        prepare = _flags.set_onnx_exporting_flag(_core._prepare_exported_program_for_export)
-        return prepare(program, registry=registry)
+            with torch.inference_mode(False), self._mode, torch.no_grad():
+                args, kwargs = mapped((args, kwargs), made)
+                return function(*args, **kwargs), tensors((args, kwargs))
+        except _NEEDS_VALUES as error:
+            raise Undecidable from error

@@ -12,7 +12,7 @@ from onnxscript_nanfix.capture.inputs import Axis, Call, is_hint
 from onnxscript_nanfix.capture.programs import axis_ranges
 from onnxscript_nanfix.checking.candidate import Candidate
 from onnxscript_nanfix.checking.resizing import Bounds
-from onnxscript_nanfix.program import Program
+from onnxscript_nanfix.exporting.program import Program
 
 
 def asked(

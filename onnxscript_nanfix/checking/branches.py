@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from onnxscript_nanfix import _upstream
-from onnxscript_nanfix.capture.values import markers
+from onnxscript_nanfix.capture import markers
 from onnxscript_nanfix.checking.candidate import Candidate
 from onnxscript_nanfix.checking.capturing import Programs, Unplaceable
 from onnxscript_nanfix.checking.locating import Locator, Verdict

@@ -7,15 +7,15 @@ import functools
 from typing import Any
 
 import onnx_ir as ir
-import torch
 from torch.export import ExportedProgram
 
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix._errors import first_line
-from onnxscript_nanfix.capture import steps
+from onnxscript_nanfix.capture import capturing, given
 from onnxscript_nanfix.capture.inputs import Call
-from onnxscript_nanfix.capture.patching import Session
-from onnxscript_nanfix.table import translation_table
+from onnxscript_nanfix.capture.patching import quietly
+from onnxscript_nanfix.capture.translating import Translator
+from onnxscript_nanfix.exporting.table import translation_table
 
 
 class Unplaceable(Exception):
@@ -42,7 +42,9 @@ class Programs:
     @property
     def captured(self) -> ExportedProgram:
         """The program before decomposition."""
-        return _raising(self._captured)
+        if isinstance(self._captured, str):
+            raise Unplaceable(self._captured)
+        return self._captured.program
 
     @property
     def decomposed(self) -> ExportedProgram:
@@ -57,17 +59,15 @@ class Programs:
             return self.captured
 
     @functools.cached_property
-    def _captured(self) -> ExportedProgram | str:
+    def _captured(self) -> capturing.Capture | str:
         if isinstance(self.model, ExportedProgram):
-            return self.model
+            return given.as_capture(self.model)[0]
+        choices = capturing.Choices(self.example.axis_specs(self.model, self.dynamic_shapes()))
         try:
-            shapes = self.dynamic_shapes()
-            session = Session(bool(shapes), [torch.ops.aten.squeeze.dims])
-            steps.capture(self.model, self.example.copy(), shapes, session)
-            assert session.captured is not None
-            return session.captured
-        except Exception as error:
-            return f"torch.export can't capture the model ({first_line(error)})"
+            with quietly():
+                return capturing.capture(self.model, self.example.copy(), choices)
+        except capturing.Stopped as stop:
+            return f"torch.export can't capture the model ({first_line(stop.error)})"
 
     @functools.cached_property
     def _decomposed(self) -> ExportedProgram | str:
@@ -79,8 +79,10 @@ class Programs:
         opset = max(self.onnx_model.opset_imports.get("", 18), 18)
         # What the table translates is not decomposed, so it must be the table that was used.
         ours = translation_table()
-        for table, is_rewritten in (({}, False), (ours, True), (ours, False)):
-            program = steps.decompose(self.captured, table, opset, is_rewritten=is_rewritten)
+        if isinstance(capture := self._captured, str):
+            return capture
+        for table, rewritten in (({}, None), (ours, ours), (ours, None)):
+            program = Translator(table, opset, rewritten).decompose(capture).program
             if recorded <= {_upstream.parse_fx_node(n.format_node()) for n in program.graph.nodes}:
                 return program
         return (

@@ -11,14 +11,13 @@ from typing import Any
 
 import torch
 
-from onnxscript_nanfix import exporter
-from onnxscript_nanfix.capture import arguments, caches, devices, eager
+from onnxscript_nanfix.capture import arguments, caches, containing, devices, eager
 from onnxscript_nanfix.capture.inputs import Axis, Call
-from onnxscript_nanfix.capture.sizes.caution import Screen
 from onnxscript_nanfix.checking import axes, edges, findings, ignoring, state, tokens
 from onnxscript_nanfix.checking.branches import PathLocator
 from onnxscript_nanfix.checking.candidate import Candidate, OnnxModel
 from onnxscript_nanfix.checking.capturing import Programs
+from onnxscript_nanfix.checking.caution import Screen
 from onnxscript_nanfix.checking.foreign import ForeignLocator
 from onnxscript_nanfix.checking.resizing import Bounds, Resizer
 from onnxscript_nanfix.checking.runs import run_both
@@ -27,6 +26,7 @@ from onnxscript_nanfix.checking.tally import Tally
 from onnxscript_nanfix.comparing.comparer import Tolerance
 from onnxscript_nanfix.comparing.report import Report, listed
 from onnxscript_nanfix.comparing.sides import with_probabilities
+from onnxscript_nanfix.exporting import exporter
 from onnxscript_nanfix.passes.ranges import ASSUME_FINITE
 from onnxscript_nanfix.passes.size_checks import OF_VALUES, size_checks
 from onnxscript_nanfix.runtimes import Runner, Runtime
@@ -96,7 +96,7 @@ def _on_the_cpu_if_possible(
     if moved := devices.on_the_cpu(model, [(call.args, call.kwargs) for call in calls]):
         copy, given = moved
         first, *others = (Call(call.label, *each) for call, each in zip(calls, given, strict=True))
-        with eager.preserving_random_state():
+        with containing.preserving_random_state():
             if eager.accepts(copy, first):
                 return copy, first, others
     return model, example, further
@@ -126,14 +126,13 @@ def run_check(
     ]
 
     tally.not_examined += settings.runtime.not_examined()
-    with eager.preserving_random_state(), eager.preserving(module):
+    with containing.preserving_random_state(), eager.preserving(module):
         if module is model and any(each.training for each in module.modules()):
             tally.notes.append("The model was in training mode, and was checked in eval mode.")
             module.eval()
         settings.progress("exporting" if onnx_model is None else "loading")
         if onnx_model is None:
-            with eager.preserving(module):
-                onnx_model = example.export(exporter.export, model, **options)
+            onnx_model = example.export(exporter.export, model, **options)
         buffers = {**dict(module.named_parameters()), **dict(module.named_buffers())}
         candidate = Candidate(onnx_model, example, example.names(model), settings.runtime, buffers)
         for call in given:
@@ -167,7 +166,7 @@ def run_check(
         derived: Iterable[Call] = itertools.chain(
             edges.filling_calls(module, example, candidate),
             edges.edge_calls(example, candidate, vocabularies, settings.seed),
-            map(sides.marked, _distinct(resized, filter(resizer.keeps_ties, sides.calls()))),
+            _distinct(resized, filter(resizer.keeps_ties, sides.calls(screen.accepts))),
         )
         for name in resizer.tied_masks:
             tally.not_examined.append(

@@ -14,7 +14,7 @@ import onnx.reference
 import torch
 from torch.fx import Node
 
-from onnxscript_nanfix import exporter, ops, targets
+from onnxscript_nanfix import ops, targets
 from onnxscript_nanfix._upstream import recorded_fx_node
 from onnxscript_nanfix.capture.inputs import to_array
 from onnxscript_nanfix.capture.programs import is_promotion, origin
@@ -25,9 +25,10 @@ from onnxscript_nanfix.checking.snippet import NotPlain, Snippet
 from onnxscript_nanfix.checking.source import innermost_source, module_of
 from onnxscript_nanfix.comparing.comparer import POINTWISE_ROUNDING
 from onnxscript_nanfix.comparing.report import Finding
+from onnxscript_nanfix.exporting import exporter
+from onnxscript_nanfix.exporting.table import translation_table
 from onnxscript_nanfix.measuring.measurement import run_measurement
 from onnxscript_nanfix.runtimes import registry
-from onnxscript_nanfix.table import translation_table
 
 _MOST_TRIED_ALONE = 6
 # Within this, a value counts as what a guessed cause would give.

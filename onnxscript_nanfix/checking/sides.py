@@ -2,29 +2,59 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from onnxscript_nanfix._errors import first_line
-from onnxscript_nanfix.capture import eager, steps
-from onnxscript_nanfix.capture.inputs import Axis, Call
-from onnxscript_nanfix.capture.patching import Session
-from onnxscript_nanfix.capture.sizes import caution, search, tracing, trials
-from onnxscript_nanfix.capture.sizes.conditions import Condition, Point
-from onnxscript_nanfix.capture.sizes.exploring import MOST_PATHS
-from onnxscript_nanfix.capture.sizes.space import Space
+from onnxscript_nanfix.branching import tree
+from onnxscript_nanfix.branching.exploring import TOO_MANY, Explorer
+from onnxscript_nanfix.branching.space import Space
+from onnxscript_nanfix.capture import capturing, programs, steps
+from onnxscript_nanfix.capture.calls import packet_name
+from onnxscript_nanfix.capture.conditions import Condition, Point, on_sizes, variable
+from onnxscript_nanfix.capture.inputs import Axis, Call, mask_values, resized
+from onnxscript_nanfix.capture.patching import quietly
 from onnxscript_nanfix.comparing.report import shapes_text
+from onnxscript_nanfix.exporting import wording
 
-# A path that has not been seen may take memory by the square of a length.
+# A branch that has not been seen may take memory by the square of a length.
 _LONGEST_AXIS = 20_000
+# In multiplications, about ten seconds. A value that is only moved counts as this many of them.
+_MOST_WORK, _WORK_OF_A_MOVE = 5e11, 100
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "matmul", "linear", "einsum")
+
+
+def _work(node: torch.fx.Node, sizes: Point) -> float:
+    """Roughly how many multiplications an operator takes."""
+
+    def length(size: Any) -> int:
+        try:
+            return abs(steps.at_sizes(size, sizes) or 1)
+        except steps.Undecidable:
+            return 1
+
+    if getattr(node.target, "is_view", False):
+        return 0
+    name, depth = packet_name(node.target), _WORK_OF_A_MOVE
+    given = filter(torch.is_tensor, map(programs.value_of, node.all_input_nodes))
+    operands = [list(map(length, x.shape)) for x in given]
+    if name in _PRODUCTS:
+        depth += max(each[-1] for each in operands[:2] if each)
+    elif name.startswith("conv") and len(operands) > 1:
+        depth += math.prod(operands[1][1:])
+    elif "attention" in name or name in ("lstm", "gru"):
+        depth *= 1 + max(max(each, default=0) for each in operands) // 8
+    return depth * math.prod(map(length, programs.value_of(node).shape))
 
 
 class Sides:
     """It reads the model alone, and so serves for any export.
+
+    Each side is run, also one that the explorer has proved to be like another.
 
     Args:
         specs: For each dynamic axis of the ONNX model, its `Dim` or its name.
@@ -34,96 +64,78 @@ class Sides:
     def __init__(
         self, model: Any, example: Call, specs: Mapping[Axis, Any], labels: Sequence[str]
     ) -> None:
-        self._labels = labels
+        self._model, self._labels = model, labels
         self.not_examined: list[str] = []
         self._conditions: list[Condition] = []
         if not specs or not isinstance(model, torch.nn.Module):
             return
-        session, call = Session(True, [torch.ops.aten.squeeze.dims]), example.copy()
+        self._choices = capturing.Choices(dict.fromkeys(specs, torch.export.Dim.DYNAMIC))
         try:
-            with eager.preserving(model):
-                shapes = call.hinted(model, specs, torch.export.Dim.DYNAMIC)
-                steps.capture(model, call, shapes, session)
-        except Exception as error:
+            with quietly():
+                self._first = capturing.capture(model, example.copy(), self._choices)
+        except capturing.Stopped as stop:
+            cause = first_line(stop.error)
             self.not_examined.append(
-                f"Branches on sizes: torch.export can't capture the model ({first_line(error)})."
+                f"Branches on sizes: torch.export can't capture the model ({cause})."
             )
             return
-        assert session.captured is not None
-        self._model, self._program = model, session.captured
-        found = tracing.recorded(session)
-        self._space = Space(call, call.names(model), specs, session.captured, found)
-        self._tracer = tracing.Tracer(model, self._space, session)
-        self._conditions = self._tracer.conditions([session], self._space.start)
+        self._names = example.names(model)
+        self._space = Space(self._first, self._names, specs)
+        met = on_sizes(self._space.conditions(self._first.conditions, self._first.symbols))
+        self._conditions = sorted(met, key=lambda each: not each.is_of_python)
+        self._conditions += [Condition(variable(name) >= 1) for name in self._space.start]
 
     def broken(self, call: Call) -> Condition | None:
-        """The first condition of the example's path that an input doesn't meet."""
+        """The first condition of the example's capture that an input doesn't meet."""
         point = self._space.point_of(call) if self._conditions else {}
         return next((each for each in self._conditions if not each.holds(point)), None)
 
     def text(self, condition: Condition) -> str:
-        return condition.text(self._space.labels)
+        return wording.of_a_condition(condition, self._space.labels)
 
-    def calls(self) -> Iterator[Call]:
-        """Beyond each branch the model is captured again, to find the conditions there."""
+    def calls(self, accepts: Callable[[Call], bool]) -> Iterator[Call]:
         if not self._conditions:
             return
-        pending: collections.deque[tuple[Sequence[Condition], list[Condition], Point]]
-        pending, captures = collections.deque([(self._conditions, [], self._space.start)]), 0
-        while pending:
-            conditions, region, start = pending.popleft()
-            for condition in conditions:
-                other = [*region, ~condition]
-                points = search.beyond(condition, start, [*self._space.given, *region], conditions)
-                small = [each for each in points if self._is_small(each)]
-                accepted = list(filter(self._accepts, small))
-                yield from (self._call(each) for each in accepted)
-                if not (condition.is_branch and self._may_branch_again(condition, points)):
-                    continue
-                region = [*region, condition]
-                if not small:
-                    self._leave_out(other[-1], "those sizes are too large to run")
-                elif captures >= MOST_PATHS:
-                    self._leave_out(other[-1], f"only {MOST_PATHS} paths are followed")
-                else:
-                    point, captures = (accepted or small)[0], captures + 1
-                    pending.append((self._tracer.at(point).conditions, other, point))
-
-    def _accepts(self, point: Point) -> bool:
-        call = self._space.call(point)
-        with caution.for_program(self._program, call.leaves):
-            return eager.accepts(self._model, call)
+        found = Explorer(self._model, self._first, self._space, self._choices).explore()
+        seen: list[Point] = []
+        for condition, point in found.witnesses:
+            if not self._is_small(point):
+                if condition.is_of_python:
+                    self._leave_out(condition, "those sizes are too large to run")
+            elif point not in seen and point != self._space.start:
+                seen.append(point)
+                if accepts(call := self._call(point)):
+                    yield call
+        for region, end in tree.ends(found.tree):
+            if end == tree.Raise(TOO_MANY) and not region[-1].decision:
+                self._leave_out(region[-1], f"one size was run, and {TOO_MANY}")
 
     def _is_small(self, point: Point) -> bool:
-        space = self._space
+        space, nodes = self._space, programs.operators(self._first.program)
         is_short = all(n <= max(_LONGEST_AXIS, 4 * space.start[name]) for name, n in point.items())
-        sizes = [space.sizes(self._program, each) for each in (point, space.start)]
-        work, usual = (trials.work(self._program, each) for each in sizes)
-        return is_short and work <= max(10 * trials.MOST_WORK, 4 * usual)
-
-    def _may_branch_again(self, condition: Condition, points: Sequence[Point]) -> bool:
-        """A large model is not captured again for a size of 0 or 1, or a mask that doesn't fit."""
-        if not self._space.is_large:
-            return bool(points)
-        is_wide = any(min(point[name] for name in condition.names) > 1 for point in points)
-        return is_wide and not self._space.ties_a_mask(condition)
+        sizes = [space.sizes(self._first.symbols, each) for each in (point, space.start)]
+        work, usual = (sum(_work(node, each) for node in nodes) for each in sizes)
+        return is_short and work <= max(_MOST_WORK, 4 * usual)
 
     def _call(self, point: Point) -> Call:
-        call = self._space.call(point)
-        pairs = zip(self._labels, call.leaves, self._space.example.leaves, strict=True)
-        shapes = [
-            (n, x.shape) for n, x, old in pairs if torch.is_tensor(x) and x.shape != old.shape
-        ]
-        label = shapes_text(shapes, "of shape ") or call.label
+        tensors, shapes = {}, []
+        for position, shape in self._space.shapes(point).items():
+            x = old = self._space.example.leaves[position]
+            blend = x.is_floating_point() and not mask_values(self._names[position], x)
+            for axis, size in enumerate(shape):
+                x = x if x.shape[axis] == size else resized(x, axis, size, blend=blend)
+            if blend and x.numel() and (x == x.flatten()[0]).all():
+                # An example of zeros would show no difference between any two branches.
+                x = torch.rand(shape, generator=torch.Generator().manual_seed(position)).to(x)
+            tensors[position] = x
+            shapes += [(self._labels[position], x.shape)] if x.shape != old.shape else []
+        sizes = ", ".join(f"{self._space.labels[name]} = {size}" for name, size in point.items())
+        label, call = shapes_text(shapes, "of shape ") or sizes, self._space.call(point, tensors)
         return dataclasses.replace(call, label=label, kind="shapes", is_extreme=0 in point.values())
 
-    def marked(self, call: Call) -> Call:
-        """As extreme, if it has a mask that doesn't fit. Eager may be lenient about that."""
-        point = self._space.point_of(call) if self._conditions else {}
-        broken = (each for each in self._conditions if not each.holds(point))
-        is_unfit = any(self._space.ties_a_mask(each) for each in broken)
-        return dataclasses.replace(call, is_extreme=True) if is_unfit else call
-
     def _leave_out(self, condition: Condition, reason: str) -> None:
-        place = condition.source or "an unknown line"
-        self.not_examined.append(f"Sizes where {self.text(condition)}, at {place}: {reason}.")
+        place = f", at {condition.source}" if condition.source else ""
+        if (
+            text := f"Sizes where {self.text(condition)}{place}: {reason}."
+        ) not in self.not_examined:
+            self.not_examined.append(text)

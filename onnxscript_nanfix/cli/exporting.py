@@ -7,9 +7,9 @@ import json
 
 import torch
 
-from onnxscript_nanfix import exporter
 from onnxscript_nanfix._errors import printable
 from onnxscript_nanfix.cli import models
+from onnxscript_nanfix.exporting import exporter
 from onnxscript_nanfix.files import loading, saving
 from onnxscript_nanfix.targets import DEFAULT, get_target
 

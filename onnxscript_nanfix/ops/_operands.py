@@ -8,7 +8,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxscript_nanfix.formulas.basics import cast, ints, rounds_once
+from onnxscript_nanfix.formulas.basics import cast, ints, rounds_once, size_of
+from onnxscript_nanfix.formulas.shortcuts import or_shorter
 from onnxscript_nanfix.formulas.tracing import BOOL, FLOAT, INT64, Tensor, op
 from onnxscript_nanfix.graphs.typing import joined, kind
 
@@ -104,3 +105,20 @@ def comparable(x: Tensor) -> Tensor:
 def elementwise(formula: Callable[..., Tensor], *operands: Any, **attributes: Any) -> Tensor:
     """Apply a formula as eager does: to floats of one dtype, 16-bit ones computed in float32."""
     return rounds_once(formula)(*promoted(*operands, to_float=True), **attributes)
+
+
+def unwrapped(index: Tensor, x: Tensor, axis: int, *, ignored: int | None = None) -> Tensor:
+    """An index that eager rejects if it is negative. ONNX would count that from the end, so it
+    becomes one past the end, which the runtime rejects too. Only `ignored` may be negative."""
+    if not index.dtype.is_signed() or not rank(x):
+        return index
+    length = static_size(x, axis)
+    beyond = cast(op.Squeeze(size_of(x, axis)) if length is None else length, index.dtype)
+    is_negative = index < 0
+    if ignored is not None and ignored < 0:
+        is_negative = op.And(is_negative, op.Not(op.Equal(index, ignored)))
+    elif ignored is not None:
+        beyond = beyond + (ignored + 1)
+    result = op.Where(is_negative, beyond, index)
+    result.shape = index.shape
+    return or_shorter(result, lambda given: op.Identity if given.low >= 0 else None, index)

@@ -7,16 +7,22 @@ from typing import Any
 from onnxscript_nanfix.formulas import scans
 from onnxscript_nanfix.formulas.basics import arange, cast, ints, size_of, sliced, vector
 from onnxscript_nanfix.formulas.tracing import BOOL, INT64, Tensor, op
+from onnxscript_nanfix.ops._binding import stock
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
-from onnxscript_nanfix.ops._operands import at_least_1d, in_rank_of, rank, static_size
+from onnxscript_nanfix.ops._operands import at_least_1d, in_rank_of, rank, static_size, unwrapped
 
 GATHER = declare(
     "gather",
-    "masked_select, put and nonzero_static don't export, nor does gather with an empty index.",
+    "masked_select, put and nonzero_static don't export, nor does gather with an empty index. "
+    "A negative index that eager rejects counts from the end.",
     Witness("x.masked_select(x > 1)", {"x": [1.0, 2.0, 3.0]}),
     ulp=1,
     cases=(
         *("x.gather(-1, y.argsort(-1))", "x.masked_select(y > 0)"),
+        *(
+            "F.embedding(y.argsort(-1), x.flatten()[:, None])",
+            "x.index_select(-1, y.argmax(-1).flatten())",
+        ),
         "x.put(torch.tensor([0, -1]), y.flatten()[:2], accumulate=True)",
         "x.flatten()[:3].repeat_interleave(torch.tensor([2, 0, 1]), output_size=3)",
         *(
@@ -37,7 +43,18 @@ def _flat(x: Tensor) -> Tensor:
 def aten_gather(self: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
     if 0 in index.shape:
         return op.Expand(cast(0, self.dtype), op.Shape(index))
-    return in_rank_of(index, op.GatherElements(at_least_1d(self), at_least_1d(index), axis=dim))
+    positions = at_least_1d(unwrapped(index, self, dim))
+    return in_rank_of(index, op.GatherElements(at_least_1d(self), positions, axis=dim))
+
+
+@translates(GATHER, "embedding")
+def aten_embedding(weight: Tensor, indices: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return stock("aten::embedding")(weight, unwrapped(indices, weight, 0), *args, **kwargs)
+
+
+@translates(GATHER, "index_select")
+def aten_index_select(self: Tensor, dim: int, index: Tensor) -> Tensor:
+    return stock("aten::index_select")(self, dim, unwrapped(index, self, dim))
 
 
 @translates(GATHER, "masked_select")

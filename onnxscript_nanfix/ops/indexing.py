@@ -30,6 +30,7 @@ from onnxscript_nanfix.ops._operands import (
     is_float,
     rank,
     static_size,
+    unwrapped,
 )
 
 DIAGONAL = declare(
@@ -137,7 +138,7 @@ def aten_scatter_reduce(
 ) -> Tensor:
     if 0 in index.shape:
         return self
-    index = at_least_1d(index)
+    index = at_least_1d(unwrapped(index, self, dim))
     if isinstance(src, Number) or rank(src) == 0:
         updates = op.Expand(cast(src, self.dtype), op.Shape(index))
     elif src.shape == index.shape:
@@ -159,7 +160,7 @@ def aten_index_reduce(
 ) -> Tensor:
     source = at_least_1d(source)
     along_dim = [-1 if axis == dim % rank(source) else 1 for axis in range(rank(source))]
-    index = op.Expand(op.Reshape(index, ints(*along_dim)), op.Shape(source))
+    index = op.Expand(op.Reshape(unwrapped(index, self, dim), ints(*along_dim)), op.Shape(source))
     return in_rank_of(self, _scatter(at_least_1d(self), dim, index, source, reduce, include_self))
 
 
@@ -297,8 +298,9 @@ def _bags(
 
 
 def aten_embedding_bag(
-    overload: str, weight: Tensor, *args: Any, **kwargs: Any
+    overload: str, weight: Tensor, indices: Tensor, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, ...]:
+    args = (unwrapped(indices, weight, 0), *args)
     output, *others = untraced(stock(f"aten::{overload}"), weight, *args, **kwargs)
     mode = args[3] if len(args) > 3 else kwargs.get("mode")
     is_right = weight.dtype != DOUBLE and mode != _MAX

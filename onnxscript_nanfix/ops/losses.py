@@ -9,7 +9,7 @@ from onnxscript_nanfix.formulas.basics import LONGEST_SUM, NAN, cast, ints, sele
 from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, INT64, Tensor, immune, op
 from onnxscript_nanfix.ops._binding import stock
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
-from onnxscript_nanfix.ops._operands import is_float, rank
+from onnxscript_nanfix.ops._operands import is_float, rank, unwrapped
 
 CROSS_ENTROPY = declare(
     "cross_entropy",
@@ -66,6 +66,8 @@ def aten_cross_entropy_loss(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
 ) -> Tensor:
+    if not is_float(target):
+        target = unwrapped(target, self, min(1, rank(self) - 1), ignored=ignore_index)
     fits_node = self.dtype != DOUBLE and rank(self) > 1 and 0 not in self.shape
     if fits_node and not (label_smoothing or is_float(target)):
         node = stock("aten::cross_entropy_loss")
@@ -104,6 +106,7 @@ def aten_nll_loss(
     reduction: int = _MEAN,
     ignore_index: int = -100,
 ) -> Tensor:
+    target = unwrapped(target, self, min(1, rank(self) - 1), ignored=ignore_index)
     return _by_node(stock("aten::nll_loss"), self, target, weight, reduction, ignore_index)
 
 

@@ -12,7 +12,8 @@ import torch
 
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix._errors import first_line, root_cause
-from onnxscript_nanfix.capture import failures, programs, rewrites, state, steps
+from onnxscript_nanfix.capture import assignments, failures, programs, rewrites, translating
+from onnxscript_nanfix.exporting import agreement
 from onnxscript_nanfix.passes import validation
 
 
@@ -44,14 +45,21 @@ def naming_the_cause(model: Any) -> Iterator[None]:
         raise Refusal(reason)
     try:
         yield
-    except steps.Untranslatable as stop:
+    except translating.Untranslatable as stop:
         raise _of_translation(stop.node, stop) from stop.__cause__
     except torch.onnx.OnnxExporterError as error:
-        if isinstance(cause := root_cause(error), state.ChangingShape | rewrites.LostWrite):
+        if isinstance(cause := root_cause(error), assignments.ChangingShape | rewrites.LostLayout):
             raise Refusal(f"Can't export the model: {cause}.") from error
         if reason := failures.explained(model, error):
             raise Refusal(f"{reason}\n\ntorch's own report:\n{error}") from error
         raise
+    except agreement.Disagreement as error:
+        raise Refusal(
+            f"Can't export the model: what torch.export has captured is not what eager computes on "
+            f"the example, since {error}.\nPython may have treated a symbolic size as no number, as "
+            "in isinstance(n, int) or a string made from it, or an `except` may have caught an error "
+            "of the capture."
+        ) from None
     except ir.passes.PassError as error:
         raise Refusal(f"Can't export the model: {first_line(root_cause(error))}") from error
 

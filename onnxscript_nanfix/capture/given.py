@@ -1,8 +1,9 @@
-"""The conditions of an `ExportedProgram` that comes without its model, and so has one path."""
+"""The conditions of an `ExportedProgram` that comes without its model, and so has one branch."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 import pathlib
 import re
@@ -17,33 +18,40 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv
 
 from onnxscript_nanfix import _upstream
-from onnxscript_nanfix.capture import programs
+from onnxscript_nanfix.capture import programs, ranks
 from onnxscript_nanfix.capture.calls import pytree
+from onnxscript_nanfix.capture.capturing import Capture
+from onnxscript_nanfix.capture.conditions import (
+    Condition,
+    Kind,
+    in_variables,
+    of_an_operator,
+    variable,
+)
 from onnxscript_nanfix.capture.inputs import Axis, Call
-from onnxscript_nanfix.capture.sizes import search, tracing
-from onnxscript_nanfix.capture.sizes.conditions import Condition, in_variables, variable
-from onnxscript_nanfix.capture.sizes.paths import Gap, Leaf, Path, Plan
-from onnxscript_nanfix.capture.sizes.space import Space
-from onnxscript_nanfix.capture.sizes.trials import Outcome, Trials
 
 _TORCH = pathlib.Path(torch.__file__).parent
 _OURS = pathlib.Path(programs.__file__).parent
 # Such as L['batch'].ids[0], before a call of size().
 _ARGUMENT = re.compile(r"\bL((?:\[[^]]*\]|\.\w+\b(?!\())+)")
-_GAP = Gap("an ExportedProgram has only the path that it was captured on")
 
 
 def _at(expression: Any, location: Any) -> Condition:
     """torch notes the innermost frame outside its shape environment, and Dynamo the user's too."""
     frame, expression = location.framework_loc, in_variables(expression)
     if not isinstance(frame, traceback.FrameSummary):
-        return Condition(expression)
+        return of_an_operator(expression, None)
     if not any(map(pathlib.Path(frame.filename).is_relative_to, (_TORCH, _OURS))):
-        return Condition(expression, f"{frame.filename}:{frame.lineno}", is_branch=True)
+        return Condition(expression, f"{frame.filename}:{frame.lineno}", Kind.FIXED)
     path = pathlib.Path(frame.filename)
     is_branch = "_dynamo" in path.parts and path.name not in ("utils.py", "builder.py")
     line = re.search(r"# (.+:\d+) in ", location.maybe_user_loc or "")
-    return Condition(expression, line and line[1], is_branch)
+    source = line[1] if line else None
+    return (
+        Condition(expression, source, Kind.FIXED)
+        if is_branch
+        else of_an_operator(expression, source)
+    )
 
 
 def _bounds(symbol: sympy.Symbol, ends: Any) -> dict[str, Any]:
@@ -61,7 +69,9 @@ def _from_environment(environment: Any) -> Iterator[Condition]:
     for guard in environment.guards:
         yield _at(guard.expr, guard.sloc)
     for asserted in environment.deferred_runtime_asserts.get(None, ()):
-        yield Condition(in_variables(asserted.expr), None, asserted.msg.startswith("evaluate_expr"))
+        condition = of_an_operator(in_variables(asserted.expr), None)
+        may_be_branch = asserted.msg.startswith("evaluate_expr")
+        yield dataclasses.replace(condition, kind=Kind.FIXED) if may_be_branch else condition
     if environment.prefer_deferred_runtime_asserts_over_guards:
         for symbol, locations in environment.var_to_range_sloc.items():
             for end, bound in _bounds(symbol, environment.var_to_range[symbol]).items():
@@ -155,33 +165,25 @@ def _ties(
             yield Condition(sympy.Eq(variable(symbols[axis]), in_variables(size.node.expr)))
 
 
-def plan(path: Path) -> Plan:
-    """With no eager to ask, a branch is a gap, and an operator's condition is judged by shapes."""
-    program, decomposed = path.session.captured, path.program.exported_program
-    assert program is not None and decomposed is not None
-    example, environment = _example(program), programs.shape_environment(program)
-    symbols = _own_symbols(program)
-    with _upstream.required():
-        is_saved = not environment.co_fields
-        if is_saved:
-            found = list(_from_code(program, example, symbols)) or list(_from_graph(program))
-        else:
-            found = list(_from_environment(environment))
-        promised = list(_ties(program, symbols, found))
-    found += tracing.recorded(path.session)
-    space = Space(example, example.names(program), {}, program, found, symbols)
-    conditions, ties = (space.conditions(each, symbols, space.start) for each in (found, promised))
-    trials, leaves = Trials(None, decomposed, space, space.start), []
-    region: list[Condition] = []
-    for condition in conditions:
-        points = search.beyond(condition, space.start, [*ties, *region], conditions)
-        results = [trials.at(point) for point in points if space.fits_in_memory(point)]
-        runs = [each for each in results if each.outcome is not Outcome.FAILS]
-        is_wrong = any(each.outcome is Outcome.WRONG or each.false_sizes for each in runs)
-        # With no line it may be a branch. A least size at which the program fails is a layer's.
-        is_least = isinstance(condition.expression, sympy.Ge | sympy.Gt) and not runs
-        may_be_branch = is_saved and not is_least
-        if points and (condition.is_branch or may_be_branch or is_wrong):
-            leaves.append(Leaf([*region, ~condition], _GAP))
-            region.append(condition)
-    return Plan(space, path, [Leaf(region, path), *leaves])
+def _with_no_line(condition: Condition) -> Condition:
+    """It may be a branch. A least size at which the program fails is a layer's."""
+    is_least = isinstance(condition.expression, sympy.Ge | sympy.Gt)
+    return Condition(condition.expression, None, Kind.ROUTE if is_least else Kind.FIXED)
+
+
+def as_capture(program: ExportedProgram) -> tuple[Capture, list[Condition]]:
+    """Also what the user has promised of its axes."""
+    example, symbols = _example(program), _own_symbols(program)
+    found: list[Condition] = []
+    promised: list[Condition] = []
+    if symbols:
+        with _upstream.required():
+            environment = programs.shape_environment(program)
+            if environment.co_fields:
+                found = list(_from_environment(environment))
+            else:
+                saved = list(_from_code(program, example, symbols)) or _from_graph(program)
+                found = list(map(_with_no_line, saved))
+            promised = list(_ties(program, symbols, found))
+    conditions = (*found, *ranks.of_squeezes(program))
+    return Capture(program, example, conditions, symbols, is_given=True), promised

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from onnxscript_nanfix import _upstream
-from onnxscript_nanfix.capture import eager
+from onnxscript_nanfix.capture import containing, eager
 from onnxscript_nanfix.capture.calls import pytree, written
 from onnxscript_nanfix.capture.eager import storage
 from onnxscript_nanfix.capture.inputs import has_values
@@ -42,7 +42,7 @@ class Evaluator(contextlib.ExitStack):
         self._thread.submit(self._begin, placeholders, given).result()
 
     def _begin(self, placeholders: Sequence[Node], given: Sequence[Any]) -> None:
-        self._restoring.enter_context(eager.preserving_random_state())
+        self._restoring.enter_context(containing.preserving_random_state())
         self._values = {
             node: self._borrowed(x) for node, x in zip(placeholders, given, strict=True)
         }

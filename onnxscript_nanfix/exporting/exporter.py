@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import inspect
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,20 +17,26 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes import common
 
-from onnxscript_nanfix import _upstream, advice, assembling, choice, ops, refusals
+from onnxscript_nanfix import _upstream, ops
+from onnxscript_nanfix.branching.exploring import Exploration, Explorer
+from onnxscript_nanfix.branching.space import Space
 from onnxscript_nanfix.capture import (
     arguments,
     caches,
+    capturing,
     devices,
     failures,
+    given,
     programs,
-    steps,
     torchlib,
+    translating,
 )
 from onnxscript_nanfix.capture.complex_nodes import ComplexCall
-from onnxscript_nanfix.capture.patching import LOCK, Session
-from onnxscript_nanfix.capture.sizes import planning
-from onnxscript_nanfix.capture.sizes.paths import Plan
+from onnxscript_nanfix.capture.inputs import Call
+from onnxscript_nanfix.capture.patching import LOCK
+from onnxscript_nanfix.exporting import advice, agreement, choice, predicates, refusals
+from onnxscript_nanfix.exporting.lowering import Lowered, Lowering
+from onnxscript_nanfix.exporting.program import Form, Program, open_weight_names
 from onnxscript_nanfix.files import saving
 from onnxscript_nanfix.formulas.marking import MarkingTracer
 from onnxscript_nanfix.ops import _binding, complex_numbers
@@ -43,9 +51,7 @@ from onnxscript_nanfix.passes.shields import ShieldPass
 from onnxscript_nanfix.passes.shortening import ShortenPass
 from onnxscript_nanfix.passes.sinking import SinkRowFactorsPass
 from onnxscript_nanfix.passes.state import CarryStatePass
-from onnxscript_nanfix.program import Form, Program, open_weight_names
 from onnxscript_nanfix.targets import Target, TargetLike, get_target
-from onnxscript_nanfix.ways import ValueChecks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +60,17 @@ class _Settings:
     # Says of a node whether the exact cures apply, or with None that it is to stay bare.
     exactness: Callable[[ir.Node], bool | None]
     assume_finite: bool
-    translator: steps.Translator
+    translator: translating.Translator
+
+
+@dataclasses.dataclass(frozen=True)
+class _Naming:
+    """Names are given after the optimizer. It takes two axes with one name for equal, and until
+    then two outputs may be one value, or an input."""
+
+    # By the position of an input, and of an output.
+    values: list[dict[int, str]]
+    axes: Any
 
 
 def export(
@@ -84,6 +100,7 @@ def export(
             "dynamo=False selects the TorchScript exporter, which takes no translation table. "
             f"Use dynamo=True, the default, or take {failures.OLD_ROUTE}."
         )
+    inspect.signature(torch.onnx.export).bind(model, **options)
     runtime, excluded = get_target(target), choice.fix_names(exclude, "exclude")
     entries = choice.choose(runtime, exact, only, excluded)
     own_table = options.pop("custom_translation_table", None) or {}
@@ -91,7 +108,7 @@ def export(
         runtime,
         _exactness(entries, excluded, exact if only is None else None),
         assume_finite,
-        _translator(entries, own_table, runtime.name, exact),
+        _translator(entries, own_table, runtime.name, exact, options.pop("opset_version", None)),
     )
     if isinstance(f, str | os.PathLike):
         saving.check_destination(Path(f))
@@ -127,37 +144,72 @@ def _on_the_cpu_if_possible(
 def _exported(
     model: Any, args: Any, options: dict[str, Any], settings: _Settings, form: Form
 ) -> Program:
-    dynamic_axes = options.get("dynamic_axes")
+    dynamic_axes, is_module = options.get("dynamic_axes"), isinstance(model, torch.nn.Module)
+    if is_module and model.training:
+        warnings.warn(
+            "The model is in training mode. Call model.eval() unless you mean it.", stacklevel=4
+        )
     with refusals.naming_the_cause(model):
-        args, options = arguments.arranged(model, args, options)
-        translated, session = settings.translator(model, args, options)
-        check_names(session.input_names, session.output_names)
-        plan = planning.plan(model, (translated, session), settings.translator)
-        state = assembling.state_of(plan)
-        checked = ValueChecks(plan, state, trusts_weights=not form.has_open_weights)
-        translated = assembling.joined(plan, state, checked, settings.translator)
-        _finish(translated, session, plan, state, checked, settings, form)
-    # An export in another thread may have switched warnings off while it tries sizes.
+        call, options = arguments.arranged(model, args, options)
+        shapes = options.pop("dynamic_shapes", None)
+        names = [list(options.pop(key, None) or ()) for key in ("input_names", "output_names")]
+        check_names(*names)
+        found = _explored(model, call, shapes, options, settings.translator)
+        translating.give_example(found.decomposed[found.first], found.space.example)
+        naming = _Naming(_names(found, *names), found.space.specs if is_module else shapes)
+        trusts_weights = not form.has_open_weights
+        lowered = Lowering(
+            found, settings.translator, options, trusts_weights=trusts_weights
+        ).lower()
+        _finish(lowered, naming, settings, form)
+    # An export in another thread may have switched warnings off while it explores.
     with LOCK:
-        advice.warn(plan, translated.model, state, checked)
-        if dynamic_axes and (example := session.example):
-            own = [*example.names(model), *example.by_name(model)]
-            advice.warn_of_unknown_names(dynamic_axes, translated.model, own)
-    rebuild = functools.partial(_build_again, session, plan, state, settings)
-    return Program(translated, form, rebuild, plan.space.specs if plan.space else {})
+        advice.warn(found, lowered)
+        if dynamic_axes and is_module:
+            own = [*call.names(model), *call.by_name(model)]
+            advice.warn_of_unknown_names(dynamic_axes, lowered.program.model, own)
+    rebuild = functools.partial(_build_again, found, naming, settings)
+    return Program(lowered.program, form, rebuild, found.space.specs)
 
 
-def _finish(
-    program: torch.onnx.ONNXProgram,
-    session: Session,
-    plan: Plan,
-    state: Sequence[str],
-    checked: ValueChecks,
-    settings: _Settings,
-    form: Form,
-) -> None:
+def _explored(
+    model: Any,
+    call: Call,
+    dynamic_shapes: Any,
+    options: Mapping[str, Any],
+    translator: translating.Translator,
+) -> Exploration:
+    def decompose(capture: capturing.Capture) -> translating.Decomposed:
+        try:
+            return translator.decompose(capture)
+        except _upstream.UnsupportedVersionError:
+            raise
+        except Exception as error:
+            own = options if capture is first else {}
+            raise failures.as_the_exporters(error, own, is_captured=True) from error
+
+    if isinstance(model, torch.export.ExportedProgram):
+        (first, promised), choices = given.as_capture(model), capturing.Choices({})
+        space = Space(first, first.call.names(model), {}, promised)
+        return Explorer(None, first, space, choices, decompose, predicates.writable).explore()
+    try:
+        specs = call.axis_specs(model, dynamic_shapes)
+        choices = capturing.Choices(specs, translates_squeeze=translator.translates_squeeze)
+        first = capturing.capture(model, call, choices)
+    except _upstream.UnsupportedVersionError:
+        raise
+    except Exception as error:
+        cause = error.error if isinstance(error, capturing.Stopped) else error
+        raise failures.as_the_exporters(cause, options, is_captured=False) from cause
+    agreement.require(model, first)
+    space = Space(first, call.names(model), specs)
+    return Explorer(model, first, space, choices, decompose, predicates.writable).explore()
+
+
+def _finish(lowered: Lowered, naming: _Naming, settings: _Settings, form: Form) -> None:
     """The translations trust the specification, and the guards come after the optimizer."""
-    carried = CarryStatePass(program.model, state)
+    program = lowered.program
+    carried = CarryStatePass(program.model, lowered.state)
     weights = OpenWeights([*dict.fromkeys([*open_weight_names(program, form), *carried.buffers])])
     target = settings.target
     ranges = functools.partial(Ranges, assume_finite=settings.assume_finite, stored=weights.stored)
@@ -174,16 +226,16 @@ def _finish(
         common.InlinePass(),
         MendDtypesPass(target),
         *(optimized if form.is_optimized else [guards]),
-        assembling.checks(plan, checked),
+        lowered.checks,
         MendDtypesPass(target),
         MendSplitsPass(target),
         ShieldPass(target),
         common.NameFixPass(),
         UniqueNamesPass(),
         weights.restoring(drops_unused=form.is_optimized, stands_alone=form.has_open_weights),
-        NamePass(*_names(plan, session)),
+        NamePass(*naming.values),
     )(program.model)
-    session.name_axes(program)
+    translating.name_axes(program, naming.axes)
     carried(program.model)
     if settings.assume_finite:
         program.model.metadata_props[ASSUME_FINITE] = "true"
@@ -191,38 +243,37 @@ def _finish(
     refusals.validate(program.model)
 
 
-def _names(plan: Plan, session: Session) -> list[dict[int, str]]:
+def _names(found: Exploration, *given: Sequence[str]) -> list[dict[int, str]]:
     """Of the inputs and the outputs. The user's go before a cache's own."""
-    taken = {*session.input_names, *session.output_names}
-    pairs = zip(
-        programs.default_names(plan.first.exported),
-        (session.input_names, session.output_names),
-        strict=True,
-    )
+    taken = {name for names in given for name in names}
+    pairs = zip(programs.default_names(found.decomposed[found.first].program), given, strict=True)
     return [
-        {n: name for n, name in own.items() if name not in taken} | dict(enumerate(given))
-        for own, given in pairs
+        {n: name for n, name in own.items() if name not in taken} | dict(enumerate(names))
+        for own, names in pairs
     ]
 
 
 def _build_again(
-    session: Session,
-    plan: Plan,
-    state: Sequence[str],
+    found: Exploration,
+    naming: _Naming,
     settings: _Settings,
     form: Form,
     weights: dict[str, torch.Tensor],
 ) -> ir.Model:
-    checked = ValueChecks(plan, state, trusts_weights=not (form.has_open_weights or weights))
-    program = assembling.joined(plan, state, checked, settings.translator, anew=True)
-    program.apply_weights(weights)
-    _finish(program, session, plan, state, checked, settings, form)
-    return program.model
+    trusts_weights, options = not (form.has_open_weights or weights), {"verbose": False}
+    lowered = Lowering(found, settings.translator, options, trusts_weights=trusts_weights).lower()
+    lowered.program.apply_weights(weights)
+    _finish(lowered, naming, settings, form)
+    return lowered.program.model
 
 
 def _translator(
-    entries: list[choice.Entry], own_table: Mapping[Any, Any], target_name: str, exact: bool
-) -> steps.Translator:
+    entries: list[choice.Entry],
+    own_table: Mapping[Any, Any],
+    target_name: str,
+    exact: bool,
+    opset: int | None,
+) -> translating.Translator:
     def bind(name: str, translation: Callable[..., Any], is_exact: bool) -> Callable[..., Any]:
         tracer = functools.partial(MarkingTracer, exact=is_exact, name=target_name)
         return _binding.bind(name, translation, tracer)
@@ -233,7 +284,8 @@ def _translator(
 
     with_complex = any(each.name == "aten::complex" for each in entries)
     table = {each.overload: bind(each.name, each.translation, each.exact) for each in entries}
-    return steps.Translator(table | dict(own_table), table.keys() - own_table, translate_complex)
+    ours = table.keys() - own_table
+    return translating.Translator(table | dict(own_table), opset, ours, translate_complex)
 
 
 def _exactness(

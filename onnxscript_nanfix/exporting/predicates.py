@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import sympy
+
+from onnxscript_nanfix.capture.conditions import Condition, Point, variable
 
 BOOL, DOUBLE = ir.DataType.BOOL, ir.DataType.DOUBLE
 INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
@@ -135,7 +138,8 @@ class Predicates:
         raise NotImplementedError(name)
 
 
-def can_write(expression: sympy.Basic) -> bool:
+@functools.lru_cache(4096)
+def _can_write(expression: sympy.Basic) -> bool:
     stand_in = ir.val("size", INT64, [])
     try:
         Predicates({each.name: (stand_in, None) for each in expression.free_symbols}).write(
@@ -144,3 +148,11 @@ def can_write(expression: sympy.Basic) -> bool:
     except NotImplementedError:
         return False
     return True
+
+
+def writable(condition: Condition, point: Point) -> list[Condition]:
+    """A condition that ONNX can't compute holds for the sizes that it was met at."""
+    if condition.decision or _can_write(condition.expression):
+        return [condition]
+    fixed = (sympy.Eq(variable(name), point[name]) for name in sorted(condition.names))
+    return [dataclasses.replace(condition, expression=each, is_number=True) for each in fixed]

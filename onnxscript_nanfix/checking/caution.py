@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 
 from onnxscript_nanfix._errors import first_line
 from onnxscript_nanfix.capture import eager
@@ -66,12 +64,6 @@ def _checked(operator: Any, args: Any, kwargs: Any) -> Any:
 def _is_needed(names: Iterable[str], tensors: Iterable[Any]) -> bool:
     is_unchecked = any(each in name for name in names for each in _UNCHECKED)
     return is_unchecked or not all(getattr(each, "is_cpu", True) for each in tensors)
-
-
-def for_program(program: ExportedProgram, tensors: Iterable[Any]) -> Any:
-    """A context for running a program or its model. Most need none, and keep their kernels."""
-    names = {packet_name(node.target) for node in program.graph.nodes}
-    return intercepting(_checked) if _is_needed(names, tensors) else contextlib.nullcontext()
 
 
 class Screen:

@@ -16,7 +16,6 @@ import onnx_ir as ir
 import torch
 from torch.fx import Node
 
-from onnxscript_nanfix import choice
 from onnxscript_nanfix.capture import ranks, rewrites
 from onnxscript_nanfix.capture.calls import named_arguments, packet_name
 from onnxscript_nanfix.capture.programs import (
@@ -28,6 +27,7 @@ from onnxscript_nanfix.capture.programs import (
     onnx_dtype,
     value_of,
 )
+from onnxscript_nanfix.exporting import choice
 from onnxscript_nanfix.formulas.basics import cast, ints, size_of
 from onnxscript_nanfix.formulas.tracing import FLOAT, HALVES, INT64, immune, number_of, op, tracer
 from onnxscript_nanfix.guards._tracer import GuardingTracer

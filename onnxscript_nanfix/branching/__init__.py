@@ -1,0 +1,1 @@
+"""What a model does beyond its example: one tree of captures, for sizes and values alike."""

@@ -1,0 +1,159 @@
+"""Every patch, with its reason. They are generators, so that a missing name shows in `patched`."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import io
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._export import non_strict_utils, utils
+from torch._subclasses import fake_impls
+from torch.distributions import distribution
+from torch.export import _patches, _trace
+from torch.fx.experimental import _config
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.onnx._internal.exporter import _capture_strategies, _flags
+from torch.onnx._internal.fx.passes import type_promotion
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from onnxscript_nanfix.capture import (
+    containing,
+    fused,
+    inputs,
+    kernels,
+    leniency,
+    ranks,
+    recording,
+    sequences,
+)
+from onnxscript_nanfix.capture.patching import Entries, Patch, Within, Wrap
+
+aten = torch.ops.aten
+
+
+def as_the_model_sees_an_export() -> Iterator[Patch]:
+    # What `is_in_onnx_export()` and `is_exporting()` read.
+    yield Entries(vars(_flags), {"_is_onnx_exporting": True})
+    # Eager's fused paths have answers of their own, and torch can't capture packed sequences.
+    for module, forward in (fused.FORWARDS | sequences.FORWARDS).items():
+        yield Wrap(module, "forward", forward)
+
+
+def in_place_of_torch_export() -> Iterator[Patch]:
+    """What `torch.export` itself sets up around a model."""
+    yield Within(utils._compiling_state_context)
+    yield Within(non_strict_utils._override_builtin_ops)
+
+
+@contextlib.contextmanager
+def _forgetting_kernels(overloads: list[Any]) -> Iterator[None]:
+    def forget() -> None:
+        for overload in overloads:
+            overload._dispatch_cache.clear()
+
+    forget()
+    try:
+        yield
+    finally:
+        forget()
+
+
+def for_operators(*, is_dynamic: bool, squeeze: bool) -> Iterator[Patch]:
+    """For the capture and for the decomposition, which both run operators on shapes."""
+    # As the exporter has it, so that an axis of 0 or 1 in the example stays dynamic.
+    yield Within(functools.partial(_config.patch, backed_size_oblivious=True))  # type: ignore[attr-defined]
+    # torch has the ranks of `nll_loss` and `squeeze` wrong.
+    yield Entries(decomposition_table, ranks.rules(squeeze=squeeze))
+    # It writes its assumptions into the graph, and has no node for some of their arithmetic.
+    for name, function in leniency.SIZE_ARITHMETIC.items():
+        yield Wrap(PythonReferenceAnalysis, name, functools.partial(leniency.as_node, function))
+    # Its cache keeps the first kernel that it saw.
+    ours = kernels.for_dynamic_axes()
+    yield Within(functools.partial(_forgetting_kernels, [aten.gru.input, aten.lstm.input, *ours]))
+    if not is_dynamic:
+        return
+    # Its own kernels would fix an axis.
+    yield Within(_patches.register_gru_while_loop_decomposition)
+    yield Within(_patches.register_lstm_while_loop_decomposition)
+    yield Wrap(_patches, "one_layer_while_loop_lstm", kernels.lstm_layer)
+    for overload, kernel in ours.items():
+        yield Entries(overload.py_kernels, {kernels.COMPOSITE: kernel})
+    # It would take two axes for equal of which the example broadcasts one.
+    yield Wrap(fake_impls, "infer_size", ranks.broadcast_as_in_example)
+
+
+def for_questions(listener: recording.Listener) -> Iterator[Patch]:
+    """What is asked of sizes and values goes to a listener."""
+    for name in recording.QUESTIONS:
+        yield Wrap(SymNode, name, listener.question)
+    yield Wrap(SymNode, "expect_true", listener.assertion)
+    # sympy settles some comparisons unasked, by taking every size for positive.
+    for name, exact in recording.COMPARISONS.items():
+        yield Wrap(SymNode, name, functools.partial(listener.comparison, exact))
+    # `n > 1 and causal` gives a symbol where it is false, and torch's parser takes none.
+    yield Wrap(torch.nn.functional, "scaled_dot_product_attention", leniency.with_plain_flag)
+    # In place of a branch, a newer torch leaves an assertion here.
+    if hasattr(distribution, validator := "_all_true_or_runtime_assert"):
+        yield Wrap(distribution, validator, lambda _, valid, _message: bool(valid.all()))
+
+
+def for_guards(recorder: recording.Recorder) -> Iterator[Patch]:
+    # Afterwards torch has merged its guards, and lost their lines.
+    yield Wrap(ShapeEnv, "_log_guard", recorder.guard)
+    # It would read one axis in place of another that it may be broadcast to.
+    yield Wrap(ShapeEnv, "_maybe_guard_rel", recorder.substitution)
+
+
+def for_arguments() -> Iterator[Patch]:
+    # One of torch's steps wants the shapes of `**kwargs` under that name, and another by keyword.
+    # From torch 2.14 on, they all bind the arguments through one function.
+    if hasattr(torch.export.dynamic_shapes, binder := "_combine_args_from_signature"):
+        yield Wrap(torch.export.dynamic_shapes, binder, lambda _, *call: inputs.bound_to(*call))
+    else:
+        for module in (torch.export.dynamic_shapes, non_strict_utils, _trace):
+            yield Wrap(module, "_combine_args", lambda _, *call: inputs.bound(*call))
+
+
+def for_tracing(on_module: Callable[..., Any], on_function: Callable[..., Any]) -> Iterator[Patch]:
+    # To see the model's call begin and end, with torch's stand-ins in place.
+    yield Wrap(torch.nn.Module, "_call_impl", on_module)
+    # To see each of torch's functions that it calls, and to replace some.
+    yield Wrap(non_strict_utils._NonStrictTorchFunctionHandler, "_override", on_function)
+    # torch misses an assignment to a submodule's buffer, and mixes up two that swap values.
+    yield Wrap(_trace, "register_buffer_assignment_hook", _on_another_module)
+
+
+def _on_another_module(original: Any, _model: Any, found: Any) -> Any:
+    return original(torch.nn.Module(), found)
+
+
+def for_dynamo() -> Iterator[Patch]:
+    # As the exporter has it.
+    yield Within(_capture_strategies._patch_dynamo_unsupported_functions)
+
+
+def for_type_promotion() -> Iterator[Patch]:
+    # It stops at programs that are in order.
+    promotion = type_promotion._TypePromotionInterpreter
+    yield Wrap(promotion, "_maybe_promote_node", leniency.promote_if_possible)
+    yield Wrap(promotion, "run_node", leniency.view_if_possible)
+
+
+def without_effects() -> Iterator[Patch]:
+    """For the model's code on tensors without values, and on branches that nobody has taken."""
+    # It would write over a file, or delete one.
+    yield Wrap(torch, "save", containing.nothing)
+    for owner in (builtins, io):
+        yield Wrap(owner, "open", containing.open_without_writing)
+    for name in ("remove", "unlink", "rename", "replace", "rmdir", "system"):
+        yield Wrap(os, name, containing.unless_the_models)
+    # It would end the process, with nothing to catch.
+    for name in ("_exit", "abort", "kill"):
+        yield Wrap(os, name, containing.exit_by_raising)

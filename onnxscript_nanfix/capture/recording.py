@@ -1,0 +1,210 @@
+"""Hear each question that is asked of a size or a value, and note the condition that it makes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
+from torch.utils._sympy.functions import Max, Min
+
+from onnxscript_nanfix.capture import frames, markers
+from onnxscript_nanfix.capture.conditions import (
+    Condition,
+    Kind,
+    Point,
+    in_variables,
+    names_in,
+    of_an_operator,
+    value_at,
+)
+from onnxscript_nanfix.capture.deciding import Decider
+from onnxscript_nanfix.capture.frames import Asker
+
+# The methods of a symbolic number that sympy may settle by taking every size for positive.
+COMPARISONS = {
+    **{name: getattr(sympy, name.title()) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    "sym_max": Max,
+    "sym_min": Min,
+}
+# Those that turn it into a plain one.
+QUESTIONS = ("guard_bool", "guard_int", "guard_float")
+
+
+class TooLong(BaseException):
+    """The model reads a size so large that a loop over it would never be captured."""
+
+
+class UsesLen(BaseException):
+    """The model may have got a plain number from `len`, in a function with these globals."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.namespace = namespace
+
+
+def outcome(expression: sympy.Basic, answer: Any) -> sympy.Basic:
+    """What holds once a question has this answer."""
+    if isinstance(answer, bool):
+        return in_variables(expression if answer else ~expression)
+    return sympy.Eq(in_variables(expression), answer)
+
+
+class Listener:
+    """Its methods wrap those of torch's symbolic numbers."""
+
+    def __init__(self) -> None:
+        self.conditions: list[Condition] = []
+        # The sizes of this run, by torch's symbols, once the model has been called.
+        self.sizes: Point = {}
+
+    def note(self, condition: Condition) -> None:
+        known = (each for each in self.conditions if each.is_of_python == condition.is_of_python)
+        if condition.expression.free_symbols and condition not in known:
+            self.conditions.append(condition)
+
+    def asker(self) -> Asker:
+        raise NotImplementedError
+
+    def question(self, original: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def assertion(self, original: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def comparison(self, exact: Callable[..., Any], original: Any, a: Any, b: Any) -> Any:
+        """To sympy `n == 0` is false and `max(n, 1)` is n, and torch never hears of it."""
+        result = original(a, b)
+        is_open = result.is_bool() and bool(result.expr.free_symbols)
+        if is_open or not hasattr(b, "expr") or a.expr == b.expr or self.asker() is Asker.OPERATOR:
+            return result
+        true, assumed = exact(in_variables(a.expr), in_variables(b.expr)), in_variables(result.expr)
+        if true == assumed:
+            return result
+        if not result.is_bool():
+            self.note(Condition(sympy.Eq(true, assumed), frames.source(), Kind.FIXED))
+            return result
+        answer = bool(value_at(true, self.sizes) if self.has_sizes(true) else assumed)
+        self.note(Condition(outcome(true, answer), frames.source(), Kind.BRANCH))
+        return result if answer == bool(assumed) else a.wrap_bool(answer)
+
+    def has_sizes(self, expression: sympy.Basic) -> bool:
+        return names_in(expression) <= self.sizes.keys()
+
+
+class Recorder(Listener):
+    """Of one attempt to capture, or of one decomposition.
+
+    What Python decides is kept from torch, unless it is an equality. torch would simplify later
+    shapes by it, and the program could then serve no other side.
+
+    Args:
+        tells: Whether torch gets to know it all the same.
+        largest_number: That the model may read from a size.
+    """
+
+    def __init__(
+        self, decider: Decider | None = None, *, tells: bool = True, largest_number: float = 2**63
+    ) -> None:
+        super().__init__()
+        self._decider, self._tells, self._largest_number = decider, tells, largest_number
+        # Whether the model is running, and whether it is inside one of torch's functions.
+        self.is_in_model = self.is_in_step = False
+        # What an operator has required in vain.
+        self.unmet: sympy.Basic | None = None
+        self._is_deaf = self._is_requirement = False
+
+    @contextlib.contextmanager
+    def deaf(self) -> Iterator[None]:
+        """What torch learns meanwhile is no operator's condition."""
+        before, self._is_deaf = self._is_deaf, True
+        try:
+            yield
+        finally:
+            self._is_deaf = before
+
+    def asker(self) -> Asker:
+        if not self.is_in_model or self._is_deaf:
+            return Asker.OPERATOR
+        return frames.asker(is_in_step=self.is_in_step)
+
+    def _source(self) -> str | None:
+        return frames.source() if self.is_in_model else None
+
+    def _is_a_tie(self, expression: sympy.Basic) -> bool:
+        """Whether an operator requires two axes to be equal, of which it may broadcast one."""
+        is_between_axes = expression.is_Equality and all(x.free_symbols for x in expression.args)
+        return self._is_requirement and is_between_axes and not free_unbacked_symbols(expression)
+
+    def guard(self, original: Any, environment: Any, prefix: str, guard: Any, **rest: Any) -> Any:
+        if "suppressed" not in prefix and not self._is_deaf:
+            for part in sympy.And.make_args(guard):
+                tie = Condition(in_variables(part), self._source(), Kind.SHAPE)
+                self.note(
+                    tie if self._is_a_tie(part) else of_an_operator(tie.expression, tie.source)
+                )
+        return original(environment, prefix, guard, **rest)
+
+    def substitution(self, original: Any, environment: Any, expression: sympy.Basic) -> None:
+        if self._is_deaf or not self._is_a_tie(expression):
+            original(environment, expression)
+
+    def question(self, original: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
+        expression = node.expr
+        if not expression.free_symbols:
+            return original(node, *args, **kwargs)
+        asker, is_number = self.asker(), node.pytype is not bool
+        if is_number and self._decider and (namespace := frames.namespace_using("len")):
+            raise UsesLen(namespace)
+        if node.hint is None:
+            return self._of_values(original, node, *args, **kwargs)
+        if asker is Asker.OPERATOR and not is_number:
+            return original(node, *args, **kwargs)
+        held = outcome(expression, answer := node.pytype(node.hint))
+        if asker is Asker.PYTHON and not (self._tells or self.is_in_step or held.is_Equality):
+            self.note(Condition(held, self._source(), Kind.BRANCH))
+            return answer
+        if is_number and asker is not Asker.OPERATOR and answer > self._largest_number:
+            raise TooLong
+        if not (self._is_deaf or node.shape_env._suppress_guards_tls()):
+            kind = Kind.ROUTE if asker is Asker.OPERATOR else Kind.FIXED
+            self.note(Condition(held, self._source(), kind, is_number))
+        with self.deaf():
+            return original(node, *args, **kwargs)
+
+    def _of_values(self, original: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(node, *args, **kwargs)
+        except GuardOnDataDependentSymNode:
+            condition = self._decider.decide(node) if self._decider and self.is_in_model else None
+            if condition is None or condition.decision is None:
+                raise
+            self.note(condition)
+            return condition.decision.answer
+
+    def assertion(self, original: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
+        """torch takes an assertion for true, even where the sizes at hand say otherwise."""
+        expression = node.expr
+        if not expression.free_symbols or self._is_deaf:
+            return original(node, *args, **kwargs)
+        asker = self.asker()
+        if node.hint is None:
+            if asker is Asker.PYTHON and not self.is_in_step:
+                markers.keep_assertion(torch.SymBool(node))
+            return original(node, *args, **kwargs)
+        held = outcome(expression, bool(node.hint))
+        if asker is not Asker.OPERATOR:
+            self.note(Condition(held, self._source(), Kind.FIXED))
+            with self.deaf():
+                return bool(node.hint) and original(node, *args, **kwargs)
+        if not node.hint and self.is_in_model and not node.shape_env._suppress_guards_tls():
+            self.unmet = expression
+            self.note(Condition(held, self._source(), Kind.SHAPE))
+            return False
+        before, self._is_requirement = self._is_requirement, True
+        try:
+            return original(node, *args, **kwargs)
+        finally:
+            self._is_requirement = before
