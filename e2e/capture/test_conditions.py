@@ -1,4 +1,6 @@
-"""A condition on sizes: as ONNX nodes, and the search for its other side."""
+"""A condition on sizes: as ONNX nodes, and before the solver."""
+
+import dataclasses
 
 import onnx
 import onnx_ir as ir
@@ -8,7 +10,11 @@ import torch
 from torch.utils._sympy import functions
 
 from e2e import harness
+from onnxscript_nanfix.branching.solving import Solver
+from onnxscript_nanfix.branching.space import Space
+from onnxscript_nanfix.capture.capturing import Choices, capture
 from onnxscript_nanfix.capture.conditions import Condition, value_at, variable
+from onnxscript_nanfix.capture.inputs import Call
 from onnxscript_nanfix.exporting.predicates import Predicates
 
 A, B = variable("a"), variable("b")
@@ -35,19 +41,50 @@ def test_onnx_computes_a_condition_as_python_does(provider):
         assert [each.item() for each in run((torch.tensor(a), torch.tensor(b)))] == expected
 
 
+@pytest.fixture(scope="module")
+def solver():
+    call = Call("the example", (torch.ones(4), torch.ones(8)), {})
+    first = capture(harness.Function(torch.outer), call, Choices({}))
+    return Solver(Space(dataclasses.replace(first, symbols={(0, 0): "a", (1, 0): "b"}), "xy", {}))
+
+
 @pytest.mark.parametrize(
-    ("condition", "region"),
+    "conditions",
     [
-        (sympy.Ne(functions.Mod(A, 1000), 7), [A > 500]),
-        (sympy.Ne(A * 3, 370371), []),
-        (A * B < 10**9, [B < 3]),
-        ((A < 20) | (B < 30), []),
-        (sympy.Ne(A, 1), [sympy.Eq(A + 4, B)]),
+        [sympy.Eq(functions.Mod(A, 1000), 7), A > 500],
+        [sympy.Eq(A * 3, 370371)],
+        [A * B >= 10**9, B < 3],
+        [A > 3000, sympy.Ne(functions.Mod(A, 512), 0)],
+        [sympy.Eq(functions.FloorDiv(A, 14) * functions.FloorDiv(B, 14), 1369), sympy.Eq(A, B)],
+        [sympy.Eq(functions.PowByNatural(2, A), 1024)],
+        [sympy.Eq(functions.TruncToInt(functions.ToFloat(A) * 0.29), 28), A >= 100],
     ],
+    ids=str,
 )
-def test_the_search_finds_the_other_side(condition, region):
-    condition, region = Condition(condition), list(map(Condition, region))
-    points = search.beyond(condition, {"a": 4, "b": 8}, region, ())
-    assert points
-    assert all(not condition.holds(p) and all(c.holds(p) for c in region) for p in points)
-    assert not search.beyond(condition, {"a": 4, "b": 8}, [*region, condition], ())
+def test_a_witness_is_found_and_never_proved_away(solver, conditions):
+    conditions = list(map(Condition, conditions))
+    point = solver.witness(conditions)
+    assert all(each.holds(point) for each in conditions)
+    assert not solver.is_empty(conditions)
+
+
+@pytest.mark.parametrize(
+    "conditions",
+    [
+        [sympy.Eq(functions.Mod(A, 4), 1), sympy.Eq(functions.Mod(A, 2), 0)],
+        [A > 8, functions.FloorDiv(A, 2) < 4],
+        [functions.CeilToInt(_HALF) < functions.FloorDiv(A, 2)],
+        [A > 2**50],
+    ],
+    ids=str,
+)
+def test_no_tensor_has_these_sizes(solver, conditions):
+    assert solver.is_empty(list(map(Condition, conditions)))
+
+
+@pytest.mark.parametrize("expression", [x for x in EXPRESSIONS if x.is_integer], ids=str)
+def test_the_solver_computes_as_python_does(solver, expression):
+    for point in ({"a": a, "b": b} for a in (0, 1, 3, 5, 9) for b in (0, 3)):
+        there = [Condition(sympy.Eq(variable(name), size)) for name, size in point.items()]
+        right = Condition(sympy.Eq(expression, value_at(expression, point), evaluate=False))
+        assert not solver.is_empty([*there, right])

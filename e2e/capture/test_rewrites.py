@@ -56,3 +56,17 @@ def test_the_rewritten_program_still_runs_in_eager(export):
     args = noise(2, 5), torch.tensor([0, 1])
     exported = export(function, *args, door="export", dynamic=True)
     torch.testing.assert_close(exported.program.exported_program.module()(*args), function(*args))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "(x.t() * 2).as_strided((2, 2), (1, 2))",
+        "x.t().as_strided((3, 2), (2, 1), 1)",
+        "(x + 1)[1:, :2].as_strided((2, 3), (3, 1))",
+        "(x + 1)[1:].as_strided((2, 2), (1, 2), 2)",
+        "(x + 1)[1:].as_strided((2, 2), (1, 2))",
+    ],
+)
+def test_strides_go_over_memory(export, source):
+    export(expressions([source]), noise(4, 3), door="export").check()

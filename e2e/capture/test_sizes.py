@@ -163,29 +163,38 @@ def the_same_at_one(x):
     return x.relu()
 
 
-def summed_unless_one(x):
-    first, _ = x.split(1, 0)
-    if (n := x.shape[1]) > 1:
-        return first + x.masked_fill(torch.arange(n) > 0, 0).sum(1, True)
-    return first + x
-
-
-@pytest.mark.parametrize(
-    ("model", "axes"),
-    [
-        (last_64, ({1: Dim("t", max=64)},)),
-        (lambda x: x.cumsum(1) if x.shape[1] > 1 else x, LENGTH),
-        pytest.param(last_64, ({1: Dim.DYNAMIC(max=64)},), marks=thorough),
-        pytest.param(behind_an_assertion, ({1: Dim("t", max=136)},), marks=thorough),
-        pytest.param(the_same_at_one, LENGTH, marks=thorough),
-        pytest.param(summed_unless_one, LENGTH, marks=thorough),
-    ],
-)
-def test_a_condition_that_doesnt_matter_adds_nothing(provider, model, axes):
-    file = exported(model, [(2, 16)], axes, provider)
-    assert (file.count("If"), file.count("GatherElements"), file.warnings) == (0, 0, [])
-    for each in lengths(1, 64):
+@pytest.mark.parametrize("model", [last_64, the_same_at_one])
+def test_a_condition_that_doesnt_matter_adds_nothing(provider, model):
+    file = exported(model, [(2, 16)], LENGTH, provider)
+    assert (file.count("If"), file.checks, file.warnings) == (0, [], [])
+    for each in lengths(1, 64, 70):
         file.check(*inputs(each))
+
+
+@pytest.mark.parametrize("axis", [Dim("t", max=8), Dim.DYNAMIC(max=8)], ids=["named", "hint"])
+def test_a_bound_that_removes_a_branch_is_checked(provider, axis):
+    file = exported(lambda x: x * 2 if x.shape[1] > 8 else x + 1, [(2, 4)], ({1: axis},), provider)
+    assert (file.count("If"), file.warnings) == (0, [])
+    assert "> 8, at test_sizes.py" in file.error(noise(2, 9))
+
+
+def test_the_models_own_assertions_on_sizes_are_kept(provider):
+    def model(x):
+        torch._check(x.shape[1] < 200)
+        return behind_an_assertion(x)
+
+    file = exported(model, [(2, 4)], LENGTH, provider)
+    assert not file.warnings
+    file.check(noise(2, 137))
+    assert "% 100" in file.error(noise(2, 100))
+    assert "t >= 200" in file.error(noise(2, 237))
+
+
+def test_a_loop_over_any_length_gets_one_capture_and_the_rewrite(provider):
+    file = exported(by_columns, [(2, 4)], LENGTH, provider)
+    assert not file.count("If")
+    assert ["scan or while_loop" in each for each in file.warnings] == [True]
+    assert "t != 4" in file.error(noise(2, 5))
 
 
 @thorough
@@ -250,7 +259,7 @@ def test_only_what_differs_is_in_the_branches(provider):
         x = model.first(x)
         x = x.relu() if x.shape[0] % 2 else x.tanh()
         x = model.second(x)
-        return model.third(x[-8:] if x.shape[0] > 8 else x)
+        return model.third(x[-8:] * 2 if x.shape[0] > 8 else x)
 
     layers = {name: torch.nn.Linear(40, 40) for name in ("first", "second", "third")}
     with torch.no_grad():
@@ -329,7 +338,6 @@ def test_another_rank_raises_with_the_condition_and_the_line(provider):
         (lambda x: x.squeeze(1), (4, 2), 1, 'Dim("t", min=2)'),
         (lambda x: x.squeeze(1), (1,), 4, "rewrite"),
         (lambda x: (x > 0).squeeze(1), (4,), 1, "another rank"),
-        (by_columns, (4, 1, 2, 3, 5, 6, 7, 8), 9, "more than 8 paths"),
         (lambda x: x if x.shape[1] < 6 else x * x.numpy().max(), (4, 5), 6, "torch.export stops"),
         (lambda x: (x + torch.ones(6))[0] if x.shape[1] == 6 else x, (6,), 7, "another rank"),
     ],

@@ -1,5 +1,6 @@
 """What a call changes, and a later call can see, goes out of the file and comes back in."""
 
+import types
 import warnings
 
 import numpy as np
@@ -127,3 +128,63 @@ def test_a_buffer_that_grows_is_refused():
 
     with pytest.raises(torch.onnx.OnnxExporterError, match=r"'cache' goes from the shape \[0, 3\]"):
         exported(Holding(growing, cache=torch.ones(0, 3)), (noise(1, 3),))
+
+
+def beside_len(model, x):
+    model.total = model.total + x.sum(0) / len(x)
+    return x - model.total
+
+
+def beside_int(model, x):
+    model.total = model.total + x.sum(0) / int(x.shape[0])
+    return x - model.total
+
+
+def swapping(model, x):
+    before = model.total
+    model.total, model.part.last = model.part.last, x.mean(0)
+    return before
+
+
+def only_at_one(model, x):
+    y = x + model.total
+    if x.shape[0] == 1:
+        model.total.data += 1
+    return y
+
+
+def switching(model, x):
+    y = x * 2 if model.total.sum() > 4 else x
+    if x.shape[0] == 1:
+        model.total = model.total * 2
+    return y
+
+
+@pytest.mark.parametrize("function", [beside_len, beside_int, swapping, only_at_one, switching])
+def test_state_is_found_however_it_is_assigned(provider, function):
+    model = Holding(function, total=torch.ones(3), part=Holding(None, last=torch.zeros(3)))
+    options = {"dynamic_shapes": (({0: "n"},),), "input_names": ["x"]}
+    program, _ = exported(model, (noise(2, 3),), **options)
+    session = harness.open_session(program.model_proto.SerializeToString(), provider, "on")
+    state = [name.removesuffix(".next") for name in names(program.model.graph.outputs[1:])]
+    fed = {}
+    for x in (noise(2, 3), noise(1, 3), noise(1, 3), noise(5, 3)):
+        y, *new = session.run(None, {"x": x.numpy(), **fed})
+        fed = dict(zip(state, new, strict=True))
+        np.testing.assert_allclose(y, model(x), 1e-5, 1e-6)
+
+
+def test_state_that_cant_be_carried_is_named():
+    def forward(model, x):
+        model.calls += 1
+        model.first = x if model.first is None else model.first
+        if x.shape[0] > 5:
+            model.helper.step += 1
+        return x * model.calls + model.first
+
+    model = Holding(forward, first=None)
+    model.calls, model.helper = 0, types.SimpleNamespace(step=0)
+    with pytest.warns(UserWarning, match="can't carry") as caught:
+        nanfix.export(model, (noise(3),), dynamic_shapes=(({0: "n"},),), verbose=False)
+    (text,) = (str(each.message) for each in caught if "can't carry" in str(each.message))
+    assert all(name in text for name in ("calls", "first", "helper.step"))

@@ -1,7 +1,9 @@
 """An export leaves the model, all that it holds, and the process as they were."""
 
 import itertools
+import os
 import random
+import sys
 import types
 
 import numpy as np
@@ -89,3 +91,25 @@ def test_a_hook_that_closes_over_the_model(provider):
     run = exported(model, noise(2), provider)
     assert not model.seen
     np.testing.assert_allclose(run(noise(6)), model(noise(6)), 1e-5)
+
+
+@pytest.mark.parametrize("end", [lambda: sys.exit(1), lambda: os._exit(1)], ids=["exit", "_exit"])
+def test_an_untaken_branch_has_no_effect(file, tmp_path, end):
+    saved, notes = tmp_path / "saved.pt", tmp_path / "notes.txt"
+
+    def forward(x):
+        if x.shape[0] > 99:
+            torch.set_default_dtype(torch.float64)
+            torch.set_num_threads(7)
+            torch.save(x, saved)
+            notes.write_text("new")
+            notes.unlink()
+            end()
+        return x * 2
+
+    torch.save(torch.ones(5), saved)
+    notes.write_text("old")
+    threads = torch.get_num_threads()
+    assert "n > 99" in file(forward, noise(3), axes=ROWS[0]).error(noise(100))
+    assert (torch.get_default_dtype(), torch.get_num_threads()) == (torch.float32, threads)
+    assert (torch.load(saved).shape, notes.read_text()) == ((5,), "old")

@@ -111,7 +111,7 @@ def test_past_the_limit_the_file_raises(file):
         exported.check(T([value]))
     assert line_of(halving, 1) in exported.error(T([1e6]))
     (warning,) = exported.warnings
-    assert line_of(halving, 1) in warning and "more than 8 ways" in warning
+    assert line_of(halving, 1) in warning and "more than 16 branches" in warning
 
 
 def counting(x, n):
@@ -252,3 +252,37 @@ def test_a_draft_without_its_assertion_is_refused():
 def test_a_truth_value_that_nothing_reads_is_no_branch():
     program = torch.export.export(Function(lambda x: (x.any().item(), x * 2)[1]), (X,))
     assert not size_checks(nanfix.export(program, verbose=False).model)
+
+
+def checking_an_item(x):
+    n = x.max().item()
+    torch._check(n < 5)
+    return x * n
+
+
+def asserting_later(x):
+    torch._assert_async((x.max() < 5)[None].long(), "too large")
+    return x * 2
+
+
+@pytest.mark.parametrize(("function", "line"), [(checking_an_item, 2), (asserting_later, 1)])
+def test_the_models_own_assertions_are_kept(file, function, line):
+    exported = file(function, T([0, 1]))
+    exported.check(T([4, -9]))
+    assert line_of(function, line) in exported.error(T([9, 1])) and not exported.warnings
+
+
+def test_a_squeeze_of_a_length_that_follows_from_values(file):
+    many, one = T([[1.0, 2], [3, 4], [5, 6]]), T([[1.0, 2], [-3, 4], [-5, 6]])
+    file(lambda x: x[x[:, 0] > 0].squeeze(0).sum(0).sum(), many).check(one)
+    file(lambda x: x[x[:, 0] > 0].squeeze(0).sum(0), many).error(one)
+    file(lambda x: x[x[:, 0] > 0].squeeze().sum(0), many).error(one)
+    file(lambda x: x[x[:, 0] > 0].squeeze() * 2, many).check(one)
+
+
+def test_a_length_that_follows_from_values_is_not_taken_for_another(file):
+    def model(x, y):
+        a, b = x[x > 0], y[y > 0]
+        return (a + b) * a.shape[0] * b.shape[0]
+
+    file(model, T([1.0, 2, -1]), T([-1.0, 2, 3])).error(T([1.0, 2, -1]), T([-1.0, -2, 3]))

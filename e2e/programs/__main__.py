@@ -54,7 +54,7 @@ def main():
     is_too_many = (
         counts["refused"] > arguments.count / 100 or counts["raises"] > arguments.count / 50
     )
-    return counts["wrong"] or counts["no model"] or is_too_many
+    return counts["wrong"] or counts["changed"] or counts["no model"] or is_too_many
 
 
 if __name__ == "__main__":

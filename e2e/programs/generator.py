@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import types
 import warnings
 
 import torch
@@ -12,7 +13,7 @@ DTYPES = "float32 float32 float32 float64 float16 int64 int64 int32 int16 int8 u
 # The rows and the columns of the example, and of the other runs.
 SHAPES = ((4, 6), (3, 9), (7, 2), (1, 5))
 # A program is judged at these too, where eager runs it and it stays exact.
-MORE_SHAPES = ((5, 5), (2, 1), (1, 1), (6, 12), (0, 3))
+MORE_SHAPES = ((5, 5), (2, 1), (1, 1), (6, 12), (0, 3), (308, 2), (42, 42), (1, 130))
 # {a} and {b} are earlier values, {d} an axis, {k} a number, {n} a count, {s} a size, {t} a dtype.
 STEPS = """
 {a} + {b}; {a} - {b}; {a} * {b}; {a} + {k}; {k} - {a}; {a} * {k}; {a} / 2; -{a}; {a}.abs(); {a} ** 2
@@ -45,6 +46,18 @@ F.avg_pool1d({a}[None], 2, ceil_mode=True); F.interpolate({a}[None], scale_facto
 {v} = {a}.clone()@{v}.clamp_(min={k}); {a}.squeeze({d}).sum()
 {v} = {a}.clone()@{v}.copy_({b}[..., :1])
 """
+# `m` is the model. It has 13 layers, two buffers and a helper object. {c} is a condition.
+OF_THE_MODEL = """
+m.layers({a}); m.layers({a}.clamp(-1, 1) if {c} else {a}.clamp(-9, 9)); {a} + m.first - m.second
+m.first = (m.first + {a}.bool().sum()) % 4@{v} = m.first * 2
+m.second, m.first = m.first, {a}.bool().sum() % 3@{v} = m.second + 1
+{v} = m.second + 1@m.second.add_(1) if {c} else None
+m.helper.calls += 1@{v} = {a} * m.helper.calls
+m.helper.seen.append({c})@{v} = {a} + len(m.helper.seen)
+"""
+OF_THE_MODEL = [
+    each.strip() for line in OF_THE_MODEL.strip().splitlines() for each in line.split(";")
+]
 STEPS = [each.strip() for line in STEPS.strip().splitlines() for each in line.split(";")]
 SIZES = """N; -(-N // 4); (N - 7) // 2; (5 - N) % 3; N % -4; max(N, 5); min(N, 3); N ** 2 // 8
 N / 4; math.ceil(N / 4); math.floor(N * 1.3); round(N / 2)
@@ -52,9 +65,38 @@ torch.sym_int(N * -0.7); abs(N - 5); 9 // -(N + 1)"""
 SIZES = [each.strip() for line in SIZES.splitlines() for each in line.split(";")]
 # N and M are the lengths of two axes.
 CONDITIONS = """N > 5; N <= 3; N >= 8; 2 < N < 7; N == 4; N != 6; N % 2; N % 3 == 0; N % 4 > 1
-N == M; N < M; N + 2 >= M; N * M > 24; N == 1; N > 1; N == 0; N; N == 1 and M > 3; N // 2 > M"""
+N == M; N < M; N + 2 >= M; N * M > 24; N == 1; N > 1; N == 0; N; N == 1 and M > 3; N // 2 > M
+N > 300 and N % 7 == 0; (N // 14) * (M // 14) == 9 and N == M; N == 1 and M > 100
+N > 40 or M % 5 == 0; N * M == 616"""
 CONDITIONS = [each.strip() for line in CONDITIONS.splitlines() for each in line.split(";")]
 BRANCHES = 2
+
+
+class Layer(torch.nn.Module):
+    """It keeps every dtype and value."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate = torch.nn.Parameter(torch.ones(()), requires_grad=False)
+
+    def forward(self, x):
+        return x * self.gate.to(x.dtype)
+
+
+class Model(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.layers = function, torch.nn.Sequential(*(Layer() for _ in range(13)))
+        self.register_buffer("first", torch.tensor(1))
+        self.register_buffer("second", torch.tensor(2))
+        self.reset_helper()
+        self.eval()
+
+    def reset_helper(self):
+        self.helper = types.SimpleNamespace(calls=0, seen=[])
+
+    def forward(self, *args):
+        return self.function(self, *args)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +104,12 @@ class Program:
     dtypes: tuple
     plants: bool
     lines: tuple
+    # Whether the example has one tensor for both inputs, if their dtypes are the same.
+    repeats: bool = False
+
+    def example(self):
+        x, y = self.inputs(SHAPES[0])
+        return (x, x) if self.repeats and x.dtype == y.dtype else (x, y)
 
     def inputs(self, shape):
         generator, found = torch.Generator().manual_seed(sum(shape)), []
@@ -78,16 +126,16 @@ class Program:
         return [*SHAPES, *(each for each in MORE_SHAPES if _kinds(self, [each], every=True))]
 
     def __repr__(self):
-        return f"Program({self.dtypes}, {self.plants}, {self.lines})"
+        return f"Program({self.dtypes}, {self.plants}, {self.lines}, {self.repeats})"
 
-    def function(self):
+    def model(self):
         """Gives every value that the program computes."""
         results = dict.fromkeys(line.split(" = ")[0] for line in self.lines if line[0] == "v")
         names = ", ".join(name for name in results if name.isidentifier())
         body = "".join(f"    {line}\n" for line in self.lines)
         scope = {"torch": torch, "F": F, "math": math}
-        exec(f"def program(x, y):\n{body}    return ({names},)", scope)
-        return scope["program"]
+        exec(f"def program(m, x, y):\n{body}    return ({names},)", scope)
+        return Model(scope["program"])
 
 
 def _is_exact(x):
@@ -101,7 +149,7 @@ def _kinds(program, shapes=SHAPES, *, every=False):
     """The dtype and rank of the last value at each shape, or None unless it runs and is exact."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            results = [program.function()(*program.inputs(each)) for each in shapes]
+            results = [program.model()(*program.inputs(each)) for each in shapes]
     except (
         ArithmeticError,
         RuntimeError,
@@ -122,12 +170,18 @@ def runs(program):
     return _kinds(program) is not None
 
 
+def _condition(pick):
+    axes = pick([("x.shape[0]", "y.shape[1]"), ("x.shape[1]", "x.shape[0]")])
+    return pick(CONDITIONS).replace("N", axes[0]).replace("M", axes[1])
+
+
 def _step(pick, name, values):
     """The lines of one step."""
-    step = pick(STEPS)
+    step = pick(OF_THE_MODEL if pick(range(10)) == 9 else STEPS)
     fields = {
         "a": lambda: pick(values[::-1]),
         "b": lambda: pick(values),
+        "c": lambda: f"bool({_condition(pick)})",
         "d": lambda: pick([-1, 0, 1]),
         "k": lambda: pick([2, -3, 1, 0.5, -1.5]),
         "n": lambda: pick([1, 2, 3]),
@@ -149,15 +203,16 @@ def _branch(pick, program, line, values):
     for _ in range(12):
         other = _step(pick, name, values)
         if len(other) == 1 and _kinds(_longer(program, other)) == kinds:
-            axes = pick([("x.shape[0]", "y.shape[1]"), ("x.shape[1]", "x.shape[0]")])
-            condition = pick(CONDITIONS).replace("N", axes[0]).replace("M", axes[1])
+            condition = _condition(pick)
             return f"{name} = ({first}) if {condition} else ({other[0].partition(' = ')[2]})"
     return line
 
 
 def build(pick, steps=8):
     """A program, with each choice made by `pick`. A step that eager rejects is drawn again."""
-    program, values = Program((pick(DTYPES), pick(DTYPES)), pick([False, True]), ()), ["x", "y"]
+    first, repeats, values = pick(DTYPES), pick(range(5)) == 4, ["x", "y"]
+    dtypes = first, first if repeats else pick(DTYPES)
+    program = Program(dtypes, pick([False, True]), (), repeats)
     branching = [pick(range(steps)) for _ in range(BRANCHES)]
     for _ in range(steps * 3):
         number = len(values) - 2

@@ -1,17 +1,17 @@
 """Export one random program with dynamic axes, and compare it with eager at each shape."""
 
 import contextlib
+import copy
 import io
 import warnings
 
 import torch
 
 from e2e import contract, harness
-from e2e.programs.generator import SHAPES
 from onnxscript_nanfix._errors import first_line, root_cause
 from onnxscript_nanfix.exporting.refusals import Refusal
 
-OUTCOMES = ("right", "raises", "wrong", "refused", "no model", "not captured")
+OUTCOMES = ("right", "raises", "wrong", "changed", "refused", "no model", "not captured")
 AXES = (({0: "rows", 1: "columns"},) * 2,)
 
 
@@ -35,8 +35,23 @@ def _stock_captures(model, example):
     return True
 
 
+def _contents(model, example):
+    tensors = [*model.state_dict().values(), *example]
+    return [x.numpy().tobytes() for x in tensors], copy.deepcopy(vars(model.helper))
+
+
+def _called(session, inputs, state):
+    """The model's own outputs. `state` has what the last call has left, and gets the new."""
+    names = [each.name for each in session.get_outputs()]
+    feeds = harness.feeds(session, inputs) | state
+    outputs = list(zip(names, session.run(None, feeds), strict=True))
+    state |= {name.removesuffix(".next"): x for name, x in outputs if name.endswith(".next")}
+    return [x for name, x in outputs if not name.endswith(".next")]
+
+
 def _judge(program, provider):
-    model, example = harness.Function(program.function()), program.inputs(SHAPES[0])
+    model, example = program.model(), program.example()
+    before = _contents(model, example)
     try:
         fixes = harness.fixes_for(provider)
         exported = harness.export_program(model, example, "export", fixes, dynamic_shapes=AXES)
@@ -46,21 +61,26 @@ def _judge(program, provider):
         if isinstance(error, Refusal):
             return "refused", str(error)
         return "no model", first_line(root_cause(error))
+    if _contents(model, example) != before:
+        return "changed", "the model or the example is not what it was"
     try:
         serialized = exported.model_proto.SerializeToString()
         sessions = [harness.open_session(serialized, provider, level) for level in ("off", "on")]
     except Exception as error:
         return "no model", first_line(error)
-    outcome = "right", None
+    outcome, states = ("right", None), [{} for _ in sessions]
     for inputs in map(program.inputs, program.shapes()):
-        expected, shape = contract.arrays(model(*inputs)), list(inputs[0].shape)
-        for session in sessions:
+        # A file can't carry the helper, so each of its calls is the first for that.
+        model.reset_helper()
+        earlier, shape = copy.deepcopy(model), list(inputs[0].shape)
+        expected = [x.copy() for x in contract.arrays(model(*inputs))]
+        for session, state in zip(sessions, states, strict=True):
             try:
-                problem = _difference(expected, harness.run_session(session, inputs))
+                problem = _difference(expected, _called(session, inputs, state))
             except Exception as error:
                 problem = first_line(error)
                 if harness.is_size_check(error):
-                    outcome, problem = ("raises", f"at {shape}, {problem}"), None
+                    outcome, problem, model = ("raises", f"at {shape}, {problem}"), None, earlier
             if problem:
                 return "wrong", f"at {shape}, {problem}"
     return outcome

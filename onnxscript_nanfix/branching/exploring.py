@@ -23,13 +23,20 @@ from onnxscript_nanfix.branching.space import Space
 from onnxscript_nanfix.branching.tree import Leaf, Raise, Region, Tree
 from onnxscript_nanfix.capture import capturing, failures, state
 from onnxscript_nanfix.capture.capturing import Capture, Choices, Stopped
-from onnxscript_nanfix.capture.conditions import Condition, Kind, Point, on_sizes, script_of, variable
+from onnxscript_nanfix.capture.conditions import (
+    Condition,
+    Kind,
+    Point,
+    on_sizes,
+    script_of,
+    variable,
+)
 from onnxscript_nanfix.capture.patching import quietly
 from onnxscript_nanfix.capture.translating import Decomposed
 
 # Each capture that stays costs an export, and each replay a run of the model's Python.
 MOST_BRANCHES, _MOST_CAPTURES, _MOST_REPLAYS = 16, 48, 2000
-_MOST_ELEMENTS = 2**28
+_MOST_FAILURES, _MOST_ELEMENTS = 12, 2**28
 TOO_MANY = f"the model has more than {MOST_BRANCHES} branches"
 PLAIN_NUMBER = "Python reads it as a plain number"
 _NO_CAPTURE = "torch.export can't capture the model there"
@@ -58,6 +65,7 @@ class _Side:
     # What to keep if that can be done, so that only one thing changes.
     wished: Sequence[Condition]
     point: Point | None = None
+    has_waited: bool = False
 
 
 @dataclasses.dataclass
@@ -123,7 +131,7 @@ class Explorer:
         self._discarded: set[Capture] = set()
         self._hopeless_lines: set[str | None] = set()
         self._written: set[str] = set()
-        self._captures = self._replays = 0
+        self._captures = self._replays = self._failures = 0
 
     def explore(self) -> Exploration:
         with quietly():
@@ -234,6 +242,9 @@ class Explorer:
         point, is_bounded = self._witness(side)
         if point is None:
             return Raise()
+        if is_bounded and self._must_wait(side, point):
+            self._sides.append(dataclasses.replace(side, point=point, has_waited=True))
+            return None
         if is_bounded and last.decision is None:
             self._witnesses.append((last, point))
         for capture in self._candidates():
@@ -245,6 +256,11 @@ class Explorer:
         if not is_bounded:
             return Raise()
         return self._objection(region, point) or self._capture(region, point)
+
+    def _must_wait(self, side: _Side, point: Point) -> bool:
+        """Small sizes come last. A capture of ordinary ones may serve them, and is more wanted."""
+        is_small = any(2 * size < self._space.start[name] for name, size in point.items())
+        return is_small and any(not each.has_waited for each in self._sides)
 
     def _prove(self, capture: Capture, region: Region, point: Point) -> Proof | None:
         known = self._known[capture]
@@ -269,6 +285,7 @@ class Explorer:
             if self._solver.count(region, numbers, MOST_BRANCHES - 1) >= MOST_BRANCHES:
                 return Raise(PLAIN_NUMBER)
         is_spent = self._captures >= _MOST_CAPTURES or self._replays >= _MOST_REPLAYS
+        is_spent = is_spent or self._failures >= _MOST_FAILURES
         if is_spent or len(self._live()) >= MOST_BRANCHES or last.source in self._hopeless_lines:
             return Raise(TOO_MANY)
         if space.elements(point) > max(_MOST_ELEMENTS, 4 * space.elements(space.start)):
@@ -323,6 +340,7 @@ class Explorer:
             if isinstance(last.expression, sympy.Ne) and (last in region or len(last.names) == 1):
                 longer = [dataclasses.replace(last, expression=sympy.Ne(n, 1)) for n in sizes]
                 met += [each for each in longer if each.names and each.holds(point)]
+        self._failures += stop.is_in_operator and 0 not in point.values()
         if failures.is_eagers(stop.error):
             is_certain = stop.is_in_operator and all(each.is_of_python for each in stop.conditions)
             end = Raise(is_checked=not (is_certain and 0 in point.values()))

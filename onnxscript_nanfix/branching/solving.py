@@ -15,7 +15,7 @@ import sympy
 import z3
 
 from onnxscript_nanfix.branching.space import Space
-from onnxscript_nanfix.capture.conditions import Condition, Point, on_sizes, variable
+from onnxscript_nanfix.capture.conditions import Condition, Point, on_sizes, value_at, variable
 
 # In Z3's own units of work, which don't depend on the clock. About a quarter of a second.
 _MOST_WORK = 1_000_000
@@ -35,10 +35,14 @@ def _floor(x: Any) -> Any:
 
 
 def _quotient(a: Any, b: Any) -> Any:
-    """Z3's own leaves a remainder that is never negative."""
+    """Z3's own leaves a remainder that is never negative. A divisor of 0 is 1, as in the file."""
     if not (a.is_int() and b.is_int()):
         return _floor(_real(a) / _real(b))
-    return z3.If(b > 0, a / b, -a / -b)
+    return z3.If(b > 0, a / b, z3.If(b == 0, a, -a / -b))
+
+
+def _remainder(a: Any, b: Any) -> Any:
+    return z3.If(b == 0, 0, a - b * _quotient(a, b))
 
 
 def _rounded(x: Any) -> Any:
@@ -72,7 +76,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "RoundToInt": lambda x: _rounded(_real(x)),
     "TruncToInt": lambda x: z3.If(x < 0, -_floor(-x), _floor(x)),
     **dict.fromkeys(("FloorDiv", "CleanDiv"), _quotient),
-    **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a - b * _quotient(a, b)),
+    **dict.fromkeys(("Mod", "PythonMod"), _remainder),
     **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), lambda a, b: _real(a) / _real(b)),
     **dict.fromkeys(("FloorToInt", "floor"), _floor),
     **dict.fromkeys(("CeilToInt", "ceiling"), lambda x: -_floor(-x)),
@@ -88,6 +92,11 @@ def _rounds(expression: sympy.Basic) -> bool:
         or ((each.is_Mul or each.is_Add) and not each.is_integer)
         for each in sympy.preorder_traversal(expression)
     )
+
+
+def _may_hold(conditions: Sequence[Condition], point: Point) -> bool:
+    """One that divides by 0 is never asked at that point, and rules nothing out."""
+    return all(value_at(each.expression, point) in (True, None) for each in conditions)
 
 
 class Solver:
@@ -188,8 +197,8 @@ class Solver:
         required = on_sizes(self._required(conditions, is_bounded))
 
         def is_met(point: Point) -> bool:
-            is_inside = any(all(each.holds(point) for each in on_sizes(r)) for r in among)
-            return is_inside and all(each.holds(point) for each in (*required, *self._space.ties))
+            is_inside = any(_may_hold(on_sizes(region), point) for region in among)
+            return is_inside and _may_hold([*required, *self._space.ties], point)
 
         wishes = [self._term(each.expression) for each in wished]
         wishes += self._ordinary if is_ordinary else []

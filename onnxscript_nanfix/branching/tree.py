@@ -43,7 +43,11 @@ def branch(condition: Condition, then: Tree, otherwise: Tree) -> Tree:
     if then == otherwise:
         return then
     if isinstance(then, Raise) and isinstance(otherwise, Raise):
-        return max(then, otherwise, key=lambda each: (bool(each.reason), each.is_checked, not each.is_of_weights))
+        return max(
+            then,
+            otherwise,
+            key=lambda each: (bool(each.reason), each.is_checked, not each.is_of_weights),
+        )
     # Always the same way round, so that equal trees compare equal.
     if str(condition.expression) < str((~condition).expression):
         return Branch(condition, then, otherwise)

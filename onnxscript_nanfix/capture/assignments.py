@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ class Slot:
     key: str
     # What it held before the call.
     tensor: torch.Tensor
+    is_persistent: bool
 
 
 def slots(model: torch.nn.Module) -> dict[str, Slot]:
@@ -34,7 +35,9 @@ def slots(model: torch.nn.Module) -> dict[str, Slot]:
         for owner in (module._parameters, module._buffers):
             for key, tensor in owner.items():
                 if tensor is not None:
-                    found[f"{path}.{key}".lstrip(".")] = Slot(owner, key, tensor)
+                    found[f"{path}.{key}".lstrip(".")] = Slot(
+                        owner, key, tensor, key not in module._non_persistent_buffers_set
+                    )
     return found
 
 
@@ -52,11 +55,19 @@ def that_fit(
     before: Mapping[str, Slot],
     assigned: Mapping[str, torch.Tensor],
     was_read: Callable[[torch.Tensor], bool],
+    changes: Sequence[str],
 ) -> dict[str, torch.Tensor]:
-    """Those of the old shape. Another shape is refused, if the old value was of any use."""
-    found = {}
+    """Those that can be state. Another shape is refused, if the old value was of any use.
+
+    Args:
+        changes: The names of the state that can't be carried.
+    """
+    found, owners = {}, {name.rpartition(".")[0] for name in changes}
     for name, new in assigned.items():
-        old = before[name].tensor
+        old, is_beside = before[name].tensor, name.rpartition(".")[0] in owners
+        if is_beside and not (before[name].is_persistent or was_read(old)):
+            # A table that is made anew, beside the length that it is for. Half of that is no state.
+            continue
         if not statically_known_true(sym_eq(tuple(old.shape), tuple(new.shape))):
             if not was_read(old):
                 continue

@@ -193,7 +193,7 @@ class _Capturer:
         if is_strict:
             assigned, changes = eager.changes(model, example.call if example else call)
             lists.append(patches.for_dynamo())
-            recorder.is_in_model = True
+            recorder.is_in_model = recorder.is_in_step = True
         else:
             lists.append(patches.for_tracing(tracer.on_module, tracer.on_function))
             lists.append(with_len(self._with_len))
@@ -213,7 +213,9 @@ class _Capturer:
                 known = dict(example.symbols) if example and is_strict else tracer.symbols
                 met, is_unmet = (*fixed, *recorder.conditions), recorder.unmet is not None
                 suspects = self._suspects(recorder, known)
-                raise Stopped(error, met, known | names, suspects, is_unmet, error is tracer.failure) from error
+                raise Stopped(
+                    error, met, known | names, suspects, is_unmet, error is tracer.failure
+                ) from error
         if not is_strict and not tracer.is_called:
             raise unsupported("the wrapper through which torch.export calls a model")
         return Capture(

@@ -20,13 +20,7 @@ from onnxscript_nanfix._errors import root_cause
 PACKAGE = __name__.partition(".")[0]
 _LIBRARIES = {"torch", "sympy", *sys.stdlib_module_names}
 # The parts of torch that eager runs in Python too.
-_EAGERS = (
-    "torch.distributions",
-    "torch.nn",
-    "torch.ao",
-    "torch.functional",
-    f"{PACKAGE}.capture.pieces",
-)
+_EAGERS = ("torch.distributions", "torch.nn", "torch.ao", "torch.functional")
 
 
 # What lies between `if n > 8` and the one who hears it.

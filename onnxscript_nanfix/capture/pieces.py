@@ -1,4 +1,4 @@
-"""`split` of a dynamic axis. torch fixes the number of pieces, though Python may want only one."""
+"""`split` and `chunk` of a dynamic axis. torch fixes the number of pieces, even if one is used."""
 
 from __future__ import annotations
 
@@ -23,9 +23,8 @@ class Pieces(tuple[Tensor, ...]):
     def __getitem__(self, index: Any) -> Any:
         if not isinstance(index, int) or index < 0:
             return self._all()[index]
-        if index and not self.number > index:
-            raise IndexError("tuple index out of range")
-        return tuple.__getitem__(self, index)
+        is_there = not index or self.number > index
+        return tuple.__getitem__(self if is_there else (), index)
 
     def __len__(self) -> int:
         return len(self._all())
@@ -58,17 +57,33 @@ pytree.register_pytree_node(
 )
 
 
-def _split(tensor: Tensor, split_size: Any = None, dim: int = 0, **kwargs: Any) -> Any:
-    size = kwargs.get("split_size_or_sections", split_size)
-    if not (isinstance(size, int) and size > 0 and tensor.ndim):
-        return NotImplemented
-    length = tensor.shape[dim]
-    if isinstance(length, int) or not (example := size_in_example(length)):
-        return NotImplemented
-    starts = range(0, example, size)
-    found = Pieces(torch.ops.aten.slice(tensor, dim, start, start + size) for start in starts)
-    found.number = (length + size - 1) // size
+def _length(x: Tensor, dim: Any) -> Any:
+    """That of an axis, if it is dynamic and the example has some."""
+    length = x.shape[dim] if x.ndim and isinstance(dim, int) else 0
+    return length if isinstance(length, torch.SymInt) and size_in_example(length) else None
+
+
+def _pieces(x: Tensor, dim: int, size: Any) -> Pieces:
+    number = (x.shape[dim] + size - 1) // size
+    starts = (size * index if index else 0 for index in range(size_in_example(number) or 0))
+    found = Pieces(torch.ops.aten.slice(x, dim, start, start + size) for start in starts)
+    found.number = number
     return found
 
 
-FUNCTIONS: dict[Any, Callable[..., Any]] = {torch.split: _split, Tensor.split: _split}
+def _split(tensor: Tensor, split_size: Any = None, dim: int = 0, **kwargs: Any) -> Any:
+    size = kwargs.get("split_size_or_sections", split_size)
+    is_open = isinstance(size, int) and size > 0 and _length(tensor, dim) is not None
+    return _pieces(tensor, dim, size) if is_open else NotImplemented
+
+
+def _chunk(input: Tensor, chunks: Any, dim: int = 0) -> Any:
+    if not (isinstance(chunks, int) and chunks > 0) or (length := _length(input, dim)) is None:
+        return NotImplemented
+    return _pieces(input, dim, (length + chunks - 1) // chunks)
+
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys((torch.split, Tensor.split), _split),
+    **dict.fromkeys((torch.chunk, Tensor.chunk), _chunk),
+}

@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
-from torch.utils._sympy.functions import Max, Min
+from torch.utils._sympy.functions import Max, Min, Mod, PythonMod
 
 from onnxscript_nanfix.capture import frames, markers
 from onnxscript_nanfix.capture.conditions import (
@@ -50,6 +50,11 @@ def outcome(expression: sympy.Basic, answer: Any) -> sympy.Basic:
     if isinstance(answer, bool):
         return in_variables(expression if answer else ~expression)
     return sympy.Eq(in_variables(expression), answer)
+
+
+def _is_told(held: sympy.Basic) -> bool:
+    """With a size that is fixed, tied or round, torch's shapes get far simpler."""
+    return bool(held.is_Equality) and (0 in held.args or not held.has(Mod, PythonMod))
 
 
 class Listener:
@@ -97,7 +102,7 @@ class Listener:
 class Recorder(Listener):
     """Of one attempt to capture, or of one decomposition.
 
-    What Python decides is kept from torch, unless it is an equality. torch would simplify later
+    What Python decides is kept from torch, but for some equalities. torch would simplify later
     shapes by it, and the program could then serve no other side.
 
     Args:
@@ -163,7 +168,7 @@ class Recorder(Listener):
         if asker is Asker.OPERATOR and not is_number:
             return original(node, *args, **kwargs)
         held = outcome(expression, answer := node.pytype(node.hint))
-        if asker is Asker.PYTHON and not (self._tells or self.is_in_step or held.is_Equality):
+        if asker is Asker.PYTHON and not (self._tells or self.is_in_step or _is_told(held)):
             self.note(Condition(held, self._source(), Kind.BRANCH))
             return answer
         if is_number and asker is not Asker.OPERATOR and answer > self._largest_number:

@@ -100,7 +100,7 @@ class Tracer:
                 self._is_complete &= all(map(markers.is_ours, self._new_operators()))
                 assigned = assignments.taken_back(slots)
                 ending = Ending(list(outputs), assigned, snapshot.changes())
-                carried = assignments.that_fit(slots, assigned, self._was_read)
+                carried = assignments.that_fit(slots, assigned, self._was_read, ending.changes)
             finally:
                 self._recorder.is_in_model = False
         self.changes = [*ending.changes, *(name for name in assigned if name not in carried)]

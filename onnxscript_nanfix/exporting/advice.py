@@ -102,9 +102,9 @@ def warn(found: Exploration, lowered: Lowered) -> None:
         )
     if found.uncarried:
         warnings.warn(
-            f"The model changes {', '.join(found.uncarried)} when it is called, which an ONNX model "
-            "can't carry: every call of the file starts from the state at export. If a later call "
-            "needs it, keep it in a buffer of a fixed shape, or make it an argument and an output.",
+            f"The model changes {', '.join(found.uncarried)} when it is called, which a file can't "
+            "carry: each of its calls starts from the state at export. If a later call needs it, "
+            "keep it in a buffer of a fixed shape, or make it an argument and an output.",
             stacklevel=_TO_THE_USER,
         )
 

@@ -48,29 +48,32 @@ class _WithoutAssertions(torch.fx.Interpreter):
 
 def _run(model: torch.nn.Module, capture: Capture, *, is_eager: bool) -> _Result | None:
     """None if it raises, as an operator does that has no kernel."""
-    call, program = capture.call.copy(), capture.program
-    fast = eager_kernels.fast_products([*call.leaves, *model.parameters()])
-    with contextlib.suppress(Exception), containing.preserving_random_state(), quietly():
-        with (
-            eager.preserving(model),
-            eager.without_a_tape(model),
-            patched(patches.without_effects()),
-        ):
-            before = torch.get_rng_state()
-            with fast:
-                outputs = (
-                    model(*call.args, **call.kwargs) if is_eager else _interpreted(capture, call)
-                )
-            leaves = (
-                x for x in pytree.tree_leaves(outputs) if isinstance(x, torch.Tensor | int | float)
-            )
-            found = {f"output {number}": x for number, x in enumerate(leaves)}
-            for name, x in model.named_buffers():
-                if name in program.graph_signature.buffers and name not in capture.uncarried:
-                    found[f"the buffer {name!r}"] = x
-            arrays = {name: to_array(x).copy() for name, x in found.items()}
-            return _Result(arrays, not torch.get_rng_state().equal(before))
+    call = capture.call.copy()
+    with (
+        contextlib.suppress(Exception),
+        quietly(),
+        containing.preserving_random_state(),
+        eager.preserving(model),
+        eager.without_a_tape(model),
+        patched(patches.without_effects()),
+    ):
+        before = torch.get_rng_state()
+        with eager_kernels.fast_products([*call.leaves, *model.parameters()]):
+            outputs = model(*call.args, **call.kwargs) if is_eager else _interpreted(capture, call)
+        return _Result(_arrays(model, capture, outputs), not torch.get_rng_state().equal(before))
     return None
+
+
+def _arrays(model: torch.nn.Module, capture: Capture, outputs: Any) -> dict[str, np.ndarray]:
+    leaves = (x for x in pytree.tree_leaves(outputs) if isinstance(x, torch.Tensor | int | float))
+    found = {f"output {number}": x for number, x in enumerate(leaves)}
+    for name, x in model.named_buffers():
+        is_carried = (
+            name in capture.program.graph_signature.buffers and name not in capture.uncarried
+        )
+        if is_carried and x.layout == torch.strided:
+            found[f"the buffer {name!r}"] = x
+    return {name: to_array(x).copy() for name, x in found.items()}
 
 
 def _interpreted(capture: Capture, call: Any) -> Any:

@@ -79,7 +79,9 @@ class Lowering:
         self._refusals = [
             (region, end)
             for region, end in tree.ends(self._tree)
-            if isinstance(end, Raise) and end.is_checked and not (end.is_of_weights and trusts_weights)
+            if isinstance(end, Raise)
+            and end.is_checked
+            and not (end.is_of_weights and trusts_weights)
         ]
         taken = list(programs.onnx_inputs(found.first.program))
         # For each variable axis of a call, that of the ONNX model, which takes no constants.

@@ -55,10 +55,10 @@ def naming_the_cause(model: Any) -> Iterator[None]:
         raise
     except agreement.Disagreement as error:
         raise Refusal(
-            f"Can't export the model: what torch.export has captured is not what eager computes on "
-            f"the example, since {error}.\nPython may have treated a symbolic size as no number, as "
-            "in isinstance(n, int) or a string made from it, or an `except` may have caught an error "
-            "of the capture."
+            "Can't export the model: torch.export has captured something else than eager "
+            f"computes on the example, since {error}.\nPython may have taken a symbolic size for "
+            "no number, as in isinstance(n, int) or a string made from it, or an `except` may "
+            "have caught an error of the capture."
         ) from None
     except ir.passes.PassError as error:
         raise Refusal(f"Can't export the model: {first_line(root_cause(error))}") from error

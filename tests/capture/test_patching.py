@@ -2,12 +2,13 @@
 
 import concurrent.futures
 import threading
+import types
 
 import pytest
 import torch
 from torch import nn
 from torch._decomp import decomposition_table
-from torch.onnx._internal.exporter import _core, _dispatching, _ir_passes
+from torch.onnx._internal.exporter import _core, _dispatching, _fx_passes, _registration
 from torch.onnx._internal.fx.passes import type_promotion
 
 import onnxscript_nanfix as nanfix
@@ -18,7 +19,14 @@ X = noise(2, 4, 6)
 
 
 def state_of_torch():
-    owners = [_core, _dispatching, _ir_passes, torch.onnx.ONNXProgram, nn.MultiheadAttention]
+    owners = [
+        _core,
+        _dispatching,
+        _fx_passes,
+        _registration.ONNXRegistry,
+        nn.Module,
+        nn.MultiheadAttention,
+    ]
     owners += [type_promotion._TypePromotionInterpreter, nn.TransformerEncoder]
     overloads = [aten.max_pool1d.default, aten.gru.input, aten.embedding_bag.padding_idx]
     rules = [aten.squeeze.dim, aten.squeeze.default, aten.nll_loss.default, aten.lstm.input]
@@ -69,9 +77,9 @@ def test_a_failed_export_leaves_torch_as_it_was():
 
 
 def test_a_private_name_that_is_gone(monkeypatch):
-    monkeypatch.delattr(_ir_passes, "rename_outputs")
+    monkeypatch.delattr(_dispatching, "dispatch")
     before = state_of_torch()
-    with pytest.raises(ImportError, match=r"supports torch.*rename_outputs"):
+    with pytest.raises(ImportError, match=r"supports torch.*dispatch"):
         nanfix.export(Function(torch.neg), (X,), verbose=False)
     assert state_of_torch() == before
 
@@ -104,13 +112,9 @@ def test_the_origin_of_fx_nodes_that_is_renamed(monkeypatch):
 
 
 def test_a_step_that_is_no_longer_called(monkeypatch):
-    class Elsewhere:
-        add_opset_imports = staticmethod(_ir_passes.add_opset_imports)
-        rename_inputs = staticmethod(_ir_passes.rename_inputs)
-
-    monkeypatch.setattr(_core, "_ir_passes", Elsewhere)
-    with pytest.raises(ImportError, match="the step that names inputs"):
-        nanfix.export(Function(torch.neg), (X,), input_names=["a"], verbose=False)
+    monkeypatch.setattr(_core, "_fx_passes", types.SimpleNamespace(**vars(_fx_passes)))
+    with pytest.raises(ImportError, match="the step that removes assertions"):
+        nanfix.export(Function(torch.neg), (X,), verbose=False)
 
 
 def test_the_table_says_so_if_it_cannot_find_its_node(monkeypatch):

@@ -1,6 +1,4 @@
-"""Trying other sizes on the model does no harm, and a model that can't be tried still exports."""
-
-import random
+"""Other sizes are examined without data, and `check` runs none that would end the process."""
 
 import numpy as np
 import pytest
@@ -15,25 +13,18 @@ from e2e.harness import noise
 LENGTH = ({1: "t"},)
 
 
-def test_trying_sizes_leaves_no_trace_and_runs_nothing_large():
-    lengths_run = []
-
+def test_kernels_run_only_on_the_example(capsys):
     def forward(model, x):
-        if not torch.compiler.is_exporting():
-            lengths_run.append(x.shape[1])
+        if type(x) is torch.Tensor:
+            print(x.shape[1])
         model.steps.add_(1)
-        model.calls += 1
-        model.history.append(random.random())
         x = x + 0 * torch.rand(())
-        return x if x.shape[1] == 1 or x.shape[1] < 10**7 else x[:, :1].expand(-1, 2)
+        return x if x.shape[1] == 1 or x.shape[1] < 100 else x[:, :1].expand(-1, 2)
 
-    model = Holding(forward, steps=torch.zeros(()))
-    model.calls, model.history = 0, []
-    before = torch.get_rng_state()
+    model, before = Holding(forward, steps=torch.zeros(())), torch.get_rng_state()
     nanfix.export(model, (noise(2, 4),), dynamic_shapes=(LENGTH,), verbose=False)
-    assert (model.steps, model.calls, model.history) == (0, 0, [])
-    assert torch.get_rng_state().equal(before)
-    assert 0 < max(lengths_run) < 100
+    assert model.steps == 0 and torch.get_rng_state().equal(before)
+    assert capsys.readouterr().out.split() == ["4"]
 
 
 def test_trying_an_empty_axis_doesnt_end_the_process(provider):
@@ -68,11 +59,11 @@ def test_trying_segments_beyond_the_data_doesnt_end_the_process(kind, example, o
 
 
 @pytest.mark.thorough
-def test_too_large_to_try(provider):
+def test_too_large_to_capture(provider):
     file = File(
         lambda x: x if x.shape[1] < 10**10 else -x, noise(2, 4), axes=LENGTH, provider=provider
     )
-    assert ["too large to try" in each for each in file.warnings] == [True]
+    assert ["too large to capture" in each for each in file.warnings] == [True]
     file.check(noise(2, 9))
 
 
