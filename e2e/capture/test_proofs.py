@@ -120,7 +120,7 @@ def test_tensors_of_one_shape_are_not_taken_for_equal(file):
 
 def test_a_line_that_branches_in_every_layer_gets_checks(file):
     def model(x):
-        for number in range(2, 9):
+        for number in (2, 3, 5, 7, 17, 19):
             x = x * 2 if len(x) % number else x + 1
         return x
 

@@ -96,7 +96,7 @@ def test_an_axis_that_came_out_fixed():
     static = file_of(model.function, X)
     (finding,) = nanfix.check(model, X, onnx_model=static, dynamic_shapes=BATCH).findings
     assert "asked to be dynamic, and came out fixed at 4" in finding.effect
-    report = nanfix.check(Function(lambda x: x * len(x.T)), X, dynamic_shapes=(({1: Dim.AUTO},),))
+    report = nanfix.check(Function(lambda x: sum(x.T)), X, dynamic_shapes=(({1: Dim.AUTO},),))
     assert report.ok
     assert "came out fixed at 3" in str(report)
 

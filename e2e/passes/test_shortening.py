@@ -75,7 +75,7 @@ def test_the_proof_passes_through_a_split():
             return [(x.abs() + 1).expm1() for x in super().forward(ids).split(2, -1)]
 
     program = export_program(Model(3, 4), (torch.tensor([1]),), "export")
-    assert len(program.model.graph) <= 10  # Gather, Split, and four nodes for each part.
+    assert len(program.model.graph) <= 12  # Three for the lookup, Split, and four for each part.
     # Nor has checking the model left its weights marked as inputs.
     program = export_program(Model(99, 4), (torch.tensor([1]),), "export")
     assert not any(each.is_graph_input() for each in program.model.graph.initializers.values())

@@ -6,13 +6,11 @@ here only choose between a further capture and a refusal.
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
 import sympy
 import torch
-from torch.utils._sympy.functions import Mod, PythonMod
 
 from onnxscript_nanfix._errors import first_line, root_cause
 from onnxscript_nanfix.branching import tree
@@ -28,8 +26,9 @@ from onnxscript_nanfix.capture.conditions import (
     Kind,
     Point,
     on_sizes,
+    remainders_in,
     script_of,
-    variable,
+    value_at,
 )
 from onnxscript_nanfix.capture.patching import quietly
 from onnxscript_nanfix.capture.translating import Decomposed
@@ -57,7 +56,7 @@ class Exploration:
     witnesses: tuple[tuple[Condition, Point], ...]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Side:
     """The other side of the last condition of its region."""
 
@@ -65,7 +64,8 @@ class _Side:
     # What to keep if that can be done, so that only one thing changes.
     wished: Sequence[Condition]
     point: Point | None = None
-    has_waited: bool = False
+    # The lowest goes first, once all have a point.
+    rank: tuple[int, ...] = ()
 
 
 @dataclasses.dataclass
@@ -83,9 +83,7 @@ class _Known:
 
 def _remainders(conditions: Sequence[Condition]) -> list[Condition]:
     """A model that pads where a size needs it does the most where no size is round."""
-    found = (
-        each for c in conditions if c.is_of_python for each in c.expression.atoms(Mod, PythonMod)
-    )
+    found = (each for c in conditions if c.is_of_python for each in remainders_in(c.expression))
     return [Condition(sympy.Ne(each, 0)) for each in sorted(set(found), key=str)]
 
 
@@ -99,6 +97,19 @@ def _by_factors(condition: Condition) -> list[Condition]:
         return [condition]
     parts = (sympy.Ne(each, 0) for each in factors if each.free_symbols)
     return [dataclasses.replace(condition, expression=each) for each in parts]
+
+
+def _may_broadcast(clash: Condition, region: Region, point: Point) -> bool:
+    """Whether to look where one of two sizes that clash is 1. It is not worth it for all."""
+    if not isinstance(clash.expression, sympy.Ne):
+        return False
+    are_axes = all(each.is_Symbol for each in clash.expression.args) and 0 not in point.values()
+    return are_axes or clash in region or len(clash.names) == 1
+
+
+def _broadcasts(clash: Condition, point: Point) -> list[Condition]:
+    longer = (dataclasses.replace(clash, expression=sympy.Ne(n, 1)) for n in clash.expression.args)
+    return [each for each in longer if each.names and each.holds(point)]
 
 
 class Explorer:
@@ -122,7 +133,7 @@ class Explorer:
         self._model, self._first, self._space, self._choices = model, first, space, choices
         self._decompose, self._writable, self._solver = decompose, writable, Solver(space)
         self._ends: dict[Region, Leaf | Raise] = {}
-        self._sides: collections.deque[_Side] = collections.deque()
+        self._sides: list[_Side] = []
         # Those that only other weights lead to, unless some branch turns out to write to them.
         self._settled: list[_Side] = []
         self._known: dict[Capture, _Known] = {}
@@ -140,7 +151,9 @@ class Explorer:
             self._split((), met, Leaf(self._first), self._space.start)
             while self._sides or self._examine_one() or self._unsettle():
                 while self._sides:
-                    side = self._sides.popleft()
+                    side = self._sides.pop(
+                        self._sides.index(min(self._sides, key=lambda s: s.rank))
+                    )
                     if end := self._enter(side):
                         self._ends[side.region] = end
         self._ends |= {side.region: Raise(is_of_weights=True) for side in self._settled}
@@ -242,8 +255,8 @@ class Explorer:
         point, is_bounded = self._witness(side)
         if point is None:
             return Raise()
-        if is_bounded and self._must_wait(side, point):
-            self._sides.append(dataclasses.replace(side, point=point, has_waited=True))
+        if is_bounded and not side.rank:
+            self._sides.append(dataclasses.replace(side, point=point, rank=self._rank(side, point)))
             return None
         if is_bounded and last.decision is None:
             self._witnesses.append((last, point))
@@ -257,10 +270,11 @@ class Explorer:
             return Raise()
         return self._objection(region, point) or self._capture(region, point)
 
-    def _must_wait(self, side: _Side, point: Point) -> bool:
-        """Small sizes come last. A capture of ordinary ones may serve them, and is more wanted."""
+    def _rank(self, side: _Side, point: Point) -> tuple[int, ...]:
+        """Small sizes and round ones come last. A capture of others may serve them too."""
         is_small = any(2 * size < self._space.start[name] for name, size in point.items())
-        return is_small and any(not each.has_waited for each in self._sides)
+        remainders = {x for each in side.wished for x in remainders_in(each.expression)}
+        return is_small, sum(not value_at(each, point) for each in remainders)
 
     def _prove(self, capture: Capture, region: Region, point: Point) -> Proof | None:
         known = self._known[capture]
@@ -335,11 +349,7 @@ class Explorer:
         if met and not met[-1].is_of_python:
             last = dataclasses.replace(met.pop(), kind=Kind.FIXED)
             met.append(last)
-            # Shapes that clash here may broadcast where one of them is 1.
-            sizes = last.expression.args if last in region else map(variable, last.names)
-            if isinstance(last.expression, sympy.Ne) and (last in region or len(last.names) == 1):
-                longer = [dataclasses.replace(last, expression=sympy.Ne(n, 1)) for n in sizes]
-                met += [each for each in longer if each.names and each.holds(point)]
+            met += _broadcasts(last, point) if _may_broadcast(last, region, point) else []
         self._failures += stop.is_in_operator and 0 not in point.values()
         if failures.is_eagers(stop.error):
             is_certain = stop.is_in_operator and all(each.is_of_python for each in stop.conditions)
@@ -427,10 +437,10 @@ class Explorer:
         sides = []
         for region in self._regions(capture):
             other = region if ~limit in region else (*region, ~limit)
-            if self._solver.is_empty(other):
+            if self._solver.is_empty(other, is_bounded=False):
                 continue
             del self._ends[region]
-            if not self._solver.is_empty((*region, limit)):
+            if not self._solver.is_empty((*region, limit), is_bounded=False):
                 self._ends[(*region, limit)] = Leaf(capture)
             if point is None:
                 self._ends[other] = Raise()
@@ -438,6 +448,8 @@ class Explorer:
                 # It was captured for this very side.
                 self._ends[other] = Raise(_NO_CAPTURE)
             else:
-                is_inside = all(each.holds(point) for each in on_sizes(other))
+                is_inside = all(
+                    each.holds(point) for each in (*on_sizes(other), *self._space.bounds)
+                )
                 sides.append(_Side(other, wished, point if is_inside else None))
         return sides

@@ -220,18 +220,21 @@ class Examiner:
     ) -> Finding:
         """In those parts of some regions where the `kept` conditions hold."""
         required, solver = [*kept, ~condition], self._solver
-        if solver.is_empty(required, regions):
+        if solver.is_empty(required, regions, is_bounded=False):
             return Finding(Verdict.HOLDS)
-        wished = [each for each in self.conditions if each != condition]
+        wished = [*self._space.bounds, *(each for each in self.conditions if each != condition)]
         points: list[Point] = []
         false_sizes: set[str] = set()
         for kind in _kinds_of_sizes(condition):
             if any(all(each.holds(point) for each in kind) for point in points):
                 continue
-            if (point := solver.witness([*required, *kind], wished, regions)) is None:
+            if (
+                point := solver.witness([*required, *kind], wished, regions, is_bounded=False)
+            ) is None:
                 continue
             points.append(point)
-            self.witnesses.append((condition, point))
+            if all(each.holds(point) for each in self._space.bounds):
+                self.witnesses.append((condition, point))
             finding = self._at(condition, self._space.sizes(self._symbols, point))
             if finding.verdict is Verdict.BREAKS:
                 return dataclasses.replace(finding, point=point)

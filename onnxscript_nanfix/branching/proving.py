@@ -198,7 +198,8 @@ class _Matcher:
         return all(self._are_equal_numbers(*pair) for pair in pairs)
 
     def _is_like(self, step: Step, function: Any, operands: list[Any]) -> bool:
-        return step.function == function and self._are_equal(operands, self._prover.operands[step])
+        is_alike = step.function == function and step.modes == steps.modes()
+        return is_alike and self._are_equal(operands, self._prover.operands[step])
 
     def _are_equal(self, ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
         return len(ours) == len(theirs) and all(map(self._is_equal, ours, theirs))

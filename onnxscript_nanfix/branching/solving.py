@@ -94,6 +94,16 @@ def _rounds(expression: sympy.Basic) -> bool:
     )
 
 
+@functools.lru_cache(4096)
+def _is_linear(expression: sympy.Basic) -> bool:
+    for part in sympy.preorder_traversal(expression):
+        varying = [each for each in part.args if each.free_symbols]
+        divides = type(part).__name__.endswith(("Div", "Mod")) and part.args[1] in varying
+        if divides or part.is_Pow or (part.is_Mul and len(varying) > 1):
+            return False
+    return True
+
+
 def _may_hold(conditions: Sequence[Condition], point: Point) -> bool:
     """One that divides by 0 is never asked at that point, and rules nothing out."""
     return all(value_at(each.expression, point) in (True, None) for each in conditions)
@@ -109,6 +119,8 @@ class Solver:
         self._space, self._context = space, z3.Context()
         self._solver = z3.SimpleSolver(ctx=self._context)
         self._solver.set("rlimit", _MOST_WORK)
+        # Until Z3 has once given up, it gets the wishes that multiply sizes too.
+        self._takes_products = True
         self._term = functools.cache(self._translated)
         self._sizes = {name: self._term(variable(name)) for name in space.start}
         for size in self._sizes.values():
@@ -200,11 +212,15 @@ class Solver:
             is_inside = any(_may_hold(on_sizes(region), point) for region in among)
             return is_inside and _may_hold([*required, *self._space.ties], point)
 
+        wished = [each for each in wished if self._takes_products or _is_linear(each.expression)]
         wishes = [self._term(each.expression) for each in wished]
+        hard = {
+            x.get_id() for x, c in zip(wishes, wished, strict=True) if not _is_linear(c.expression)
+        }
         wishes += self._ordinary if is_ordinary else []
         with self._assuming(self._all(required), z3.Or(*map(self._all, among), self._context)):
             for _ in range(_RETRIES):
-                result, point = self._granting(wishes, is_nearest)
+                result, point = self._granting(wishes, hard, is_nearest)
                 if point is None or is_met(point):
                     break
                 self._solver.add(z3.Or(*(x != point[n] for n, x in self._sizes.items())))
@@ -220,10 +236,13 @@ class Solver:
         pairs = [(size, self._space.start[name]) for name, size in self._sizes.items()]
         wishes = [size <= max(2**24, start) for size, start in pairs]
         wishes += [size >= least for least in (1, 2) for size, _ in pairs]
+        wishes += [2 * size >= start for size, start in pairs]
         wishes += [size <= factor * (start + 16) for factor in (256, 4) for size, start in pairs]
         return wishes + [size == start for size, start in pairs]
 
-    def _granting(self, wishes: Sequence[Any], is_nearest: bool) -> tuple[Any, Point | None]:
+    def _granting(
+        self, wishes: Sequence[Any], hard: set[int], is_nearest: bool
+    ) -> tuple[Any, Point | None]:
         """Of the wishes that clash, the least wanted goes."""
         left = list(wishes)
         while (result := self._check(*left)) != z3.sat:
@@ -231,7 +250,9 @@ class Solver:
             if not left or clash == set():
                 return result, None
             if clash is None:
-                left = left[: len(left) // 4]
+                self._takes_products = False
+                easy = [each for each in left if each.get_id() not in hard]
+                left = easy if len(easy) < len(left) else left[: len(left) // 4]
             else:
                 left.pop(max(n for n, wish in enumerate(left) if wish.get_id() in clash))
         point = self._point()

@@ -10,11 +10,10 @@ from typing import Any
 import sympy
 import torch
 from torch.export import Dim
-from torch.utils._sympy.functions import PythonMod
 
 from onnxscript_nanfix.capture import hints, programs
 from onnxscript_nanfix.capture.capturing import Capture
-from onnxscript_nanfix.capture.conditions import Condition, Point, in_variables, variable
+from onnxscript_nanfix.capture.conditions import Condition, Point, in_variables, remainder, variable
 from onnxscript_nanfix.capture.inputs import Axis, Call
 
 
@@ -48,7 +47,7 @@ class Space:
             spec, size = specs.get(axis), self.example.size(axis)
             if symbol in fixed and axis not in self.demanded:
                 continue  # `Dim.AUTO` leaves it to torch, and the file shows the size.
-            label = spec if isinstance(spec, str) else getattr(spec, "__name__", None)
+            label = hints.name_of(spec)
             name = self.variables[axis] = groups.setdefault((label or symbol, size), symbol)
             self.start[name] = size
             place = "" if self.example.is_number(axis) else f".shape[{axis[1]}]"
@@ -60,7 +59,7 @@ class Space:
     def _bounds(self) -> Iterator[Condition]:
         for axis, name in self.variables.items():
             spec, size = self.specs.get(axis), variable(name)
-            if low := getattr(spec, "min", None):
+            if (low := getattr(spec, "min", None)) and low <= self.start[name]:
                 yield Condition(size >= int(low))
             if (high := getattr(spec, "max", None)) is not None and high < 2**62:
                 yield Condition(size <= int(high))
@@ -71,7 +70,7 @@ class Space:
             if isinstance(spec := self.specs.get(axis), Dim):
                 size, derive = variable(name), getattr(spec, "fn", lambda root: root)
                 offset, step = int(derive(0)), int(derive(1)) - int(derive(0))
-                yield Condition(sympy.Eq(PythonMod(size, step), offset % step))
+                yield Condition(sympy.Eq(remainder(size, step), offset % step))
                 root = getattr(spec, "root", spec).__name__
                 other, other_step = roots.setdefault(root, (size - offset, step))
                 yield Condition(sympy.Eq((size - offset) * other_step, other * step))

@@ -119,7 +119,8 @@ def _in_order(model: torch.nn.Module, call: Call) -> Call:
 def prepared(model: Any, call: Call, options: Mapping[str, Any]) -> tuple[Call, dict[str, Any]]:
     """The call, and the options with `dynamic_shapes` in place of `dynamic_axes`."""
     options = dict(options)
-    if hasattr(shapes := options.get("dynamic_shapes"), "dynamic_shapes"):
+    shapes: Any = options.get("dynamic_shapes")
+    if hasattr(shapes, "dynamic_shapes"):
         # A `ShapesCollection` knows the tensors by who they are, so it is read before any copy.
         options["dynamic_shapes"] = shapes.dynamic_shapes(model, call.args, call.kwargs)
     call = with_caches(model, call).distinct()
@@ -138,7 +139,8 @@ def arranged(model: Any, args: Any, options: Mapping[str, Any]) -> tuple[Call, d
     options = dict(options)
     args = tuple(args) if isinstance(args, tuple | list) else (args,)
     keywords = options.pop("kwargs", None)
-    if isinstance(model, getattr(torch.onnx, "ExportableModule", ())) and not (args or keywords):
+    is_asked = isinstance(model, getattr(torch.onnx, "ExportableModule", ()))
+    if is_asked and not (args or keywords):
         args, keywords = model.example_arguments()
         for name in ("input_names", "output_names", "dynamic_shapes"):
             if options.get(name) is None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping
@@ -10,7 +9,6 @@ from typing import Any
 
 import sympy
 import torch
-from torch._dynamo.exc import UserError
 from torch.export import ExportedProgram
 from torch.onnx import _flags
 
@@ -24,7 +22,6 @@ from onnxscript_nanfix.capture import (
     patches,
     programs,
     ranks,
-    snapshots,
     state,
     tracing,
 )
@@ -39,7 +36,7 @@ from onnxscript_nanfix.capture.conditions import (
 )
 from onnxscript_nanfix.capture.deciding import Decider
 from onnxscript_nanfix.capture.inputs import Axis, Call
-from onnxscript_nanfix.capture.patching import Entries, Patch, patched, quietly
+from onnxscript_nanfix.capture.patching import LOCK, Entries, Patch, patched, quietly
 from onnxscript_nanfix.capture.recording import Recorder, TooLong, UsesLen
 
 
@@ -120,7 +117,6 @@ def capture(model: torch.nn.Module, call: Call, choices: Choices) -> Capture:
 def _numbers_read(found: Capture, choices: Choices) -> int:
     """Of the values in inputs, and of the axes that the user doesn't leave to torch."""
     demanded = {found.symbols.get(axis) for axis in hints.demanded(choices.specs)}
-    demanded &= programs.specialized_sizes(found.program).keys()
     numbers = [each for each in found.conditions if each.is_number]
     of_values = [each for each in decisions(numbers) if each.weights is None]
     return len(of_values) + len(demanded & {name for each in numbers for name in each.names})
@@ -130,7 +126,7 @@ class _Capturer:
     def __init__(self, model: torch.nn.Module, call: Call, choices: Choices) -> None:
         self._model, self._call, self._choices = model, call, choices
         self._with_len = list(choices.example.with_len if choices.example else ())
-        self._specs = dict(choices.specs)
+        self._specs = choices.specs
 
     def persistently(self, *, is_strict: bool) -> Capture:
         """If the most general capture fails, torch gets to know more. The first error is raised."""
@@ -158,13 +154,6 @@ class _Capturer:
                 return self._once(static, is_strict, tells)
             except UsesLen as found:
                 self._with_len.append(found.namespace)
-            except Stopped as stop:
-                loose = hints.without_promises(self._specs)
-                is_broken = isinstance(stop.error, UserError) and "Suggested fix" in stop.error.msg
-                if not is_broken or loose == self._specs:
-                    raise
-                # The model breaks the bounds of a named `Dim`. torch would narrow or fix the axis.
-                self._specs = loose
 
     def _once(self, static: Collection[Axis], is_strict: bool, tells: bool) -> Capture:
         model, call, choices, example = (
@@ -179,30 +168,30 @@ class _Capturer:
         recorder = Recorder(
             None if is_strict else decider, tells=tells, largest_number=self._largest_number()
         )
-        tracer = tracing.Tracer(model, recorder, self._ties(specs))
+        tracer = tracing.Tracer(model, recorder, hints.ties(specs, call))
         lists = [
             patches.for_operators(is_dynamic=bool(specs), squeeze=choices.translates_squeeze),
             patches.as_the_model_sees_an_export(),
             patches.for_arguments(),
             patches.for_questions(recorder),
             patches.for_guards(recorder),
-            patches.without_effects(),
+            patches.without_effects(is_taken=example is None),
         ]
         assigned: list[str] = []
         changes: list[str] = []
         if is_strict:
             assigned, changes = eager.changes(model, example.call if example else call)
             lists.append(patches.for_dynamo())
-            recorder.is_in_model = recorder.is_in_step = True
+            recorder.is_in_model = recorder.is_strict = True
         else:
             lists.append(patches.for_tracing(tracer.on_module, tracer.on_function))
             lists.append(with_len(self._with_len))
-        shapes = call.dynamic_shapes(model, hints.for_torch(specs)) if specs else None
+        shapes = call.dynamic_shapes(model, hints.for_torch(specs, call)) if specs else None
         names, fixed = self._as_static(static)
         with (
+            LOCK,
             containing.preserving_random_state(),
-            containing.preserving_settings(),
-            snapshots.restoring(model),
+            eager.preserving(model) as snapshot,
             assignments.under_dynamo(model, assigned),
             decider,
             patched(*lists),
@@ -218,6 +207,7 @@ class _Capturer:
                 ) from error
         if not is_strict and not tracer.is_called:
             raise unsupported("the wrapper through which torch.export calls a model")
+        changes += state.detach_constants(program, snapshot.tensors)
         return Capture(
             program,
             call,
@@ -234,14 +224,6 @@ class _Capturer:
         if example is None:
             return 2**63
         return 8 * max(map(example.call.size, self._specs), default=0) + 256
-
-    def _ties(self, specs: Mapping[Axis, Any]) -> list[list[Axis]]:
-        """torch knows of those that a `Dim` makes, but not of those that a string does."""
-        groups = collections.defaultdict(list)
-        for axis, spec in specs.items():
-            if isinstance(spec, str):
-                groups[spec, self._call.size(axis)].append(axis)
-        return list(groups.values())
 
     def _as_static(self, axes: Collection[Axis]) -> tuple[dict[Axis, str], list[Condition]]:
         """A name for each of these axes, and the condition that it has its size."""

@@ -14,6 +14,7 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+from torch.utils._sympy.functions import Mod, PythonMod
 from torch.utils._sympy.printers import PythonPrinter
 
 # A size for each variable, by its name.
@@ -54,6 +55,14 @@ def value_at(expression: sympy.Basic, point: Point) -> Any:
         return eval(_compiled(expression), _SCOPE, point)
     except (ArithmeticError, ValueError):
         return None
+
+
+def remainder(a: Any, b: Any) -> sympy.Basic:
+    return PythonMod(a, b)
+
+
+def remainders_in(expression: sympy.Basic) -> set[sympy.Basic]:
+    return set(expression.atoms(Mod, PythonMod))
 
 
 def with_names(text: str, names: Mapping[str, str]) -> str:

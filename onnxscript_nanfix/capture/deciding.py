@@ -15,7 +15,7 @@ from onnxscript_nanfix.capture.conditions import Condition, Decision, Script
 from onnxscript_nanfix.capture.evaluating import UNKNOWN, Evaluator
 from onnxscript_nanfix.capture.inputs import Call
 
-_SYMBOLS = {bool: torch.SymBool, int: torch.SymInt, float: torch.SymFloat}
+_SYMBOLS: dict[type, Any] = {bool: torch.SymBool, int: torch.SymInt, float: torch.SymFloat}
 # A loop whose end is only guessed may have none.
 _MOST_GUESSES = 1000
 
@@ -71,7 +71,7 @@ class Decider(contextlib.ExitStack):
 
     def _value(self, tracer: Any, node: Node, *, with_inputs: bool) -> Any:
         if with_inputs not in self._evaluators:
-            given = [x for _, x in self._weights]
+            given: list[Any] = [x for _, x in self._weights]
             given += [each if with_inputs else UNKNOWN for each in self._leaves]
             evaluator = Evaluator(tracer, given, draws=with_inputs)
             self._evaluators[with_inputs] = self.enter_context(evaluator)

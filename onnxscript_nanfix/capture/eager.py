@@ -24,7 +24,12 @@ def copied_on_write(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     copies: dict[int, torch.UntypedStorage] = {}
 
     def copied(x: torch.Tensor) -> torch.Tensor:
-        if type(x) is not torch.Tensor or x.layout != torch.strided or x.is_quantized:
+        if (
+            type(x) is not torch.Tensor
+            or x.is_nested
+            or x.layout != torch.strided
+            or x.is_quantized
+        ):
             return x.clone()
         if storage(x) not in copies:
             try:
@@ -42,17 +47,19 @@ def copied_on_write(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 @contextlib.contextmanager
-def preserving(model: Any) -> Iterator[None]:
+def preserving(model: Any) -> Iterator[snapshots.Snapshot]:
     """The model may do what it likes. Its tensors' own memory is not even written to."""
     with containing.preserving_settings(), snapshots.restoring(model) as snapshot:
         tensors = [x for _, x in snapshot.tensors if not is_lazy(x) and has_values(x)]
+        # A subclass has its own idea of its memory.
+        tensors = [x for x in tensors if type(x.data) is torch.Tensor]
         before = [(x.data, x.requires_grad, x.grad if x.is_leaf else None) for x in tensors]
         counted = tuple(x for x in tensors if not x.is_inference())
         with torch.autograd._unsafe_preserve_version_counter(counted):
             try:
                 for x, copy in zip(tensors, copied_on_write(tensors), strict=True):
                     x.data = copy
-                yield
+                yield snapshot
             finally:
                 for x, (data, requires_grad, grad) in zip(tensors, before, strict=True):
                     x.data = data

@@ -80,7 +80,7 @@ def is_for_the_model() -> bool:
     """Whether the running call is the model's, and not one of torch, an import or a log."""
     for frame, module in stack():
         if module.startswith(("torch.", "importlib", "logging", "_frozen_importlib")):
-            return module == "torch.serialization"
+            return False
         if not is_in_library(frame):
             return True
     return False
@@ -98,6 +98,15 @@ def source() -> str | None:
         return _upstream.source_line("".join(interpreted.format()))
     own = (frame for frame in _of_the_model() if not is_in_library(frame))
     return next((f"{each.f_code.co_filename}:{each.f_lineno}" for each in own), None)
+
+
+def give_line(node: Any) -> None:
+    """To an FX node. torch records only the functions that are named `forward`."""
+    if place := source():
+        file, line = place.rsplit(":", 1)
+        node.stack_trace = (
+            f'{node.stack_trace or ""}\nFile "{file}", line {line}, in forward'.strip()
+        )
 
 
 def namespace_using(builtin: str) -> dict[str, Any] | None:

@@ -54,3 +54,9 @@ def as_node(function: Callable[..., Any], original: Any, *args: Any) -> Any:
         return original(*args)
     operands = tuple(each for each in args if not isinstance(each, torch.dtype))
     return proxies[0].tracer.create_proxy("call_function", function, operands, {})
+
+
+def compile_anew(original: Any, function: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if str(getattr(function, "__module__", None)).startswith("torch._higher_order_ops"):
+        torch._dynamo.reset_code(function.__code__)
+    return original(function, *args, **kwargs)

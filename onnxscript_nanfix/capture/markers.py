@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from onnxscript_nanfix import _upstream
+from onnxscript_nanfix.capture import frames
 from onnxscript_nanfix.capture.calls import packet_name
 from onnxscript_nanfix.capture.programs import origin, size_in_example, value_of
 from onnxscript_nanfix.capture.ranks import is_rank_read
@@ -32,6 +33,8 @@ def _assert(holds: Any, message: str, *, is_negated: bool = False) -> None:
     with torch._C.DisableTorchFunction():
         flag = aten.scalar_tensor(holds, dtype=torch.bool)
         aten._assert_async.msg(aten.logical_not(flag) if is_negated else flag, message)
+    if (mode := get_proxy_mode()) is not None:
+        frames.give_line(next(iter(reversed(mode.tracer.graph.nodes))))
 
 
 def leave(question: Any, answer: Any, number: int) -> None:
@@ -45,7 +48,7 @@ def keep_assertion(claim: torch.SymBool) -> None:
         _assert(claim, "The model's own assertion fails")
 
 
-def keep_rank(size: torch.SymInt) -> None:
+def keep_rank(size: Any) -> None:
     """Of a size that follows from values, which `squeeze()` is taken not to drop."""
     _assert(size != 1, _SQUEEZED)
 

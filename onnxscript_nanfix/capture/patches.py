@@ -77,6 +77,8 @@ def for_operators(*, is_dynamic: bool, squeeze: bool) -> Iterator[Patch]:
     # Its cache keeps the first kernel that it saw.
     ours = kernels.for_dynamic_axes()
     yield Within(functools.partial(_forgetting_kernels, [aten.gru.input, aten.lstm.input, *ours]))
+    # Dynamo keeps what it compiled for `cond` or a loop, and trips over that in the next capture.
+    yield Wrap(torch, "compile", leniency.compile_anew)
     if not is_dynamic:
         return
     # Its own kernels would fix an axis.
@@ -146,10 +148,13 @@ def for_type_promotion() -> Iterator[Patch]:
     yield Wrap(promotion, "run_node", leniency.view_if_possible)
 
 
-def without_effects() -> Iterator[Patch]:
-    """For the model's code on tensors without values, and on branches that nobody has taken."""
-    # It would write over a file, or delete one.
+def without_effects(*, is_taken: bool) -> Iterator[Patch]:
+    """For the model's code. On the example's own branch it may need the files that it writes."""
+    # It would write over a file, with tensors that may have no values.
     yield Wrap(torch, "save", containing.nothing)
+    if is_taken:
+        return
+    # It would write over a file, or delete one.
     for owner in (builtins, io):
         yield Wrap(owner, "open", containing.open_without_writing)
     for name in ("remove", "unlink", "rename", "replace", "rmdir", "system"):

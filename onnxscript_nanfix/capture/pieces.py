@@ -13,18 +13,32 @@ from onnxscript_nanfix.capture.programs import size_in_example
 
 
 class Pieces(tuple[Tensor, ...]):
-    """As many as the example has. Any use but `pieces[i]` reads their number as a plain one."""
+    """As many as the example has. Each use asks just what it needs to know of their number."""
 
-    number: Any
+    length: Any
+    size: Any
+    # None after `split`, which may give any number of them.
+    chunks: int | None
+
+    def _has(self, index: int) -> bool:
+        if not index or index * self.size < self.length:
+            return True
+        return self.chunks is not None and index < self.chunks and bool(self.length == 0)
 
     def _all(self) -> tuple[Tensor, ...]:
-        return tuple.__getitem__(self, slice(int(self.number)))
+        count = tuple.__len__(self)
+        if self.chunks is None:
+            is_right = int((self.length + self.size - 1) // self.size) == count
+        else:
+            is_right = self._has(count - 1) and (count == self.chunks or not self._has(count))
+        if not is_right:
+            raise LookupError("At these sizes there is another number of pieces.")
+        return tuple.__getitem__(self, slice(None))
 
     def __getitem__(self, index: Any) -> Any:
         if not isinstance(index, int) or index < 0:
             return self._all()[index]
-        is_there = not index or self.number > index
-        return tuple.__getitem__(self if is_there else (), index)
+        return tuple.__getitem__(self if self._has(index) else (), index)
 
     def __len__(self) -> int:
         return len(self._all())
@@ -63,11 +77,11 @@ def _length(x: Tensor, dim: Any) -> Any:
     return length if isinstance(length, torch.SymInt) and size_in_example(length) else None
 
 
-def _pieces(x: Tensor, dim: int, size: Any) -> Pieces:
-    number = (x.shape[dim] + size - 1) // size
-    starts = (size * index if index else 0 for index in range(size_in_example(number) or 0))
+def _pieces(x: Tensor, dim: int, size: Any, chunks: int | None = None) -> Pieces:
+    count = size_in_example((x.shape[dim] + size - 1) // size) or 0
+    starts = (size * index if index else 0 for index in range(count))
     found = Pieces(torch.ops.aten.slice(x, dim, start, start + size) for start in starts)
-    found.number = number
+    found.length, found.size, found.chunks = x.shape[dim], size, chunks
     return found
 
 
@@ -80,7 +94,7 @@ def _split(tensor: Tensor, split_size: Any = None, dim: int = 0, **kwargs: Any) 
 def _chunk(input: Tensor, chunks: Any, dim: int = 0) -> Any:
     if not (isinstance(chunks, int) and chunks > 0) or (length := _length(input, dim)) is None:
         return NotImplemented
-    return _pieces(input, dim, (length + chunks - 1) // chunks)
+    return _pieces(input, dim, (length + chunks - 1) // chunks, chunks)
 
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {

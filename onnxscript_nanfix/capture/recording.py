@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
-from torch.utils._sympy.functions import Max, Min, Mod, PythonMod
+from torch.utils._sympy.functions import Max, Min
 
 from onnxscript_nanfix.capture import frames, markers
 from onnxscript_nanfix.capture.conditions import (
@@ -19,6 +19,7 @@ from onnxscript_nanfix.capture.conditions import (
     in_variables,
     names_in,
     of_an_operator,
+    remainders_in,
     value_at,
 )
 from onnxscript_nanfix.capture.deciding import Decider
@@ -54,7 +55,7 @@ def outcome(expression: sympy.Basic, answer: Any) -> sympy.Basic:
 
 def _is_told(held: sympy.Basic) -> bool:
     """With a size that is fixed, tied or round, torch's shapes get far simpler."""
-    return bool(held.is_Equality) and (0 in held.args or not held.has(Mod, PythonMod))
+    return bool(held.is_Equality) and (0 in held.args or not remainders_in(held))
 
 
 class Listener:
@@ -117,6 +118,7 @@ class Recorder(Listener):
         self._decider, self._tells, self._largest_number = decider, tells, largest_number
         # Whether the model is running, and whether it is inside one of torch's functions.
         self.is_in_model = self.is_in_step = False
+        self.is_strict = False
         # What an operator has required in vain.
         self.unmet: sympy.Basic | None = None
         self._is_deaf = self._is_requirement = False
@@ -133,7 +135,9 @@ class Recorder(Listener):
     def asker(self) -> Asker:
         if not self.is_in_model or self._is_deaf:
             return Asker.OPERATOR
-        return frames.asker(is_in_step=self.is_in_step)
+        found = frames.asker(is_in_step=self.is_in_step or self.is_strict)
+        # An operator may use Dynamo too, as the loop of an LSTM does.
+        return Asker.OPERATOR if found is Asker.DYNAMO and self.is_in_step else found
 
     def _source(self) -> str | None:
         return frames.source() if self.is_in_model else None

@@ -134,7 +134,7 @@ class Replay(Listener):
                 patches.as_the_model_sees_an_export(),
                 patches.in_place_of_torch_export(),
                 patches.for_questions(self),
-                patches.without_effects(),
+                patches.without_effects(is_taken=False),
                 with_len(self._capture.with_len),
                 # What an operator fixed late in the capture was not yet known at its start.
                 [Wrap(ShapeEnv, "replace", lambda _original, _self, expression: expression)],

@@ -14,6 +14,7 @@ import dataclasses
 import functools
 import random
 import sys
+import sysconfig
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -29,6 +30,8 @@ _NAMESPACES = ("SimpleNamespace", "Namespace", "UserDict", "UserList")
 _MACHINERY = ("torch._", "torch.fx", "torch.export", "sympy")
 # The suffixes of the parameters behind `weight_norm`, `spectral_norm` and pruning.
 _RAW = ("v", "orig")
+_INSTALLED = tuple({sysconfig.get_path(each) for each in ("stdlib", "purelib", "platlib")})
+_OWN = ("torch", __name__.partition(".")[0])
 _ABSENT = object()
 
 
@@ -41,9 +44,35 @@ def _is_followed(thing: Any) -> bool:
     return not (is_standard or module.startswith(_MACHINERY) or isinstance(thing, type))
 
 
+@dataclasses.dataclass(frozen=True)
+class _Globals:
+    """Those that one function names."""
+
+    namespace: dict[str, Any]
+    names: tuple[str, ...]
+
+
+def _is_the_users(function: types.FunctionType) -> bool:
+    """An installed library's globals are its own affair."""
+    file = function.__code__.co_filename
+    return not (file.startswith(_INSTALLED) or str(function.__module__).partition(".")[0] in _OWN)
+
+
+def _own_methods(kind: type) -> list[types.FunctionType]:
+    kinds = (
+        each for each in kind.__mro__ if not each.__module__.startswith(("torch.", "builtins"))
+    )
+    found = (x for each in kinds for x in vars(each).values())
+    return [each for each in found if isinstance(each, types.FunctionType) and _is_the_users(each)]
+
+
 def _entries(holder: Any) -> dict[Any, Any]:
+    if isinstance(holder, _Globals):
+        return {name: holder.namespace[name] for name in holder.names if name in holder.namespace}
     if isinstance(holder, dict):
-        return dict(holder.items())
+        return dict(
+            holder.items() if type(holder) is collections.OrderedDict else dict.items(holder)
+        )
     if isinstance(holder, list | set | collections.deque):
         return dict(enumerate(holder))
     is_cell = isinstance(holder, types.CellType)
@@ -55,7 +84,9 @@ def _entries(holder: Any) -> dict[Any, Any]:
 
 
 def _refill(holder: Any, entries: dict[Any, Any]) -> None:
-    if isinstance(holder, dict):
+    if isinstance(holder, _Globals):
+        holder.namespace.update(entries)
+    elif isinstance(holder, dict):
         # A subclass may forbid changes, or attach a meaning to them.
         base: Any = collections.OrderedDict if isinstance(holder, collections.OrderedDict) else dict
         base.clear(holder)
@@ -92,7 +123,7 @@ class _Saved:
 
 
 class Snapshot:
-    """Of containers, helper objects, closures, arrays and generators of random numbers.
+    """Of containers, helper objects, closures, the user's globals, arrays and random generators.
 
     Tensors are only listed, by their names: `eager.preserving` looks after their contents.
     """
@@ -133,6 +164,9 @@ class Snapshot:
         elif isinstance(thing, types.FunctionType):
             yield from zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True)
             yield path, thing.__defaults__
+            if _is_the_users(thing):
+                named = _Globals(thing.__globals__, thing.__code__.co_names)
+                yield from self._save("", named, has_attributes=True)
         elif isinstance(thing, tuple | frozenset):
             yield from ((path, each) for each in thing)
         elif isinstance(thing, dict | list | set | collections.deque | types.CellType):
@@ -140,6 +174,7 @@ class Snapshot:
             owner = path.rpartition(".")[0] if is_of_a_module else path
             yield from self._save(owner, thing, has_attributes=is_of_a_module)
         elif _is_followed(thing):
+            yield from ((path, each) for each in _own_methods(type(thing)))
             if copyreg._slotnames(type(thing)):  # type: ignore[attr-defined]
                 yield from self._save(path, thing, has_attributes=True)
             if isinstance(attributes := getattr(thing, "__dict__", None), dict):

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import onnx_ir as ir
+import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
@@ -40,6 +41,22 @@ def written(program: ExportedProgram) -> set[str]:
         for spec in program.graph_signature.input_specs
         if spec.target and storages and storage(values[spec.arg.name]) in storages
     }
+
+
+def detach_constants(program: ExportedProgram, held: Sequence[tuple[str, Any]]) -> list[str]:
+    """Have the program write to copies of tensors that are no buffers, and give their names."""
+    changed, found = written(program), []
+    nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
+    for name, target in program.graph_signature.inputs_to_lifted_tensor_constants.items():
+        paths = [path for path, x in held if x is program.constants[target]]
+        if target in changed and paths:
+            with program.graph.inserting_after(list(nodes.values())[-1]):
+                copy = program.graph.call_function(torch.ops.aten.clone.default, (nodes[name],))
+            copy.meta.update(val=programs.value_of(nodes[name]))
+            nodes[name].replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)
+            program.graph_module.recompile()
+            found += paths[:1]
+    return found
 
 
 def _updates(program: ExportedProgram) -> dict[str, Node]:

@@ -18,10 +18,11 @@ from onnxscript_nanfix.capture import programs
 from onnxscript_nanfix.capture.conditions import Condition, Point, names_in, value_at
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
-# They tell Python about a tensor, and compute nothing.
+# They tell Python about a tensor, or set one of the `modes`, and compute nothing.
 _READS = frozenset(
     """size numel nelement stride storage_offset is_contiguous __len__ dim ndimension element_size
-    is_floating_point is_complex is_signed get_device is_inference __hash__ result_type""".split()
+    is_floating_point is_complex is_signed get_device is_inference __hash__ result_type
+    _set_grad_enabled _enter_autocast _exit_autocast""".split()
 )
 _COMPUTED_ATTRIBUTES = ("T", "mT", "H", "mH", "real", "imag", "data")
 _SIZED = ("shape", "size", "numel", "nelement", "stride", "__len__", "nbytes")
@@ -55,6 +56,13 @@ def is_read(function: Any) -> bool:
 
 def reads_sizes(function: Any) -> bool:
     return name_of(function) in _SIZED
+
+
+def modes() -> Hashable:
+    """The settings on which the result of a call depends."""
+    devices = (each for each in ("cpu", "cuda") if torch.is_autocast_enabled(each))
+    casts = tuple((each, torch.get_autocast_dtype(each)) for each in devices)
+    return torch.is_grad_enabled(), torch.get_default_dtype(), casts
 
 
 def mapped(tree: Any, function: Callable[[Any], Any]) -> Any:
@@ -109,10 +117,11 @@ class Step:
     kwargs: dict[str, Any]
     result: Any
     source: str | None
-    # Whether it does more than give tensors: it writes, draws, asserts, or sets a mode.
+    # Whether it does more than give tensors: it writes, draws or asserts.
     has_effect: bool = False
     # What Python was told of values while it ran.
     decisions: tuple[Condition, ...] = ()
+    modes: Hashable = None
     # The same for all the steps that one operator was decomposed into.
     origin: Hashable = None
 

@@ -20,6 +20,7 @@ from onnxscript_nanfix.capture import (
 )
 from onnxscript_nanfix.capture.calls import packet_name, pytree, written
 from onnxscript_nanfix.capture.eager import storage
+from onnxscript_nanfix.capture.hints import Tie
 from onnxscript_nanfix.capture.inputs import Axis
 from onnxscript_nanfix.capture.programs import symbolic_sizes, value_of
 from onnxscript_nanfix.capture.recording import Recorder
@@ -65,12 +66,10 @@ class Tracer:
     """Of one attempt to capture.
 
     Args:
-        ties: Groups of axes that the user has given one name.
+        ties: torch is told of these before the model runs.
     """
 
-    def __init__(
-        self, model: torch.nn.Module, recorder: Recorder, ties: Sequence[Sequence[Axis]]
-    ) -> None:
+    def __init__(self, model: torch.nn.Module, recorder: Recorder, ties: Sequence[Tie]) -> None:
         self._model, self._recorder, self._ties = model, recorder, ties
         self.symbols: dict[Axis, str] = {}
         self.changes: list[str] = []
@@ -114,9 +113,8 @@ class Tracer:
         self.symbols = {axis: str(steps.expression_of(size)) for axis, size in sizes.items()}
         self._recorder.sizes = {self.symbols[a]: size.node.hint for a, size in sizes.items()}
         with self._recorder.deaf():
-            for group in self._ties:
-                for axis in group[1:]:
-                    torch._check(sizes[group[0]] == sizes[axis])
+            for tie in (each for each in self._ties if {each.axis, each.root} <= sizes.keys()):
+                torch._check(tie.derive(sizes[tie.root]) == sizes[tie.axis])
         mode = get_proxy_mode()
         assert mode is not None
         self._last = next(iter(reversed(mode.tracer.graph.nodes)), mode.tracer.graph._root)
@@ -165,20 +163,24 @@ class Tracer:
             raise
         finally:
             recorder.is_in_step = False
-        nodes, source = self._new_operators(), frames.source()
+        nodes = self._new_operators()
         for node in nodes:
             self._examine(node)
-            if source and not node.stack_trace:
-                # torch records only the functions that are named `forward`.
-                node.stack_trace = 'File "{}", line {}, in forward'.format(*source.rsplit(":", 1))
+        if len(nodes) > 1 or isinstance(result, pieces.Pieces):
+            # It is written in Python, and may have read their sizes too.
+            self._measured |= {id(each): each for each in steps.tensors((args, kwargs))}
         has_effect = any(map(_has_effect, nodes)) or not steps.tensors(pieces.held(result))
         decided = tuple(each for each in recorder.conditions[count:] if each.decision)
         args, kwargs = steps.mapped((args, kwargs), lambda leaf: leaf)
         kept = list(result) if type(result) is list else result
-        self._steps.append(Step(function, args, kwargs, kept, source, has_effect, decided))
+        self._steps.append(
+            Step(function, args, kwargs, kept, frames.source(), has_effect, decided, steps.modes())
+        )
         return result
 
     def _examine(self, node: torch.fx.Node) -> None:
+        if not node.stack_trace or packet_name(node.target) == "_assert_async":
+            frames.give_line(node)
         changed = map(value_of, written(node.target, node.args, node.kwargs))
         self._written.update(storage(each) for each in changed if isinstance(each, torch.Tensor))
         # After `unsqueeze_`, earlier steps would be seen with the wrong shape.

@@ -24,7 +24,7 @@ from onnxscript_nanfix.capture import (
 )
 from onnxscript_nanfix.capture.capturing import Capture
 from onnxscript_nanfix.capture.conditions import Condition, decisions
-from onnxscript_nanfix.capture.inputs import Axis, Call
+from onnxscript_nanfix.capture.inputs import Call
 from onnxscript_nanfix.capture.patching import Wrap, patched
 from onnxscript_nanfix.capture.recording import Recorder
 
@@ -189,7 +189,7 @@ def give_example(decomposed: Decomposed, example: Call) -> None:
 
 
 @_upstream.required()
-def name_axes(translated: torch.onnx.ONNXProgram, specs: Mapping[Axis, Any] | Any) -> None:
+def name_axes(translated: torch.onnx.ONNXProgram, specs: Any) -> None:
     """By the specs of the axes, or for a program of the user's by its `dynamic_shapes`."""
     assert translated.exported_program is not None
     if not hints.has_names(specs):

@@ -50,11 +50,11 @@ def _of_sizes(space: Space, region: Region, reason: str) -> str:
         cure = "rewrite that line so that Python decides nothing from the size"
     else:
         cure = "rewrite that line so that it does the same at every size"
-    if bound := _bound(space, region):
-        cure = f"give {bound} in dynamic_shapes, or {cure}"
+    bound = _bound(space, region)
+    promise = f" If you need no such size, say so with {bound} in dynamic_shapes." if bound else ""
     place = f", at {source}" if (source := wording.source_of(region)) else ""
     sizes = wording.of_sizes(region, space.labels)
-    return f"Where {sizes}{place}, since {reason}. To remove the check, {cure}."
+    return f"Where {sizes}{place}, since {reason}. To remove the check, {cure}.{promise}"
 
 
 def _of_values(condition: Condition, reason: str) -> str:

@@ -55,7 +55,7 @@ def _run(model: torch.nn.Module, capture: Capture, *, is_eager: bool) -> _Result
         containing.preserving_random_state(),
         eager.preserving(model),
         eager.without_a_tape(model),
-        patched(patches.without_effects()),
+        patched(patches.without_effects(is_taken=True)),
     ):
         before = torch.get_rng_state()
         with eager_kernels.fast_products([*call.leaves, *model.parameters()]):

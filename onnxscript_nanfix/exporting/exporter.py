@@ -25,8 +25,10 @@ from onnxscript_nanfix.capture import (
     caches,
     capturing,
     devices,
+    eager,
     failures,
     given,
+    hints,
     programs,
     torchlib,
     translating,
@@ -154,7 +156,8 @@ def _exported(
         shapes = options.pop("dynamic_shapes", None)
         names = [list(options.pop(key, None) or ()) for key in ("input_names", "output_names")]
         check_names(*names)
-        found = _explored(model, call, shapes, options, settings.translator)
+        with LOCK, eager.preserving(model if is_module else None):
+            found = _explored(model, call, shapes, options, settings.translator)
         translating.give_example(found.decomposed[found.first], found.space.example)
         naming = _Naming(_names(found, *names), found.space.specs if is_module else shapes)
         trusts_weights = not form.has_open_weights
@@ -194,6 +197,7 @@ def _explored(
         return Explorer(None, first, space, choices, decompose, predicates.writable).explore()
     try:
         specs = call.axis_specs(model, dynamic_shapes)
+        hints.require_kept(specs, call)
         choices = capturing.Choices(specs, translates_squeeze=translator.translates_squeeze)
         first = capturing.capture(model, call, choices)
     except _upstream.UnsupportedVersionError:

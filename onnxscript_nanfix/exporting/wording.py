@@ -25,6 +25,8 @@ def of_a_condition(condition: Condition, labels: Mapping[str, str]) -> str:
         expression = expression.reversed
     # torch prints a difference as a sum.
     text = re.sub(r"\+ \(\(-1\)\*(\w+)\)", r"- \1", as_python(expression))
+    text = text.replace("torch.sym_", "").replace("math.trunc", "int")
+    text = re.sub(r"\d+\.\d+", lambda number: repr(float(number[0])), text)
     if len(text) > _LONGEST:
         text = f"some sizes of {', '.join(sorted(condition.names))}"
     # A `Dim` may be named by a number.
