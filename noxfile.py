@@ -35,6 +35,7 @@ COMPAT = {
     "oldest": (
         *("torch==2.11.0", "onnxscript==0.7.2", "onnxruntime==1.20.0", "onnx==1.24.0"),
         *("onnx-ir==1.2.0", "mpmath==1.3.0", "numpy==1.26.0", "rich==13.0.0", "safetensors==0.4.0"),
+        "z3-solver==4.13.0.0",
     ),
     "newest": ("--upgrade", "torch", "onnxscript", "onnxruntime"),
 }
@@ -107,8 +108,8 @@ def tests(session):
 @nox.session
 def e2e(session):
     """Export, run on ONNX Runtime's CPU provider, and compare with eager."""
-    install(session)
-    pytest(session, "-m", f"{DEFAULT_MARKS} and not thorough", "e2e")
+    install(session, "transformers")
+    pytest(session, "-m", f"({DEFAULT_MARKS} and not thorough) or caches", "e2e")
 
 
 @nox.session

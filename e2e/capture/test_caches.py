@@ -109,6 +109,7 @@ def test_a_sliding_window_that_has_dropped_tokens_is_refused():
 
 
 @pytest.mark.zoo
+@pytest.mark.caches
 @pytest.mark.parametrize("name", ["llama", "lfm2"])
 @torch.no_grad()
 def test_a_blank_cache_that_has_counters(provider, name):
@@ -132,6 +133,7 @@ def test_a_blank_cache_that_has_counters(provider, name):
 
 
 @pytest.mark.zoo
+@pytest.mark.caches
 def test_a_static_sliding_window_is_refused():
     import transformers
 

@@ -139,3 +139,43 @@ def test_a_write_through_a_reshape_that_is_a_view_only_at_one(file):
     exported = file(model, noise(3, 4), axes=BOTH)
     for shape in ((1, 4), (3, 1), (2, 2)):
         exported.check(noise(*shape))
+
+
+def test_two_sides_in_another_mode_are_not_alike(file):
+    def forward(model, x):
+        with torch.autocast("cpu", torch.float16, enabled=bool(len(x) > 4)):
+            return model.layer(x).float()
+
+    assert file(Holding(forward, layer=nn.Linear(2, 2)), noise(3, 2), axes=ROWS).count("If")
+
+
+def test_a_bound_hides_no_size_that_python_reads(file):
+    exported = file(lambda x: x[:8].sum() / len(x[:8]), noise(4), axes=({0: Dim("n", max=8)},))
+    exported.check(noise(20))
+
+
+def test_a_branch_between_axes_that_are_broadcast(file):
+    def model(x, y):
+        return (x + y) * (2 if len(y) * 50 < len(x) else 1)
+
+    exported = file(model, noise(3), noise(3), axes=({0: "n"}, {0: "m"}))
+    for n, m in ((60, 1), (9, 1), (1, 4)):
+        exported.check(noise(n), noise(m))
+
+
+def test_two_halves_of_a_doubled_batch_need_no_branch(file):
+    def model(x):
+        a, b = torch.cat([x, x * 3]).chunk(2)
+        return a - b
+
+    exported = file(model, noise(3), axes=ROWS)
+    assert (exported.count("If"), exported.checks) == (0, [])
+    for length in (0, 1, 4):
+        exported.check(noise(length))
+
+
+def test_an_lstm_whose_example_has_one_sequence(file):
+    model = Holding(lambda m, x: m.lstm(x)[0], lstm=nn.LSTM(2, 3, batch_first=True))
+    exported = file(model, noise(1, 4, 2), axes=BOTH)
+    assert (exported.count("If"), exported.checks) == (0, [])
+    exported.check(noise(3, 6, 2))

@@ -113,3 +113,20 @@ def test_an_untaken_branch_has_no_effect(file, tmp_path, end):
     assert "n > 99" in file(forward, noise(3), axes=ROWS[0]).error(noise(100))
     assert (torch.get_default_dtype(), torch.get_num_threads()) == (torch.float32, threads)
     assert (torch.load(saved).shape, notes.read_text()) == ((5,), "old")
+
+
+CALLS = {"count": 0}
+
+
+def test_a_global_and_a_plain_tensor_start_anew_in_each_capture(provider):
+    def forward(model, x):
+        CALLS["count"] += 1
+        model.offset.add_(1)
+        return (x * 2 if x.shape[0] > 4 else x) * CALLS["count"] + model.offset
+
+    model = Holding(forward)
+    model.offset = torch.zeros(1)
+    with pytest.warns(UserWarning, match="changes CALLS, offset when"):
+        run = exported(model, noise(2), provider)
+    assert (CALLS["count"], model.offset) == (0, 0)
+    np.testing.assert_allclose(run(noise(6)), noise(6) * 2 + 1, 1e-6)

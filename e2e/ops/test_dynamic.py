@@ -156,7 +156,7 @@ def test_a_dynamic_axis_that_the_example_squeezes(export, door):
     shapes = (({0: "batch", 1: "length", 3: "depth"},),)
     exported = export(expressions(calls), noise(1, 3, 4, 1), door=door, dynamic_shapes=shapes)
     exported.check(noise(1, 5, 4, 1), ulp=16, scale=1)
-    with pytest.raises(Exception, match="must be 1"):
+    with pytest.raises(Exception, match="must be 1" if door == "table" else "batch != 1"):
         exported.run(noise(2, 5, 4, 1))
 
 

@@ -6,8 +6,10 @@ here only choose between a further capture and a refusal.
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import sympy
 import torch
@@ -19,7 +21,7 @@ from onnxscript_nanfix.branching.proving import Proof, Prover
 from onnxscript_nanfix.branching.solving import Solver
 from onnxscript_nanfix.branching.space import Space
 from onnxscript_nanfix.branching.tree import Leaf, Raise, Region, Tree
-from onnxscript_nanfix.capture import capturing, failures, state
+from onnxscript_nanfix.capture import capturing, failures, frames, state
 from onnxscript_nanfix.capture.capturing import Capture, Choices, Stopped
 from onnxscript_nanfix.capture.conditions import (
     Condition,
@@ -36,6 +38,10 @@ from onnxscript_nanfix.capture.translating import Decomposed
 # Each capture that stays costs an export, and each replay a run of the model's Python.
 MOST_BRANCHES, _MOST_CAPTURES, _MOST_REPLAYS = 16, 48, 2000
 _MOST_FAILURES, _MOST_ELEMENTS = 12, 2**28
+# After so many, a line is taken for an assertion, and its other places get checks unseen.
+_ENOUGH = 3
+# torch's time goes by the terms in a capture's conditions. Past so many, small sizes get a check.
+_MOST_TERMS = 10_000
 TOO_MANY = f"the model has more than {MOST_BRANCHES} branches"
 PLAIN_NUMBER = "Python reads it as a plain number"
 _NO_CAPTURE = "torch.export can't capture the model there"
@@ -79,6 +85,8 @@ class _Known:
     examiner: Examiner | None = None
     examined: set[Region] = dataclasses.field(default_factory=set)
     false_sizes: frozenset[str] = frozenset()
+    # Its operators' conditions that were neither proved nor seen to fail.
+    unproved: list[Condition] = dataclasses.field(default_factory=list)
 
 
 def _remainders(conditions: Sequence[Condition]) -> list[Condition]:
@@ -141,8 +149,10 @@ class Explorer:
         self._witnesses: list[tuple[Condition, Point]] = []
         self._discarded: set[Capture] = set()
         self._hopeless_lines: set[str | None] = set()
+        # How often the model has raised its own error right behind each line's branch on values.
+        self._assertions: collections.Counter[Any] = collections.Counter()
         self._written: set[str] = set()
-        self._captures = self._replays = self._failures = 0
+        self._captures = self._replays = self._failures = self._terms = 0
 
     def explore(self) -> Exploration:
         with quietly():
@@ -157,7 +167,7 @@ class Explorer:
                     if end := self._enter(side):
                         self._ends[side.region] = end
         self._ends |= {side.region: Raise(is_of_weights=True) for side in self._settled}
-        grown = tree.grown(self._ends)
+        grown = tree.with_leaves(tree.grown(self._ends), self._with_checks)
         found = {each: self._known[each] for each in tree.captures(grown)}
         for known in self._known.values():
             self._witnesses += known.examiner.witnesses if known.examiner else ()
@@ -170,6 +180,12 @@ class Explorer:
             tuple(dict.fromkeys(name for each in self._known for name in each.uncarried)),
             tuple(self._witnesses),
         )
+
+    def _with_checks(self, leaf: Leaf) -> Tree:
+        found: Tree = leaf
+        for condition in self._known[leaf.capture].unproved:
+            found = tree.branch(condition, found, Raise())
+        return found
 
     def _serving_the_example(self) -> Capture | None:
         for region, end in self._ends.items():
@@ -196,6 +212,7 @@ class Explorer:
         if self._model is not None and capture.trace is not None:
             prover = Prover(self._model, capture, self._space, self._solver)
         met = self._space.conditions(capture.conditions, capture.symbols)
+        self._terms += sum(len(list(sympy.preorder_traversal(each.expression))) for each in met)
         limits = [each for each in met if each.kind is Kind.FIXED]
         measured = set(capture.trace.measured if capture.trace else ())
         self._known[capture] = _Known(prover, limits, measured)
@@ -270,11 +287,13 @@ class Explorer:
             return Raise()
         return self._objection(region, point) or self._capture(region, point)
 
+    def _is_small(self, point: Point) -> bool:
+        return any(2 * size < self._space.start[name] for name, size in point.items())
+
     def _rank(self, side: _Side, point: Point) -> tuple[int, ...]:
         """Small sizes and round ones come last. A capture of others may serve them too."""
-        is_small = any(2 * size < self._space.start[name] for name, size in point.items())
         remainders = {x for each in side.wished for x in remainders_in(each.expression)}
-        return is_small, sum(not value_at(each, point) for each in remainders)
+        return self._is_small(point), sum(not value_at(each, point) for each in remainders)
 
     def _prove(self, capture: Capture, region: Region, point: Point) -> Proof | None:
         known = self._known[capture]
@@ -294,6 +313,8 @@ class Explorer:
         last, space = region[-1], self._space
         if self._model is None:
             return Raise("an ExportedProgram has only the branch that it was captured on")
+        if last.decision and self._assertions[last.source, last.decision.answer] >= _ENOUGH:
+            return Raise()
         if last.is_number:
             numbers = [each for each in last.expression.args if each.free_symbols]
             if self._solver.count(region, numbers, MOST_BRANCHES - 1) >= MOST_BRANCHES:
@@ -302,6 +323,8 @@ class Explorer:
         is_spent = is_spent or self._failures >= _MOST_FAILURES
         if is_spent or len(self._live()) >= MOST_BRANCHES or last.source in self._hopeless_lines:
             return Raise(TOO_MANY)
+        if self._terms > _MOST_TERMS and self._is_small(point):
+            return Raise("captures of small sizes would take too long")
         if space.elements(point) > max(_MOST_ELEMENTS, 4 * space.elements(space.start)):
             return Raise("those sizes are too large to capture")
         return None
@@ -351,6 +374,8 @@ class Explorer:
             met.append(last)
             met += _broadcasts(last, point) if _may_broadcast(last, region, point) else []
         self._failures += stop.is_in_operator and 0 not in point.values()
+        if met and met[-1] == region[-1] and met[-1].decision and frames.is_refusal(stop.error):
+            self._assertions[met[-1].source, met[-1].decision.answer] += 1
         if failures.is_eagers(stop.error):
             is_certain = stop.is_in_operator and all(each.is_of_python for each in stop.conditions)
             end = Raise(is_checked=not (is_certain and 0 in point.values()))
@@ -415,7 +440,11 @@ class Explorer:
             if finding.verdict is Verdict.HOLDS:
                 continue
             condition = dataclasses.replace(condition, source=condition.source or finding.source)
-            for limit in self._writable(condition, self._space.point_of(capture.call)):
+            limits = self._writable(condition, self._space.point_of(capture.call))
+            if finding.point is None:
+                known.unproved += [each for each in limits if each not in known.unproved]
+                continue
+            for limit in limits:
                 kept.append(limit)
                 sides = self._cut(capture, limit, known.examiner.conditions, finding.point)
                 is_tie = limit.kind is Kind.SHAPE and limit.expression.is_Equality
@@ -431,7 +460,7 @@ class Explorer:
                 self._sides.append(side)
 
     def _cut(
-        self, capture: Capture, limit: Condition, wished: Sequence[Condition], point: Point | None
+        self, capture: Capture, limit: Condition, wished: Sequence[Condition], point: Point
     ) -> list[_Side]:
         """Take from a capture's regions what lies beyond a condition. A point there is known."""
         sides = []
@@ -442,9 +471,7 @@ class Explorer:
             del self._ends[region]
             if not self._solver.is_empty((*region, limit), is_bounded=False):
                 self._ends[(*region, limit)] = Leaf(capture)
-            if point is None:
-                self._ends[other] = Raise()
-            elif other is region and not limit.holds(self._space.point_of(capture.call)):
+            if other is region and not limit.holds(self._space.point_of(capture.call)):
                 # It was captured for this very side.
                 self._ends[other] = Raise(_NO_CAPTURE)
             else:

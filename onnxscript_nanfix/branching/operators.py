@@ -228,6 +228,8 @@ class Examiner:
         for kind in _kinds_of_sizes(condition):
             if any(all(each.holds(point) for each in kind) for point in points):
                 continue
+            if kind and not points:
+                break
             if (
                 point := solver.witness([*required, *kind], wished, regions, is_bounded=False)
             ) is None:

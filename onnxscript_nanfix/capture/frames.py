@@ -56,7 +56,10 @@ def stack() -> Iterator[tuple[types.FrameType, str]]:
 
 def is_in_library(frame: types.FrameType) -> bool:
     file, is_adapter = frame.f_code.co_filename, frame.f_globals.keys() == {"fn", "__builtins__"}
-    is_generated = file.startswith("<eval_with_key>") or (file == "<string>" and is_adapter)
+    is_guard = frame.f_code.co_qualname.startswith("___make_guard_fn")
+    is_generated = (
+        file.startswith("<eval_with_key>") or is_guard or (file == "<string>" and is_adapter)
+    )
     return is_generated or _module(frame).partition(".")[0] in (*_LIBRARIES, PACKAGE)
 
 

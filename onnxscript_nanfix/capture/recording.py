@@ -121,6 +121,8 @@ class Recorder(Listener):
         self.is_strict = False
         # What an operator has required in vain.
         self.unmet: sympy.Basic | None = None
+        # That of the model's sizes. Dynamo has its own for a `cond`, whose names may be the same.
+        self.environment: Any = None
         self._is_deaf = self._is_requirement = False
 
     @contextlib.contextmanager
@@ -139,6 +141,9 @@ class Recorder(Listener):
         # An operator may use Dynamo too, as the loop of an LSTM does.
         return Asker.OPERATOR if found is Asker.DYNAMO and self.is_in_step else found
 
+    def _hears(self, environment: Any) -> bool:
+        return not self._is_deaf and self.environment in (None, environment)
+
     def _source(self) -> str | None:
         return frames.source() if self.is_in_model else None
 
@@ -148,7 +153,7 @@ class Recorder(Listener):
         return self._is_requirement and is_between_axes and not free_unbacked_symbols(expression)
 
     def guard(self, original: Any, environment: Any, prefix: str, guard: Any, **rest: Any) -> Any:
-        if "suppressed" not in prefix and not self._is_deaf:
+        if "suppressed" not in prefix and self._hears(environment):
             for part in sympy.And.make_args(guard):
                 tie = Condition(in_variables(part), self._source(), Kind.SHAPE)
                 self.note(
@@ -157,12 +162,12 @@ class Recorder(Listener):
         return original(environment, prefix, guard, **rest)
 
     def substitution(self, original: Any, environment: Any, expression: sympy.Basic) -> None:
-        if self._is_deaf or not self._is_a_tie(expression):
+        if not self._hears(environment) or not self._is_a_tie(expression):
             original(environment, expression)
 
     def question(self, original: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
         expression = node.expr
-        if not expression.free_symbols:
+        if not expression.free_symbols or not self._hears(node.shape_env):
             return original(node, *args, **kwargs)
         asker, is_number = self.asker(), node.pytype is not bool
         if is_number and self._decider and (namespace := frames.namespace_using("len")):
@@ -177,7 +182,7 @@ class Recorder(Listener):
             return answer
         if is_number and asker is not Asker.OPERATOR and answer > self._largest_number:
             raise TooLong
-        if not (self._is_deaf or node.shape_env._suppress_guards_tls()):
+        if not node.shape_env._suppress_guards_tls():
             kind = Kind.ROUTE if asker is Asker.OPERATOR else Kind.FIXED
             self.note(Condition(held, self._source(), kind, is_number))
         with self.deaf():
@@ -196,7 +201,7 @@ class Recorder(Listener):
     def assertion(self, original: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
         """torch takes an assertion for true, even where the sizes at hand say otherwise."""
         expression = node.expr
-        if not expression.free_symbols or self._is_deaf:
+        if not expression.free_symbols or not self._hears(node.shape_env):
             return original(node, *args, **kwargs)
         asker = self.asker()
         if node.hint is None:

@@ -112,6 +112,7 @@ class Tracer:
     def _begin(self, sizes: Mapping[Axis, torch.SymInt]) -> None:
         self.symbols = {axis: str(steps.expression_of(size)) for axis, size in sizes.items()}
         self._recorder.sizes = {self.symbols[a]: size.node.hint for a, size in sizes.items()}
+        self._recorder.environment = next((x.node.shape_env for x in sizes.values()), None)
         with self._recorder.deaf():
             for tie in (each for each in self._ties if {each.axis, each.root} <= sizes.keys()):
                 torch._check(tie.derive(sizes[tie.root]) == sizes[tie.axis])

@@ -83,6 +83,7 @@ class Translator:
 
     def decompose(self, capture: Capture) -> Decomposed:
         recorder, registry, noted = Recorder(), self._registry, list[Any]()
+        recorder.environment = programs.shape_environment(capture.program)
         count = len(decisions(capture.conditions))
 
         def note_markers(original: Any, module: torch.fx.GraphModule) -> Any:
