@@ -67,12 +67,17 @@ class _Steps:
     Args:
         measured: The ids of the tensors whose sizes Python has read. None if that is not known.
         written: The storages that the program writes to.
+        home: The sizes of the capture.
     """
 
     def __init__(
-        self, found: Sequence[Step], measured: Collection[int] | None, written: Collection[int]
+        self,
+        found: Sequence[Step],
+        measured: Collection[int] | None,
+        written: Collection[int],
+        home: Point,
     ) -> None:
-        self._measured = measured
+        self._measured, self._home = measured, home
         self._all = [each for each in found if _is_symbolic(each) and not self._has_any_rank(each)]
         self._aliasing = {
             step
@@ -110,6 +115,9 @@ class _Steps:
             try:
                 expected = [Layout.of(x, sizes) for x in declared]
                 actual, is_view = self._made(step, sizes, true)
+                if actual is None and self._made(step, self._home, {})[0] is None:
+                    # It needs more than shapes, so its error is not eager's.
+                    raise steps.Undecidable
             except steps.Undecidable:
                 if is_affected:
                     return Finding(Verdict.BREAKS, step.source)
@@ -200,12 +208,13 @@ class Examiner:
         solver: Solver,
     ) -> None:
         self._symbols, self._space, self._solver = capture.symbols, space, solver
+        home = space.sizes(capture.symbols, space.point_of(capture.call))
         if capture.trace is not None:
-            self._captured = _Steps(capture.trace.steps, measured, capture.trace.written)
+            self._captured = _Steps(capture.trace.steps, measured, capture.trace.written, home)
         else:
             written = state.written_storages(capture.program)
-            self._captured = _Steps(steps.of_program(capture.program), None, written)
-        self._decomposed = decomposed and _Steps(steps.of_program(decomposed.program), (), ())
+            self._captured = _Steps(steps.of_program(capture.program), None, written, home)
+        self._decomposed = decomposed and _Steps(steps.of_program(decomposed.program), (), (), home)
         met = [*capture.conditions, *(decomposed.conditions if decomposed else ())]
         found = [each for each in space.conditions(met, self._symbols) if not each.is_of_python]
         # torch takes every dynamic size for one above 1, and notes no condition.

@@ -116,6 +116,9 @@ class Space:
     def elements(self, point: Mapping[str, Any]) -> Any:
         return sum(map(math.prod, self.shapes(point).values()))
 
+    def is_small(self, point: Point) -> bool:
+        return any(2 * size < self.start[name] for name, size in point.items())
+
     def call(self, point: Point, tensors: Mapping[int, torch.Tensor]) -> Call:
         axes = filter(self.example.is_number, self.variables)
         numbers = {axis[0]: self.size(axis, point) for axis in axes}

@@ -11,7 +11,8 @@ import torch
 
 from onnxscript_nanfix._errors import first_line
 from onnxscript_nanfix.branching import tree
-from onnxscript_nanfix.branching.exploring import TOO_MANY, Explorer
+from onnxscript_nanfix.branching.exploring import Explorer
+from onnxscript_nanfix.branching.limits import TOO_MANY
 from onnxscript_nanfix.branching.space import Space
 from onnxscript_nanfix.capture import capturing, programs, steps
 from onnxscript_nanfix.capture.calls import packet_name
@@ -107,8 +108,8 @@ class Sides:
                 if accepts(call := self._call(point)):
                     yield call
         for region, end in tree.ends(found.tree):
-            if end == tree.Raise(TOO_MANY) and not region[-1].decision:
-                self._leave_out(region[-1], f"one size was run, and {TOO_MANY}")
+            if end == TOO_MANY and not region[-1].decision:
+                self._leave_out(region[-1], f"one size was run, and {TOO_MANY.reason}")
 
     def _is_small(self, point: Point) -> bool:
         space, nodes = self._space, programs.operators(self._first.program)

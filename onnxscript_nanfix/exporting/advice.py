@@ -7,7 +7,8 @@ from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
-from onnxscript_nanfix.branching.exploring import PLAIN_NUMBER, Exploration
+from onnxscript_nanfix.branching.exploring import Exploration
+from onnxscript_nanfix.branching.limits import PLAIN_NUMBER
 from onnxscript_nanfix.branching.solving import Solver
 from onnxscript_nanfix.branching.space import Space
 from onnxscript_nanfix.branching.tree import Region
@@ -44,7 +45,7 @@ def _bound(space: Space, region: Region) -> str | None:
 
 
 def _of_sizes(space: Space, region: Region, reason: str) -> str:
-    if reason == PLAIN_NUMBER:
+    if reason == PLAIN_NUMBER.reason:
         cure = f"{_LOOP}, or give a Dim that allows only a few sizes"
     elif region[-1].is_of_python:
         cure = "rewrite that line so that Python decides nothing from the size"

@@ -158,7 +158,8 @@ def _exported(
         check_names(*names)
         with LOCK, eager.preserving(model if is_module else None):
             found = _explored(model, call, shapes, options, settings.translator)
-        translating.give_example(found.decomposed[found.first], found.space.example)
+        if is_module:
+            translating.give_example(found.decomposed[found.first], call)
         naming = _Naming(_names(found, *names), found.space.specs if is_module else shapes)
         trusts_weights = not form.has_open_weights
         lowered = Lowering(

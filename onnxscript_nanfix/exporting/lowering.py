@@ -22,6 +22,7 @@ from onnxscript_nanfix.capture.inputs import Axis
 from onnxscript_nanfix.capture.patching import quietly
 from onnxscript_nanfix.exporting import wording
 from onnxscript_nanfix.exporting.predicates import Predicates
+from onnxscript_nanfix.exporting.refusals import Refusal
 from onnxscript_nanfix.graphs import joining
 from onnxscript_nanfix.graphs.building import Builder
 from onnxscript_nanfix.graphs.typing import declare_size, flattened
@@ -57,9 +58,11 @@ def _signature(program: torch.onnx.ONNXProgram, markers: int) -> Any:
 
 
 class Lowering:
-    """Args:
-    options: The exporter's, for the capture that serves the example.
-    trusts_weights: Whether a decision on weights alone needs no check.
+    """Translates each capture of a tree, and joins them.
+
+    Args:
+        options: The exporter's, for the capture that serves the example.
+        trusts_weights: Whether a decision on weights alone needs no check.
     """
 
     def __init__(
@@ -76,6 +79,10 @@ class Lowering:
         self._programs: dict[Capture, torch.onnx.ONNXProgram] = {}
         failed = self._translate(captures, translator, options)
         self._tree = tree.with_leaves(found.tree, lambda leaf: failed.get(leaf.capture, leaf))
+        if isinstance(self._tree, Raise):
+            raise Refusal(
+                f"Can't export the model: {self._tree.reason or 'it raises on all inputs'}."
+            )
         self._refusals = [
             (region, end)
             for region, end in tree.ends(self._tree)
