@@ -137,7 +137,8 @@ def test_architecture(provider, name, kind, dtype):
     run = harness.load(program.model_proto, provider)
     # BART in float16 branches on whether its values are finite.
     if kind != "vision" and name != "llama+rope" and (name, dtype) != ("bart", torch.float16):
-        assert not size_checks(program.model)
+        # OPT slices its positions by the cache's length, so a mask that is too short is refused.
+        assert bool(size_checks(program.model)) == (name == "opt")
         assert "If" not in {node.op_type for node in program.model.graph}
     for shape in ((1, 4), (3, 11), (5, 6)):
         args = inputs(name, copy.deepcopy(model), dtype, *shape)[0]
