@@ -130,3 +130,14 @@ def test_a_global_and_a_plain_tensor_start_anew_in_each_capture(provider):
         run = exported(model, noise(2), provider)
     assert (CALLS["count"], model.offset) == (0, 0)
     np.testing.assert_allclose(run(noise(6)), noise(6) * 2 + 1, 1e-6)
+
+
+def test_a_failed_capture_leaves_no_hook_behind(file):
+    def forward(x):
+        if x.shape[0] > 9:
+            return x @ torch.ones(3)
+        return x * 2
+
+    hooks = dict(nn.modules.module._global_buffer_registration_hooks)
+    assert "n > 9" in file(forward, noise(3), axes=ROWS[0]).error(noise(10))
+    assert nn.modules.module._global_buffer_registration_hooks == hooks

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch._guards import detect_fake_mode
+from torch.utils._pytree import tree_map
 
 aten = torch.ops.aten
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -39,9 +40,14 @@ def _fake_quantize_per_channel(x: Any, scale: Any, zero_point: Any, axis: int, *
     return _fake_quantize(x, scale.view(shape), zero_point.view(shape), *ends)
 
 
+def recurrent_layer(original: Any, x: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
+    """torch 2.11 can't compile the loop for a state that is a view into that of all layers."""
+    return original(x, tree_map(torch.clone, state), *args, **kwargs)
+
+
 def lstm_layer(original: Any, *args: Any, **kwargs: Any) -> Any:
     """torch 2.11 squeezes the wrong axis of the last state, which so has one too many."""
-    output, state = original(*args, **kwargs)
+    output, state = recurrent_layer(original, *args, **kwargs)
     return output, tuple(each[0] if each.ndim == 3 else each for each in state)
 
 

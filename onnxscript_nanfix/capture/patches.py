@@ -84,6 +84,7 @@ def for_operators(*, is_dynamic: bool, squeeze: bool) -> Iterator[Patch]:
     # Its own kernels would fix an axis.
     yield Within(_patches.register_gru_while_loop_decomposition)
     yield Within(_patches.register_lstm_while_loop_decomposition)
+    yield Wrap(_patches, "one_layer_while_loop_gru", kernels.recurrent_layer)
     yield Wrap(_patches, "one_layer_while_loop_lstm", kernels.lstm_layer)
     for overload, kernel in ours.items():
         yield Entries(overload.py_kernels, {kernels.COMPOSITE: kernel})
@@ -150,6 +151,8 @@ def for_type_promotion() -> Iterator[Patch]:
 
 def without_effects(*, is_taken: bool) -> Iterator[Patch]:
     """For the model's code. On the example's own branch it may need the files that it writes."""
+    # A capture that fails in torch 2.11 leaves its hook on every module of the process.
+    yield Within(containing.dropping_new_buffer_hooks)
     # It would write over a file, with tensors that may have no values.
     yield Wrap(torch, "save", containing.nothing)
     if is_taken:

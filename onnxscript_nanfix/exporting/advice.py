@@ -103,7 +103,7 @@ def warn(found: Exploration, lowered: Lowered) -> None:
         )
     if found.uncarried:
         warnings.warn(
-            f"The model changes {', '.join(found.uncarried)} when it is called, which a file can't "
+            f"The model changes {', '.join(sorted(found.uncarried))} when it is called, which a file can't "
             "carry: each of its calls starts from the state at export. If a later call needs it, "
             "keep it in a buffer of a fixed shape, or make it an argument and an output.",
             stacklevel=_TO_THE_USER,
