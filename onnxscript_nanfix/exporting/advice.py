@@ -101,9 +101,9 @@ def warn(found: Exploration, lowered: Lowered) -> None:
             "A buffer that is not fed has the value that it had at export.",
             stacklevel=_TO_THE_USER,
         )
-    if found.uncarried:
+    if names := sorted(found.uncarried):
         warnings.warn(
-            f"The model changes {', '.join(sorted(found.uncarried))} when it is called, which a file can't "
+            f"The model changes {', '.join(names)} when it is called, which a file can't "
             "carry: each of its calls starts from the state at export. If a later call needs it, "
             "keep it in a buffer of a fixed shape, or make it an argument and an output.",
             stacklevel=_TO_THE_USER,
