@@ -1,5 +1,6 @@
 """An export leaves the model, all that it holds, and the process as they were."""
 
+import functools
 import itertools
 import os
 import random
@@ -141,3 +142,47 @@ def test_a_failed_capture_leaves_no_hook_behind(file):
     hooks = dict(nn.modules.module._global_buffer_registration_hooks)
     assert "n > 9" in file(forward, noise(3), axes=ROWS[0]).error(noise(10))
     assert nn.modules.module._global_buffer_registration_hooks == hooks
+
+
+@functools.lru_cache
+def ramp(length):
+    return torch.arange(float(length))
+
+
+@pytest.mark.parametrize("keeper", ["table", "count", "static", "held", "memoized", "imported"])
+def test_state_outside_the_instance_starts_anew_in_each_capture(provider, monkeypatch, keeper):
+    tables, utils = {}, types.ModuleType("utils")
+    utils.TABLES = {}
+    monkeypatch.setitem(globals(), "UTILS", utils)
+
+    class Model(nn.Module):
+        tables, calls = {}, 0
+
+        def table(self):
+            return self.tables.setdefault(3, torch.arange(3.0))
+
+        def count(self):
+            Model.calls += 1
+            return torch.arange(3.0) * Model.calls
+
+        @staticmethod
+        def static():
+            return tables.setdefault(3, torch.arange(3.0))
+
+        @property
+        def held(self):
+            return lambda: CALLS.setdefault("table", torch.arange(3.0))
+
+        def memoized(self):
+            return ramp(3)
+
+        def imported(self):
+            return UTILS.TABLES.setdefault(3, torch.arange(3.0))  # noqa: F821
+
+        def forward(self, *args):
+            return (args[0] * 2 if len(args[0]) > 4 else args[0]) + getattr(self, keeper)()
+
+    run = exported(Model().eval(), noise(2, 3), provider)
+    assert not (Model.tables or Model.calls or tables or utils.TABLES or "table" in CALLS)
+    assert ramp.cache_info().currsize == 0
+    np.testing.assert_allclose(run(noise(6, 3)), noise(6, 3) * 2 + torch.arange(3), 1e-6)

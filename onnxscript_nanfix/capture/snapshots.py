@@ -16,7 +16,7 @@ import random
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,7 @@ def _is_followed(thing: Any) -> bool:
     if isinstance(thing, torch.nn.Module) or kind.__name__ in _NAMESPACES:
         return True
     is_standard = module.partition(".")[0] in sys.stdlib_module_names
-    return not (is_standard or module.startswith(_MACHINERY) or isinstance(thing, type))
+    return not (is_standard or module.startswith(_MACHINERY))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,26 +49,41 @@ class _Globals:
     """Those that one function names."""
 
     namespace: dict[str, Any]
-    names: tuple[str, ...]
+    names: Sequence[str]
 
 
-def _is_the_users(function: types.FunctionType) -> bool:
-    """An installed library's globals are its own affair."""
-    file = function.__code__.co_filename
-    return not (file.startswith(_INSTALLED) or str(function.__module__).partition(".")[0] in _OWN)
+def _is_the_users(thing: types.FunctionType | type | types.ModuleType) -> bool:
+    """An installed library's globals and classes are its own affair."""
+    name = thing.__name__ if isinstance(thing, types.ModuleType) else str(thing.__module__)
+    if isinstance(thing, types.FunctionType):
+        file = thing.__code__.co_filename
+    else:
+        file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or ""
+    is_built_in = not file and name in sys.stdlib_module_names
+    return not (is_built_in or file.startswith(_INSTALLED) or name.partition(".")[0] in _OWN)
 
 
-def _own_methods(kind: type) -> list[types.FunctionType]:
-    kinds = (
-        each for each in kind.__mro__ if not each.__module__.startswith(("torch.", "builtins"))
-    )
-    found = (x for each in kinds for x in vars(each).values())
-    return [each for each in found if isinstance(each, types.FunctionType) and _is_the_users(each)]
+def _own_code(kind: type) -> Iterator[type | types.FunctionType]:
+    """The user's classes, and the methods that they have given to a library's."""
+    for each in kind.__mro__:
+        if _is_the_users(each):
+            yield each
+        elif not each.__module__.startswith(("torch.", "builtins")):
+            methods = (x for x in vars(each).values() if isinstance(x, types.FunctionType))
+            yield from filter(_is_the_users, methods)
+
+
+def _names(code: types.CodeType) -> tuple[str, ...]:
+    inner = (_names(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return sum(inner, code.co_names)
 
 
 def _entries(holder: Any) -> dict[Any, Any]:
     if isinstance(holder, _Globals):
         return {name: holder.namespace[name] for name in holder.names if name in holder.namespace}
+    if isinstance(holder, type):
+        # Python keeps notes of its own under the special names.
+        return {k: x for k, x in vars(holder).items() if callable(x) or not k.startswith("__")}
     if isinstance(holder, dict):
         return dict(
             holder.items() if type(holder) is collections.OrderedDict else dict.items(holder)
@@ -96,10 +111,11 @@ def _refill(holder: Any, entries: dict[Any, Any]) -> None:
         holder.clear()
         (holder.update if isinstance(holder, set) else holder.extend)(entries.values())
     else:
-        for name in _entries(holder):
-            object.__delattr__(holder, name)
+        base = type if isinstance(holder, type) else object
+        for name in _entries(holder).keys() - entries.keys():
+            base.__delattr__(holder, name)
         for name, value in entries.items():
-            object.__setattr__(holder, name, value)
+            base.__setattr__(holder, name, value)
 
 
 def _is_same(a: Any, b: Any) -> bool:
@@ -123,7 +139,7 @@ class _Saved:
 
 
 class Snapshot:
-    """Of containers, helper objects, closures, the user's globals, arrays and random generators.
+    """Of containers, helper objects, closures, arrays, generators, the user's globals and classes.
 
     Tensors are only listed, by their names: `eager.preserving` looks after their contents.
     """
@@ -148,6 +164,12 @@ class Snapshot:
             if type(value) not in _PLAIN:
                 yield saved.name(key), value
 
+    def _save_globals(self, own: dict[str, Any], names: Sequence[str]) -> Iterator[tuple[str, Any]]:
+        """Also those of the user's other modules, which a function names as `utils.CACHE`."""
+        modules = (x for x in map(own.get, names) if isinstance(x, types.ModuleType))
+        for namespace in (own, *map(vars, filter(_is_the_users, modules))):
+            yield from self._save("", _Globals(namespace, names), has_attributes=True)
+
     def _visit(self, path: str, thing: Any) -> Iterator[tuple[str, Any]]:
         """Saves what it can of an object, and gives those that this one leads to."""
         if isinstance(thing, torch.Tensor):
@@ -159,14 +181,24 @@ class Snapshot:
             self._rewinds.append(rewind)
         elif isinstance(thing, types.MethodType):
             yield from ((path, thing.__self__), (path, thing.__func__))
+        elif isinstance(thing, staticmethod | classmethod):
+            yield path, thing.__func__
+        elif isinstance(thing, property):
+            yield path, thing.fget
+        elif isinstance(thing, functools._lru_cache_wrapper):
+            self._rewinds.append(functools.partial(_forget, thing, thing.cache_info().misses))
+            yield path, thing.__wrapped__
         elif isinstance(thing, functools.partial):
             yield from ((path, each) for each in (thing.func, thing.args, thing.keywords))
         elif isinstance(thing, types.FunctionType):
             yield from zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True)
             yield path, thing.__defaults__
             if _is_the_users(thing):
-                named = _Globals(thing.__globals__, thing.__code__.co_names)
-                yield from self._save("", named, has_attributes=True)
+                yield from self._save_globals(thing.__globals__, _names(thing.__code__))
+        elif isinstance(thing, type):
+            yield from ((path, each) for each in _own_code(thing))
+            if _is_the_users(thing):
+                yield from self._save(thing.__name__, thing, has_attributes=True)
         elif isinstance(thing, tuple | frozenset):
             yield from ((path, each) for each in thing)
         elif isinstance(thing, dict | list | set | collections.deque | types.CellType):
@@ -174,7 +206,7 @@ class Snapshot:
             owner = path.rpartition(".")[0] if is_of_a_module else path
             yield from self._save(owner, thing, has_attributes=is_of_a_module)
         elif _is_followed(thing):
-            yield from ((path, each) for each in _own_methods(type(thing)))
+            yield path, type(thing)
             if copyreg._slotnames(type(thing)):  # type: ignore[attr-defined]
                 yield from self._save(path, thing, has_attributes=True)
             if isinstance(attributes := getattr(thing, "__dict__", None), dict):
@@ -212,6 +244,12 @@ def _rewinder(thing: Any) -> Callable[[], Any] | None:
     if type(thing) is random.Random:
         return functools.partial(thing.setstate, thing.getstate())
     return None
+
+
+def _forget(cached: Any, misses: int) -> None:
+    """A run's entries may have no values, and `lru_cache` can't drop them alone."""
+    if cached.cache_info().misses != misses:
+        cached.cache_clear()
 
 
 def _lend_iterators(attributes: dict[str, Any], entries: dict[str, Any]) -> None:
