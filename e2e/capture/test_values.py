@@ -4,6 +4,7 @@ import inspect
 import io
 
 import numpy as np
+import onnxscript
 import pytest
 import torch
 
@@ -206,6 +207,19 @@ def test_check_finds_a_branch_that_the_old_exporter_has_baked_in(tmp_path):
     (finding,) = nanfix.check(model, (X,), onnx_model=tmp_path / "m.onnx").findings
     assert "another path through the model" in finding.effect
     assert nanfix.check(model, (X,)).ok
+
+
+@pytest.mark.parametrize("limit", [-99, 99])
+def test_check_places_a_fault_behind_a_branch_whichever_way_the_example_goes(limit):
+    def function(x):
+        y = x.exp().sin() if x.sum() > limit else x.sin().exp().sin().exp()
+        return y.sin().exp().neg().exp().sin()
+
+    table = {torch.ops.aten.neg.default: lambda x: onnxscript.opset18.Abs(x)}
+    report = nanfix.check(Function(function), (X,), custom_translation_table=table)
+    assert [each.op for each in report.findings if each.input == "the example"] == [
+        "aten.neg.default"
+    ]
 
 
 def gated(x):

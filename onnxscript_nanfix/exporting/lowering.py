@@ -170,22 +170,18 @@ class Lowering:
             model.graph.outputs.extend([truths[number] for number in kept])
             return model
         assert isinstance(part, Branch)
-        weights, sides = (
-            {*self._first.program.state_dict, *self._state},
-            (part.then, part.otherwise),
-        )
-        if (decision := part.condition.decision) is None:
-            # The example's side comes first, and gives the names.
+        weights, decision = {*self._first.program.state_dict, *self._state}, part.condition.decision
+        # The example's side comes first, and gives the names by which `check` places a fault.
+        if decision is None:
             is_first = part.condition.holds(self._space.start)
-            when, otherwise = (self._model(x, kept) for x in sides[:: 1 if is_first else -1])
             condition = part.condition if is_first else ~part.condition
-            choice = functools.partial(self._predicate, [[condition]])
-            return joining.join(when, otherwise, choice, weights)
-        kept = (*kept, decision.number)
-        when, otherwise = (
-            self._model(each, kept) for each in sides[:: 1 if decision.answer else -1]
-        )
-        return joining.join(when, otherwise, len(kept), weights)
+            choice: Any = functools.partial(self._predicate, [[condition]])
+        else:
+            is_first, kept = self._first in tree.captures(part.then), (*kept, decision.number)
+            choice = joining.Question(len(kept), decision.answer == is_first)
+        sides = (part.then, part.otherwise)[:: 1 if is_first else -1]
+        when, otherwise = (self._model(each, kept) for each in sides)
+        return joining.join(when, otherwise, choice, weights)
 
     def _texts_of_values(self) -> list[str]:
         found = [self._text(region) for region, _ in self._refusals if decisions(region)]

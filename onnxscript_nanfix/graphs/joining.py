@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
@@ -16,6 +17,16 @@ from onnxscript_nanfix.graphs.typing import flattened
 Predicate = Callable[[Sequence[ir.Value]], tuple[Sequence[ir.Node], ir.Value]]
 _Pair = tuple[ir.Value, ir.Value]
 _JOINED = "size_"
+
+
+@dataclasses.dataclass(frozen=True)
+class Question:
+    """The last output of the first model, which is no output of the joined one."""
+
+    # How many last outputs both models compute before they part.
+    count: int
+    # That on which the first model is chosen.
+    answer: bool
 
 
 def is_joined_size(name: str) -> bool:
@@ -99,11 +110,11 @@ def _cannot_fail(node: ir.Node) -> bool:
 
 class _Joiner:
     def __init__(
-        self, a: ir.Graph, b: ir.Graph, choice: Predicate | int, weights: Collection[str]
+        self, a: ir.Graph, b: ir.Graph, choice: Predicate | Question, weights: Collection[str]
     ) -> None:
         self._sides, self._choice = (a, b), choice
         # The outputs from here on are conditions, and both paths have the nodes behind them.
-        self._own = len(a.outputs) - (choice if isinstance(choice, int) else 0)
+        self._own = len(a.outputs) - (choice.count if isinstance(choice, Question) else 0)
         self._early = aligning.ancestors([*a.outputs[self._own :], *b.outputs[self._own :]])
         self._constants = aligning.Constants(weights)
         self._matches = aligning.matches(a, b, self._constants, self._early)
@@ -208,7 +219,7 @@ class _Joiner:
 
     @functools.cached_property
     def _condition(self) -> ir.Value:
-        if isinstance(self._choice, int):
+        if isinstance(self._choice, Question):
             return self._outside(self._sides[0].outputs[-1])
         nodes, condition = self._choice(self.graph.inputs)
         self.graph.extend(nodes)
@@ -216,7 +227,8 @@ class _Joiner:
 
     def _is_plain_size(self, value: ir.Value) -> bool:
         """Whether it is a number that can be worked out from shapes on either path, at no risk."""
-        if isinstance(self._choice, int) or (value.dtype, value.shape) != (ir.DataType.INT64, []):
+        is_number = (value.dtype, value.shape) == (ir.DataType.INT64, [])
+        if isinstance(self._choice, Question) or not is_number:
             return False
         return all(map(_cannot_fail, self._needed([value]) or ()))
 
@@ -238,12 +250,16 @@ class _Joiner:
                 self._select(pair)
             return
         first, second = zip(*ready, strict=True)
+        if isinstance(self._choice, Question) and not self._choice.answer:
+            first, second = second, first
         branches = {"then_branch": self._branch(first, "then")}
         branches["else_branch"] = self._branch(second, "else")
         node = ir.node("If", [self._condition], branches, num_outputs=len(ready))
         self.graph.append(node)
         for pair, output in zip(ready, node.outputs, strict=True):
-            output.name, output.type = pair[0].name, pair[0].type
+            # A name is tied to one of torch's nodes, so no second value may get one like it.
+            suffix = "__chosen" if pair[0] in self._stands_for else ""
+            output.name, output.type = f"{pair[0].name}{suffix}", pair[0].type
             self._record(pair, output)
 
     def _share(self, ours: ir.Node, given: Iterable[ir.Value | None]) -> None:
@@ -285,13 +301,11 @@ class _Joiner:
 
 
 def join(
-    when: ir.Model, otherwise: ir.Model, choice: Predicate | int, weights: Collection[str]
+    when: ir.Model, otherwise: ir.Model, choice: Predicate | Question, weights: Collection[str]
 ) -> ir.Model:
-    """A new model that is `when` where a condition holds. It has the names of that model.
+    """A new model that is `when` where that is chosen. It has the names of that model.
 
     Args:
-        choice: The condition. Or how many last outputs both models compute before they part: the
-            very last of `when` is then the condition, and is no output of the result.
         weights: The names of the initializers that are the same in both.
     """
     model, other = _prepared(when), _prepared(otherwise)
