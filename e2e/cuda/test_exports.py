@@ -162,7 +162,11 @@ def test_a_check_raises_in_a_model_of_integers(cuda, function):
 
 @pytest.mark.filterwarnings("ignore:The ONNX model raises")
 def test_no_size_comes_out_of_an_if(cuda):
-    model = harness.Function(lambda x: (*x.chunk(2, 0), *x.split((x.shape[1] + 1) // 2, 1)))
+    def function(x):
+        y, width = (-x, x.shape[1] // 2) if x.shape[0] > 8 else (x.abs(), x.shape[1] + 3)
+        return y.new_ones(width) * y.amax(), *x.chunk(2, 0), *x.split((x.shape[1] + 1) // 2, 1)
+
+    model = harness.Function(function)
     shapes = harness.dynamic_shapes([x := noise(10, 10)])
     program = harness.export_program(model, (x,), "export", dynamic_shapes=shapes)
     chosen = [x for node in program.model.graph if node.op_type == "If" for x in node.outputs]
