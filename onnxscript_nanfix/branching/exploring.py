@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from onnxscript_nanfix._errors import first_line, root_cause
 from onnxscript_nanfix.branching import limits, sides, tree
 from onnxscript_nanfix.branching.operators import Examiner, Verdict
 from onnxscript_nanfix.branching.proving import Proof, Prover
@@ -277,10 +276,7 @@ class Explorer:
             except Exception as error:
                 if capture is self._first:
                     raise
-                cause = first_line(root_cause(error))
-                return self._discard(
-                    capture, Raise(f"the model can't be translated there ({cause})")
-                )
+                return self._discard(capture, tree.untranslatable(error))
         return None
 
     def _examine_one(self) -> bool:

@@ -158,10 +158,8 @@ class _Steps:
         """The layouts of a step's results, or None if it raises, and whether it gives a view."""
 
         def concrete(leaf: Any) -> Any:
-            if not isinstance(leaf, torch.Tensor):
-                return steps.at_sizes(leaf, sizes)
-            layout = true.get(id(leaf)) or Layout.of(leaf, sizes)
-            if step not in self._aliasing:
+            layout = true.get(id(leaf)) or steps.concrete(leaf, sizes)
+            if not (isinstance(leaf, torch.Tensor) and step in self._aliasing):
                 return layout
             strides = tuple(steps.at_sizes(each, sizes) for each in leaf.stride())
             return dataclasses.replace(layout, strides=strides)

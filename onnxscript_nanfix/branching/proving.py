@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ from onnxscript_nanfix.capture.capturing import Capture
 from onnxscript_nanfix.capture.conditions import Condition, Point, names_in, script_of, value_at
 from onnxscript_nanfix.capture.eager import storage
 from onnxscript_nanfix.capture.replaying import Differs, Replay
-from onnxscript_nanfix.capture.steps import Layout, Step
+from onnxscript_nanfix.capture.steps import Step
 from onnxscript_nanfix.capture.tracing import Ending, Trace
 
 # Past this many calls that the capture hasn't made, a new capture is the quicker way to know.
@@ -235,11 +236,7 @@ class _Matcher:
         return True
 
     def _unknown_result(self, function: Any, args: Any, kwargs: Any) -> Any:
-        def concrete(leaf: Any) -> Any:
-            if isinstance(leaf, torch.Tensor):
-                return Layout.of(leaf, self._replay.sizes)
-            return steps.at_sizes(leaf, self._replay.sizes)
-
+        concrete = functools.partial(steps.concrete, sizes=self._replay.sizes)
         try:
             result, given = self._prover.bench.call(
                 function, *steps.mapped((args, kwargs), concrete)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 
+from onnxscript_nanfix._errors import first_line, root_cause
 from onnxscript_nanfix.capture.capturing import Capture
 from onnxscript_nanfix.capture.conditions import Condition
 
@@ -36,6 +37,10 @@ class Branch:
 
 
 Tree = Leaf | Branch | Raise
+
+
+def untranslatable(error: BaseException) -> Raise:
+    return Raise(f"the model can't be translated there ({first_line(root_cause(error))})")
 
 
 def branch(condition: Condition, then: Tree, otherwise: Tree) -> Tree:

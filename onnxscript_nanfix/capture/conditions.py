@@ -14,7 +14,7 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
-from torch.utils._sympy.functions import Mod, PythonMod
+from torch.utils._sympy.functions import Max, Min, Mod, PythonMod
 from torch.utils._sympy.printers import PythonPrinter
 
 # A size for each variable, by its name.
@@ -22,6 +22,12 @@ Point = Mapping[str, int]
 # The answers to Python's first questions about values.
 Script = tuple[Any, ...]
 _SCOPE = {**SYMPY_INTERP, "math": math, "torch": torch}
+# The methods of a symbolic number that sympy may settle by taking every size for positive.
+COMPARISONS = {
+    **{name: getattr(sympy, name.title()) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    "sym_max": Max,
+    "sym_min": Min,
+}
 
 
 def variable(name: str) -> sympy.Symbol:

@@ -66,17 +66,6 @@ def preserving_settings() -> Iterator[None]:
                 write(value)
 
 
-@contextlib.contextmanager
-def dropping_new_buffer_hooks() -> Iterator[None]:
-    hooks = torch.nn.modules.module._global_buffer_registration_hooks
-    before = set(hooks)
-    try:
-        yield
-    finally:
-        for key in hooks.keys() - before:
-            del hooks[key]
-
-
 def nothing(_original: Any, *_args: Any, **_kwargs: Any) -> None:
     """In place of a function that is called only for its effect."""
 

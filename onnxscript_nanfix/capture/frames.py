@@ -16,6 +16,7 @@ from torch._guards import TracingContext
 
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix._errors import root_cause
+from onnxscript_nanfix.capture.conditions import COMPARISONS
 
 PACKAGE = __name__.partition(".")[0]
 _LIBRARIES = {"torch", "sympy", *sys.stdlib_module_names}
@@ -32,7 +33,6 @@ _ARITHMETIC = {
 _PASSING_ON = ("__torch_function__", "handle_torch_function", "_tensor_min_max")
 _MACHINERY = ("torch._", "torch.fx", "torch.utils", "torch.export", "torch.onnx", "sympy")
 _DYNAMOS_OWN = ("torch._dynamo.utils", "torch._dynamo.variables.builder")
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "sym_max", "sym_min")
 
 
 class Asker(enum.Enum):
@@ -72,7 +72,7 @@ def asker(*, is_in_step: bool) -> Asker:
         if module.startswith("torch._dynamo"):
             # Dynamo interprets the model's Python, and runs each operator in `run_node`.
             target = getattr(frame.f_locals.get("node"), "target", None)
-            is_comparison = getattr(target, "__name__", None) in _COMPARISONS
+            is_comparison = getattr(target, "__name__", None) in COMPARISONS
             return Asker.DYNAMO if is_comparison or module not in _DYNAMOS_OWN else Asker.OPERATOR
         is_operator = is_in_library(frame) and (is_in_step or module.startswith(_MACHINERY))
         return Asker.OPERATOR if is_operator else Asker.PYTHON

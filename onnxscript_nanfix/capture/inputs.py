@@ -247,12 +247,11 @@ class Call:
 
     def distinct(self) -> Call:
         """A copy for torch, which takes one tensor in two places, or a weight, for one input."""
-        tensors = {
-            position: x.detach().clone().requires_grad_(x.requires_grad)
-            for position, x in enumerate(self.leaves)
-            if torch.is_tensor(x)
-        }
-        return self.with_leaves(self.label, tensors)
+        copy = self.copy()
+        for old, new in zip(self.leaves, copy.leaves, strict=True):
+            if torch.is_tensor(old):
+                new.requires_grad_(old.requires_grad)
+        return copy
 
     def with_tensors(self, label: str, contents: Any, model: Any) -> Call:
         """This call with its tensors replaced by those of a file: by name, or else in order."""

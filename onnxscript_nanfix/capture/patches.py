@@ -33,6 +33,7 @@ from onnxscript_nanfix.capture import (
     recording,
     sequences,
 )
+from onnxscript_nanfix.capture.conditions import COMPARISONS
 from onnxscript_nanfix.capture.patching import Entries, Patch, Within, Wrap
 
 aten = torch.ops.aten
@@ -98,7 +99,7 @@ def for_questions(listener: recording.Listener) -> Iterator[Patch]:
         yield Wrap(SymNode, name, listener.question)
     yield Wrap(SymNode, "expect_true", listener.assertion)
     # sympy settles some comparisons unasked, by taking every size for positive.
-    for name, exact in recording.COMPARISONS.items():
+    for name, exact in COMPARISONS.items():
         yield Wrap(SymNode, name, functools.partial(listener.comparison, exact))
     # `n > 1 and causal` gives a symbol where it is false, and torch's parser takes none.
     yield Wrap(torch.nn.functional, "scaled_dot_product_attention", leniency.with_plain_flag)
@@ -130,11 +131,14 @@ def for_tracing(on_module: Callable[..., Any], on_function: Callable[..., Any]) 
     # To see each of torch's functions that it calls, and to replace some.
     yield Wrap(non_strict_utils._NonStrictTorchFunctionHandler, "_override", on_function)
     # torch misses an assignment to a submodule's buffer, and mixes up two that swap values.
-    yield Wrap(_trace, "register_buffer_assignment_hook", _on_another_module)
+    yield Wrap(_trace, "register_buffer_assignment_hook", _removed_at_once)
 
 
-def _on_another_module(original: Any, _model: Any, found: Any) -> Any:
-    return original(torch.nn.Module(), found)
+def _removed_at_once(original: Any, *args: Any) -> Any:
+    """After a capture that fails, torch 2.11 would leave it on every module of the process."""
+    hook = original(*args)
+    hook.remove()
+    return hook
 
 
 def for_dynamo() -> Iterator[Patch]:
@@ -151,8 +155,6 @@ def for_type_promotion() -> Iterator[Patch]:
 
 def without_effects(*, is_taken: bool) -> Iterator[Patch]:
     """For the model's code. On the example's own branch it may need the files that it writes."""
-    # A capture that fails in torch 2.11 leaves its hook on every module of the process.
-    yield Within(containing.dropping_new_buffer_hooks)
     # It would write over a file, with tensors that may have no values.
     yield Wrap(torch, "save", containing.nothing)
     if is_taken:

@@ -9,7 +9,6 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
-from torch.utils._sympy.functions import Max, Min
 
 from onnxscript_nanfix.capture import frames, markers
 from onnxscript_nanfix.capture.conditions import (
@@ -25,13 +24,7 @@ from onnxscript_nanfix.capture.conditions import (
 from onnxscript_nanfix.capture.deciding import Decider
 from onnxscript_nanfix.capture.frames import Asker
 
-# The methods of a symbolic number that sympy may settle by taking every size for positive.
-COMPARISONS = {
-    **{name: getattr(sympy, name.title()) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-    "sym_max": Max,
-    "sym_min": Min,
-}
-# Those that turn it into a plain one.
+# The methods that turn a symbolic number into a plain one.
 QUESTIONS = ("guard_bool", "guard_int", "guard_float")
 
 

@@ -161,6 +161,11 @@ class Layout:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
 
+def concrete(leaf: Any, sizes: Point) -> Any:
+    """An operand as `Bench` takes it."""
+    return Layout.of(leaf, sizes) if isinstance(leaf, torch.Tensor) else at_sizes(leaf, sizes)
+
+
 def has_written(stand_ins: Sequence[torch.Tensor]) -> bool:
     return any(each._version for each in stand_ins)
 

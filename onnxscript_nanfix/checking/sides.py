@@ -99,8 +99,9 @@ class Sides:
             return
         found = Explorer(self._model, self._first, self._space, self._choices).explore()
         seen: list[Point] = []
+        most_work = max(_MOST_WORK, 4 * self._work_at(self._space.start))
         for condition, point in found.witnesses:
-            if not self._is_small(point):
+            if not self._is_small(point, most_work):
                 if condition.is_of_python:
                     self._leave_out(condition, "those sizes are too large to run")
             elif point not in seen and point != self._space.start:
@@ -111,12 +112,14 @@ class Sides:
             if end == TOO_MANY and not region[-1].decision:
                 self._leave_out(region[-1], f"one size was run, and {TOO_MANY.reason}")
 
-    def _is_small(self, point: Point) -> bool:
-        space, nodes = self._space, programs.operators(self._first.program)
-        is_short = all(n <= max(_LONGEST_AXIS, 4 * space.start[name]) for name, n in point.items())
-        sizes = [space.sizes(self._first.symbols, each) for each in (point, space.start)]
-        work, usual = (sum(_work(node, each) for node in nodes) for each in sizes)
-        return is_short and work <= max(_MOST_WORK, 4 * usual)
+    def _work_at(self, point: Point) -> float:
+        sizes = self._space.sizes(self._first.symbols, point)
+        return sum(_work(node, sizes) for node in programs.operators(self._first.program))
+
+    def _is_small(self, point: Point, most_work: float) -> bool:
+        start = self._space.start
+        is_short = all(n <= max(_LONGEST_AXIS, 4 * start[name]) for name, n in point.items())
+        return is_short and self._work_at(point) <= most_work
 
     def _call(self, point: Point) -> Call:
         tensors, shapes = {}, []

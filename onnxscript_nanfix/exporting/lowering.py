@@ -11,7 +11,6 @@ import onnx_ir as ir
 import sympy
 import torch
 
-from onnxscript_nanfix._errors import first_line, root_cause
 from onnxscript_nanfix.branching import tree
 from onnxscript_nanfix.branching.exploring import Exploration
 from onnxscript_nanfix.branching.tree import Branch, Leaf, Raise, Region, Tree
@@ -83,6 +82,7 @@ class Lowering:
             raise Refusal(
                 f"Can't export the model: {self._tree.reason or 'it raises on all inputs'}."
             )
+        self._computed = _without_refusals(self._tree) or Leaf(self._first)
         self._refusals = [
             (region, end)
             for region, end in tree.ends(self._tree)
@@ -109,8 +109,7 @@ class Lowering:
                 try:
                     program = translator.translate(decomposed[capture], self._state, _QUIET)
                 except (translating.Untranslatable, torch.onnx.OnnxExporterError) as error:
-                    cause = first_line(root_cause(error))
-                    failed[capture] = Raise(f"the model can't be translated there ({cause})")
+                    failed[capture] = tree.untranslatable(error)
                     continue
                 if _signature(program, self._markers(capture)) == wanted:
                     self._programs[capture] = program
@@ -131,7 +130,7 @@ class Lowering:
             self._add_checks_of_values(own.model, capture, texts)
         count = len(program.model.graph.outputs) - len(decisions(self._first.conditions))
         names = [str(value.name) for value in program.model.graph.outputs[:count]]
-        model = self._model(_without_refusals(self._tree) or Leaf(self._first), ())
+        model = self._model(self._computed, ())
         if model is not program.model:
             self._name_free_axes(model)
             taken = {
@@ -161,11 +160,8 @@ class Lowering:
         """Its last outputs are the truths of the questions with these numbers."""
         if isinstance(part, Leaf):
             model = self._programs[part.capture].model
-            model = (
-                model
-                if isinstance(_without_refusals(self._tree), Leaf | None)
-                else flattened(model)
-            )
+            if isinstance(self._computed, Branch):
+                model = flattened(model)
             truths = [model.graph.outputs.pop() for _ in decisions(part.capture.conditions)][::-1]
             model.graph.outputs.extend([truths[number] for number in kept])
             return model
