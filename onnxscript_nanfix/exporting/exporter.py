@@ -40,18 +40,20 @@ from onnxscript_nanfix.exporting import advice, agreement, choice, predicates, r
 from onnxscript_nanfix.exporting.lowering import Lowered, Lowering
 from onnxscript_nanfix.exporting.program import Form, Program, open_weight_names
 from onnxscript_nanfix.files import saving
+from onnxscript_nanfix.formulas.attention.problem import FIRST_OPSET
 from onnxscript_nanfix.formulas.marking import MarkingTracer
 from onnxscript_nanfix.ops import _binding, complex_numbers
+from onnxscript_nanfix.passes.attention.forms import ChooseFormsPass
+from onnxscript_nanfix.passes.attention.sinking import SinkRowFactorsPass
 from onnxscript_nanfix.passes.dtypes import MendDtypesPass, MendSplitsPass
 from onnxscript_nanfix.passes.guard import GuardPass, warn_of_faults_left
 from onnxscript_nanfix.passes.last_axis import CountFromEndPass
 from onnxscript_nanfix.passes.naming import NamePass, UniqueNamesPass, check_names
 from onnxscript_nanfix.passes.open_weights import OpenWeights
-from onnxscript_nanfix.passes.optimizer import FoldAfterPass, OptimizePass
+from onnxscript_nanfix.passes.optimizer import FoldAfterPass, OptimizeAfterPass, OptimizePass
 from onnxscript_nanfix.passes.ranges import ASSUME_FINITE, Ranges
 from onnxscript_nanfix.passes.shields import ShieldPass
 from onnxscript_nanfix.passes.shortening import ShortenPass
-from onnxscript_nanfix.passes.sinking import SinkRowFactorsPass
 from onnxscript_nanfix.passes.state import CarryStatePass
 from onnxscript_nanfix.targets import Target, TargetLike, get_target
 
@@ -106,11 +108,12 @@ def export(
     runtime, excluded = get_target(target), choice.fix_names(exclude, "exclude")
     entries = choice.choose(runtime, exact, only, excluded)
     own_table = options.pop("custom_translation_table", None) or {}
+    opset = options.pop("opset_version", None) or (FIRST_OPSET if runtime.is_cuda else None)
     settings = _Settings(
         runtime,
         _exactness(entries, excluded, exact if only is None else None),
         assume_finite,
-        _translator(entries, own_table, runtime.name, exact, options.pop("opset_version", None)),
+        _translator(entries, own_table, runtime, exact, opset),
     )
     if isinstance(f, str | os.PathLike):
         saving.check_destination(Path(f))
@@ -219,11 +222,14 @@ def _finish(lowered: Lowered, naming: _Naming, settings: _Settings, form: Form) 
     target = settings.target
     ranges = functools.partial(Ranges, assume_finite=settings.assume_finite, stored=weights.stored)
     guards = GuardPass(target, settings.exactness, ranges)
+    # ONNX's reference implementation, which folds constants, has faults of its own.
+    optimizer = OptimizePass(unfolded=guards.would_replace)
+    attention = ChooseFormsPass(target, ranges)
     optimized = [
         ShortenPass(ranges),
         CountFromEndPass(),
-        # ONNX's reference implementation, which folds constants, has faults of its own.
-        OptimizePass(unfolded=guards.would_replace),
+        optimizer,
+        OptimizeAfterPass(attention, optimizer),
         FoldAfterPass(SinkRowFactorsPass(), guards),
     ]
     ir.passes.Sequential(
@@ -275,12 +281,14 @@ def _build_again(
 def _translator(
     entries: list[choice.Entry],
     own_table: Mapping[Any, Any],
-    target_name: str,
+    target: Target,
     exact: bool,
     opset: int | None,
 ) -> translating.Translator:
     def bind(name: str, translation: Callable[..., Any], is_exact: bool) -> Callable[..., Any]:
-        tracer = functools.partial(MarkingTracer, exact=is_exact, name=target_name)
+        tracer = functools.partial(
+            MarkingTracer, exact=is_exact, name=target.name, is_for_cuda=target.is_cuda
+        )
         return _binding.bind(name, translation, tracer)
 
     def translate_complex(call: ComplexCall) -> Any:

@@ -33,8 +33,8 @@ def kernel_dtype(schema: onnx.defs.OpSchema, args: Sequence[Any]) -> ir.DataType
 class MarkingTracer(Tracer):
     """Marks the nodes that are `immune`, and computes bfloat16 in float32."""
 
-    def __init__(self, recorder: Any, *, opset: int, exact: bool, name: str) -> None:
-        super().__init__(recorder, opset=opset, exact=exact)
+    def __init__(self, recorder: Any, *, name: str, **settings: Any) -> None:
+        super().__init__(recorder, **settings)
         self._name = name
         # Those that the stock graph has in bfloat16. Few others have a kernel, even on a GPU.
         self.bfloat16_operators: Callable[[], Collection[str]] = frozenset

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from onnxscript_nanfix.formulas.tracing import Tensor, tracer
 
@@ -23,4 +24,22 @@ def or_shorter(
 ) -> Tensor:
     """The result, with a note of how else it can be had."""
     result.meta[SHORTCUT] = Shortcut(operands, choose, tracer().exact)
+    return result
+
+
+@dataclasses.dataclass(frozen=True)
+class Postponed:
+    """A node that stands for a formula, for which a pass of its own finds the best form."""
+
+    operands: Sequence[Tensor]
+    domain: str
+    op_type: str
+    attributes: Mapping[str, Any]
+
+
+def or_later(
+    result: Tensor, operator: tuple[str, str], attributes: Mapping[str, Any], *operands: Tensor
+) -> Tensor:
+    """The result, with a note of the node that may stand for it while the graph is optimized."""
+    result.meta[SHORTCUT] = Postponed(operands, *operator, attributes)
     return result

@@ -73,8 +73,11 @@ class Tensor(ir.Value):
 class Tracer:
     """An ONNX Script evaluator that types values, and has `recorder`, another, make the nodes."""
 
-    def __init__(self, recorder: Any, *, opset: int, exact: bool) -> None:
+    def __init__(
+        self, recorder: Any, *, opset: int, exact: bool, is_for_cuda: bool = False
+    ) -> None:
         self.recorder, self.opset, self.exact = recorder, opset, exact
+        self.is_for_cuda = is_for_cuda
         # Pairs of an operator and a symptom that does no harm in the nodes now being made.
         self.immunities: frozenset[tuple[str, str]] = frozenset()
 

@@ -192,3 +192,14 @@ def last_length(value: ir.Value | None, depth: int = 6) -> int | None:
         return None
     lengths = (last_length(each, depth - 1) for each in node.inputs)
     return next((each for each in lengths if each not in (None, 1)), None)
+
+
+def are_equal(a: int | ir.SymbolicDim, b: int | ir.SymbolicDim) -> bool:
+    """Whether two lengths are known to be. A sum of sizes may have its terms in any order."""
+    if isinstance(a, int) or isinstance(b, int):
+        return isinstance(a, int) and a == b and a >= 0
+    if a.value is None or b.value is None:
+        return False
+    terms = [str(each.value).split(" + ") for each in (a, b)]
+    are_sums = all(term.isalnum() or term.isidentifier() for each in terms for term in each)
+    return sorted(terms[0]) == sorted(terms[1]) if are_sums else a.value == b.value

@@ -1,4 +1,4 @@
-"""The range of a stored tensor, read a piece at a time."""
+"""The range and the data of a stored tensor, read a piece at a time."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnxscript_nanfix.graphs.intervals import EXACT, Arithmetic, Range, anything_in, is_whole
 from onnxscript_nanfix.graphs.typing import FLOATS, HALVES
 
-_PIECE = 1 << 22
+_PIECE, _LARGEST_WHOLE = 1 << 22, 1 << 26
 
 
 def _pieces(tensor: ir.TensorProtocol) -> Iterator[np.ndarray]:
@@ -38,17 +38,32 @@ def has_data(tensor: ir.TensorProtocol | None) -> bool:
     return not (tensor is None or "Fake" in type(raw).__name__ or getattr(raw, "is_meta", False))
 
 
-def range_of(tensor: ir.TensorProtocol) -> Range:
-    """Anything in its dtype, if its data is not at hand."""
+def _is_readable(tensor: ir.TensorProtocol) -> bool:
     dtype = tensor.dtype
     is_plain = dtype in FLOATS or (is_whole(dtype) and dtype.bitwidth >= 8)
     is_absent = isinstance(tensor, ir.ExternalTensor) and not (
         tensor.base_dir and os.path.isfile(tensor.path)
     )
-    if not is_plain or is_absent or not has_data(tensor):
-        return anything_in(dtype)
-    pieces = (each.astype(np.float32) if dtype in HALVES else each for each in _pieces(tensor))
-    return Arithmetic(dtype).rounded(functools.reduce(operator.or_, map(Range.of, pieces)), EXACT)
+    return is_plain and not is_absent and has_data(tensor)
+
+
+def _wide_pieces(tensor: ir.TensorProtocol) -> Iterator[np.ndarray]:
+    return (x.astype(np.float32) if tensor.dtype in HALVES else x for x in _pieces(tensor))
+
+
+def range_of(tensor: ir.TensorProtocol) -> Range:
+    """Anything in its dtype, if its data is not at hand."""
+    if not _is_readable(tensor):
+        return anything_in(tensor.dtype)
+    found = functools.reduce(operator.or_, map(Range.of, _wide_pieces(tensor)))
+    return Arithmetic(tensor.dtype).rounded(found, EXACT)
+
+
+def array_of(tensor: ir.TensorProtocol) -> np.ndarray | None:
+    """With 16-bit floats widened. None if its data is not at hand, or too large to hold."""
+    if not _is_readable(tensor) or tensor.size > _LARGEST_WHOLE:
+        return None
+    return np.concatenate(list(_wide_pieces(tensor))).reshape(tensor.shape.numpy())
 
 
 def size_of_weights(model: ir.Model) -> int:

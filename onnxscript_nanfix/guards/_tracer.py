@@ -24,6 +24,9 @@ class Faults(Protocol):
     @property
     def computes_with_shapes(self) -> bool: ...
 
+    @property
+    def is_cuda(self) -> bool: ...
+
     def symptoms(
         self, op_type: str, dtype: ir.DataType | None, *, exact: bool, seen: bool = False
     ) -> set[str]: ...
@@ -37,7 +40,9 @@ class GuardingTracer(MarkingTracer):
     """For cures and for the table, whose nodes meet optimizers that are not ours."""
 
     def __init__(self, recorder: Any, *, opset: int, target: Faults, exact: bool) -> None:
-        super().__init__(recorder, opset=opset, exact=exact, name=target.name)
+        super().__init__(
+            recorder, opset=opset, exact=exact, name=target.name, is_for_cuda=target.is_cuda
+        )
         self.target = target
         # By operator, the symptoms that no value can reach.
         self.absent: Mapping[str, set[str]] = {}

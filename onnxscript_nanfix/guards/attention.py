@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxscript_nanfix.formulas import attention
+from onnxscript_nanfix.formulas.attention import layout, masks
 from onnxscript_nanfix.formulas.basics import (
     INF,
     NAN,
@@ -42,7 +42,7 @@ def _has_float_mask(*inputs: Tensor | None, **_: Any) -> bool:
 
 @guard("Attention", "mask", *map(_low_mask, (FLOAT, *HALVES)), when=_has_float_mask, name="lifted")
 def lifted(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *others: Any, **attributes: Any) -> Any:
-    return op.Attention(q, k, v, attention.lifted(mask), *others, **attributes)
+    return op.Attention(q, k, v, masks.lifted(mask), *others, **attributes)
 
 
 def _by_head(x: Tensor, heads: int) -> Tensor:
@@ -51,10 +51,8 @@ def _by_head(x: Tensor, heads: int) -> Tensor:
 
 def _finite_rows(x: Tensor, heads: int | None) -> Tensor:
     """1 or 0, of the shape [batch, heads, length, 1]."""
-    if heads:
-        x = op.Transpose(_by_head(x, heads), perm=[0, 2, 1, 3])
-    with immune("ReduceSum", "digits"):
-        return cast(op.Not(op.IsNaN(op.ReduceSum(x - x, ints(-1)))), FLOAT)
+    rows = cast(layout.finite_rows(_by_head(x, heads) if heads else x), FLOAT)
+    return op.Transpose(rows, perm=[0, 2, 1, 3]) if heads else rows
 
 
 def _count_seen(keys: Tensor, last: Tensor | None, keep: Tensor | None) -> Tensor:
@@ -100,7 +98,7 @@ def spoiling_rows(
     if past is not None:
         keys = op.Concat(_finite_rows(past, None), keys, axis=2)
         last = None if last is None else last + size_of(past, 2)
-    keys = attention.repeat_heads(keys, queries)
+    keys = layout.repeat_heads(keys, queries)
     present = op.Expand(cast(1, FLOAT), op.Concat(ints(1, 1), size_of(keys, 2), ints(1), axis=0))
     if lengths is not None:
         # Each item of the batch has its own keys. A causal query is taken to see them all.

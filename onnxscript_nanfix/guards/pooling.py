@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxscript_nanfix.formulas.basics import INF, NAN, cast, ints, widened
 from onnxscript_nanfix.formulas.tracing import FLOAT, HALVES, Tensor, op
@@ -20,8 +21,9 @@ from onnxscript_nanfix.guards._tracer import (
 
 def _kinds(x: Tensor) -> Tensor:
     """1 for NaN, -1 for -inf and otherwise 0."""
-    kinds = cast(op.IsNaN(x), FLOAT)
-    return kinds - cast(op.Equal(x, -INF), FLOAT) if can_be_far_below(x) else kinds
+    dtype = x.dtype if x.dtype == ir.DataType.FLOAT16 else FLOAT
+    kinds = cast(op.IsNaN(x), dtype)
+    return kinds - cast(op.Equal(x, -INF), dtype) if can_be_far_below(x) else kinds
 
 
 def _restored(pooled: Tensor, x: Tensor, kind: Tensor) -> Tensor:
@@ -76,11 +78,12 @@ def max_pool_by_average(x: Tensor, **attributes: Any) -> tuple[Tensor, Tensor]:
 @guard("MaxPool", "nan inf", name="max_pool")
 def max_pool(x: Tensor, **attributes: Any) -> tuple[Tensor, Tensor]:
     """Pool the kinds too: their maximum is 1 if any element is NaN, and -1 if all are -inf."""
-    kind, kind_indices = op.MaxPool(_kinds(x), **attributes)
+    kinds = _kinds(x)
+    kind, kind_indices = op.MaxPool(kinds, **attributes)
     pooled, indices = op.MaxPool(x, **attributes)
     if x.dtype in HALVES:
         # On Arm, ONNX Runtime's float16 kernel gives no indices.
-        indices = op.MaxPool(widened(x), **attributes)[1]
+        indices, kind_indices = (op.MaxPool(widened(y), **attributes)[1] for y in (x, kinds))
     indices = op.Where(op.Equal(kind, 0), indices, kind_indices)
     return _restored(pooled, x, kind), indices
 

@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 from onnxscript.rewriter import pattern
 
+from onnxscript_nanfix.graphs.typing import are_equal
 from onnxscript_nanfix.passes.stock_rules import constant
 
 _FITS_FLOAT32 = {
@@ -109,7 +110,22 @@ _scatter_everything = pattern.RewriteRule(
     name="ExactScatterAll",
 )
 
+
+def _keeps_its_shape(_context: Any, x: ir.Value, out: ir.Value, **_: Any) -> bool:
+    before, after = x.shape, out.shape
+    is_known = before is not None and after is not None and len(before) == len(after)
+    return is_known and all(map(are_equal, before, after))  # type: ignore[arg-type]
+
+
+_idle_reshape = pattern.RewriteRule(
+    lambda op, x, shape: op.Reshape(x, shape, _allow_other_attributes=True, _outputs=["out"]),
+    lambda op, x, **_: op.Identity(x),
+    _keeps_its_shape,
+    name="ExactIdleReshape",
+)
+
 _RULES = (
+    _idle_reshape,
     *_no_op("Add", 0).commute(),
     *_no_op("Mul", 1).commute(),
     _no_op("Sub", 0),

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnxscript_nanfix.graphs.typing import last_length
 from onnxscript_nanfix.passes import norms
+from onnxscript_nanfix.passes.attention import tokens
 from onnxscript_nanfix.passes.ranges import Ranges
 from onnxscript_nanfix.targets import Target
 
@@ -23,7 +24,9 @@ _CAUSES = {
 # By operator, a symptom that `_is_modest` rules out.
 _OF_ITS_OWN = {
     "ConvTranspose": "spreads",
+    "GlobalMaxPool": "inf",
     "LogSoftmax": "offset",
+    "MaxPool": "inf",
     "QuantizeLinear": "wraps",
     "ReduceMax": "digits",
     "ReduceMin": "digits",
@@ -108,6 +111,8 @@ def _is_modest(node: ir.Node, ranges: Ranges) -> bool:
     if node.op_type == "QuantizeLinear":
         steps = 2**30 * (0 if other is None else ranges[other].low)
         return not ranges[x].inf and ranges[x].size < steps
+    if node.op_type.endswith("MaxPool"):
+        return not ranges[x].minus_inf and not ranges[node.outputs[0]].minus_inf
     if node.op_type == "LogSoftmax":
         return ranges[x].size <= _HARMLESS_OFFSET
     return x.dtype == ir.DataType.INT64 and ranges[x].size <= 2**53
@@ -122,6 +127,8 @@ def beyond_the_ranges(node: ir.Node, ranges: Ranges) -> set[str]:
     if node.op_type == "ConvTranspose":
         # It has no other symptom, and its input's range need not be worked out.
         return found
+    if node.op_type == "Attention" and tokens.nan_shows_anyway(node, ranges):
+        found.add("nan")
     reaching = _special_values(node, ranges)
     return found | {symptom for symptom, causes in _CAUSES.items() if reaching.isdisjoint(causes)}
 
@@ -142,6 +149,12 @@ def _feeds_integer_products(quantize: ir.Node) -> bool:
     return any(each.op_type.removeprefix("QLinear") in _PRODUCTS for each in readers)
 
 
+def _is_pooled_by_cudnn(node: ir.Node) -> bool:
+    """That keeps a NaN. The provider has a kernel of its own for indices and for dilations."""
+    is_plain = set(node.attributes.get_ints("dilations", ())) <= {1}
+    return node.op_type == "MaxPool" and is_plain and not any(y.name for y in node.outputs[1:])
+
+
 def ruled_out(node: ir.Node, ranges: Ranges | None, target: Target) -> set[str]:
     found = beyond_the_ranges(node, ranges) if ranges else set()
     if node.op_type in ("Gelu", "Tanh") and (last_length(node.inputs[0]) or 1) % 2 == 0:
@@ -150,6 +163,8 @@ def ruled_out(node: ir.Node, ranges: Ranges | None, target: Target) -> set[str]:
         found.add("pairs")
     if node.op_type == "QuantizeLinear" and _feeds_integer_products(node):
         # The specification gives a NaN no integer, and a guard would bring floats into the file.
+        found.add("nan")
+    if target.is_cuda and _is_pooled_by_cudnn(node):
         found.add("nan")
     # The runtime never runs the nodes of a norm that it fuses, and a guard would stop the fusion.
     if target.fuses_norms and norms.is_fused(node):

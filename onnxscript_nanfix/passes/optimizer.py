@@ -14,6 +14,7 @@ from onnxscript import rewriter
 
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix.passes import exact_rules, stock_rules
+from onnxscript_nanfix.passes.batch_norms import FoldBatchNormsPass
 from onnxscript_nanfix.passes.naming import UniqueNamesPass
 
 # onnxscript's rules are shared by the whole process, and each keeps the state of its match.
@@ -73,6 +74,7 @@ class OptimizePass(ir.passes.InPlacePass):
                 [
                     _upstream.fold_constants_pass(functools.partial(self._unfolded, model)),
                     _rewriting([*exact_rules.rules_for(model), *stock_rules.simplifications()]),
+                    FoldBatchNormsPass(),
                     common.RemoveUnusedNodesPass(),
                 ],
                 steps=2,
@@ -84,6 +86,19 @@ class OptimizePass(ir.passes.InPlacePass):
             passes += [_rewriting(stock_rules.opset_23_fusions()), _cleaning_up()]
         with _RULES_LOCK:
             return ir.passes.Sequential(*passes)(model)
+
+
+class OptimizeAfterPass(ir.passes.InPlacePass):
+    """Runs a pass, and then the optimizer if that has changed anything."""
+
+    def __init__(self, first: ir.passes.PassBase, optimizer: OptimizePass) -> None:
+        self._first, self._optimizer = first, optimizer
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        result = self._first(model)
+        if result.modified:
+            self._optimizer(model)
+        return result
 
 
 class FoldAfterPass(ir.passes.InPlacePass):

@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxscript_nanfix.guards import rewrites
-from onnxscript_nanfix.passes import norms
-from onnxscript_nanfix.passes.stock_rules import constant, folds_faithfully
+from onnxscript_nanfix.passes import batch_norms, norms
+from onnxscript_nanfix.passes.stock_rules import constant
 from onnxscript_nanfix.targets import Target
 
 _IDENTITIES = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
@@ -89,7 +89,7 @@ def _keep_scale_in_place(node: ir.Node) -> bool:
 def _overflows_when_folded(node: ir.Node, layer: ir.Node) -> bool:
     if node.op_type == "BatchNormalization":
         known = all(constant(each) is not None for each in (layer.inputs[1], *node.inputs[1:]))
-        return known and not folds_faithfully(node)
+        return known and batch_norms.folded(node, layer) is None
     weights, factor = constant(layer.inputs[1]), constant(node.inputs[1])
     if weights is None or factor is None:
         return False

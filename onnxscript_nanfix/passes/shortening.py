@@ -3,37 +3,38 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnx_ir as ir
 
 from onnxscript_nanfix.formulas.marking import MarkingTracer
-from onnxscript_nanfix.formulas.shortcuts import SHORTCUT, Shortcut
+from onnxscript_nanfix.formulas.shortcuts import SHORTCUT, Postponed, Shortcut
 from onnxscript_nanfix.formulas.tracing import Tensor, constant, number_of, op
 from onnxscript_nanfix.graphs.intervals import Range
 from onnxscript_nanfix.passes.ranges import Ranges
 from onnxscript_nanfix.passes.templates import Recorder
 
 
-def _take(shortcut: Shortcut, node: ir.Node, opset: int, ranges: Ranges) -> ir.Value:
-    """The value that stands for the node's result from now on."""
+def replace_by_formula(
+    node: ir.Node,
+    formula: Callable[..., Tensor],
+    operands: Sequence[ir.Value],
+    tracer: MarkingTracer,
+) -> ir.Value:
+    """Gives the value that stands for the node's result from now on."""
     # The exporter has removed a constant that the long form didn't use, so numbers are made anew.
-    numbers = [number_of(each) for each in shortcut.operands]
-    pairs = list(zip(shortcut.operands, numbers, strict=True))
-    formula = shortcut.choose(*(ranges[x] if n is None else Range.of(n) for x, n in pairs))
-    if formula is None:
-        return node.outputs[0]
+    pairs = [(x, number_of(x)) for x in operands]
     stand_ins = {x: Tensor(type=x.type, shape=x.shape) for x, n in pairs if n is None}
-    tracer = MarkingTracer(Recorder(opset), opset=opset, exact=shortcut.exact, name="")
     with tracer.active():
-        operands = [stand_ins[x] if n is None else constant(n, x.dtype) for x, n in pairs]
-        result = op.Identity(formula(*operands))
+        given = [stand_ins[x] if n is None else constant(n, x.dtype) for x, n in pairs]  # type: ignore[arg-type]
+        result = op.Identity(formula(*given))
     ir.convenience.replace_all_uses_with(list(stand_ins.values()), list(stand_ins))
     for new in tracer.recorder.nodes:
         # The source line and the overload, which reports and the guard pass go by.
         new.metadata_props.update(p for p in node.metadata_props.items() if "pkg.torch" in p[0])
-        new.version = opset
+        new.version = None if new.domain else tracer.opset
     assert node.graph is not None
     ir.convenience.replace_nodes_and_values(
         node.graph, node, [node], tracer.recorder.nodes, node.outputs, [result]
@@ -41,8 +42,31 @@ def _take(shortcut: Shortcut, node: ir.Node, opset: int, ranges: Ranges) -> ir.V
     return result
 
 
+def _standing_in(postponed: Postponed, recorder: Recorder, *operands: Tensor) -> Tensor:
+    result = Tensor(type=operands[0].type)
+    attributes, domain = postponed.attributes, postponed.domain
+    recorder.nodes.append(
+        ir.node(postponed.op_type, operands, attributes, domain=domain, outputs=[result])
+    )
+    return result
+
+
+def _take(shortcut: Shortcut | Postponed, node: ir.Node, opset: int, ranges: Ranges) -> ir.Value:
+    recorder, operands = Recorder(opset), shortcut.operands
+    formula: Callable[..., Tensor] | None
+    if isinstance(shortcut, Postponed):
+        formula, exact = functools.partial(_standing_in, shortcut, recorder), False
+    else:
+        known = (ranges[x] if (n := number_of(x)) is None else Range.of(n) for x in operands)
+        formula, exact = shortcut.choose(*known), shortcut.exact
+    if formula is None:
+        return node.outputs[0]
+    tracer = MarkingTracer(recorder, opset=opset, exact=exact, name="")
+    return replace_by_formula(node, formula, operands, tracer)
+
+
 class ShortenPass(ir.passes.InPlacePass):
-    """Takes the short forms that `or_shorter` has offered, where the ranges allow.
+    """Takes the short forms that `or_shorter` has offered, and the nodes that `or_later` has.
 
     It goes in the graph's order, so that each short form tightens the ranges of what follows.
     """

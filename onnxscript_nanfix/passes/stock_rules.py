@@ -39,27 +39,6 @@ def _has_no_zero_beside_an_unknown(node: ir.Node, **_: Any) -> bool:
     return shape is not None and (shape.is_static() or 0 not in shape.dims)
 
 
-def folds_faithfully(norm: ir.Node) -> bool:
-    """Whether a BatchNormalization can go into the weights before it, in their own dtype."""
-    layer = norm.inputs[0].producer() if norm.inputs[0] else None
-    weights = constant(layer.inputs[1]) if layer and len(layer.inputs) > 1 else None
-    scale, _, mean, variance = map(constant, norm.inputs[1:])
-    if weights is None or scale is None or mean is None or variance is None:
-        return False
-    with np.errstate(all="ignore"):
-        epsilon = norm.attributes.get_float("epsilon", 1e-5)
-        factor = np.abs(scale / np.sqrt(variance.astype(np.float64) + epsilon)).max(initial=0)
-        largest = max(float(np.abs(each).max(initial=1)) for each in (weights, mean))
-    limit = ir.DataType.from_numpy(weights.dtype).max
-    return bool(factor * largest < limit) and not norm.attributes.get_int("training_mode", 0)
-
-
-def _folds_in_full_precision(node: ir.Node, **_: Any) -> bool:
-    """The rule computes in the weights' dtype, and 16 bits lose the epsilon and small products."""
-    weights = constant(node.inputs[1])
-    return weights is not None and weights.itemsize > 2 and folds_faithfully(node)
-
-
 def _is_a_plain_rms_norm(node: ir.Node, x: Any, scale: Any, epsilon: Any, **_: Any) -> bool:
     """One dtype throughout, with float32 enough for its epsilon, and a scale for the last axis."""
     return (
@@ -111,9 +90,6 @@ def simplifications() -> list[Any]:
         common.cast_constant_of_shape_rule: _holds_the_fill,
         common.cast_constant_of_shape_without_value_rule: _fills_with_zeros,
         common.materialize_reshape_shape_rule: _has_no_zero_beside_an_unknown,
-        common.fuse_batchnorm_into_conv_rule: _folds_in_full_precision,
-        common.fuse_batchnorm_into_conv_transpose_rule: _folds_in_full_precision,
-        common.fuse_batchnorm_into_gemm_rule: _folds_in_full_precision,
     }
     return [*_AS_THEY_ARE, *(_upstream.restricted(*each) for each in limited.items())]
 

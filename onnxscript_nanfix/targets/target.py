@@ -130,6 +130,11 @@ class Target:
         return any(f"ONNX Runtime, {x}ExecutionProvider" in self.runtime for x in ("CPU", "CUDA"))
 
     @property
+    def is_cuda(self) -> bool:
+        """Whether the file is for ONNX Runtime's CUDA provider alone, and may rest on its kernels."""
+        return self.runtime == "ONNX Runtime, CUDAExecutionProvider"
+
+    @property
     def computes_with_shapes(self) -> bool:
         """Whether a size can be an operand like any other. Some runtimes keep it symbolic."""
         return {"TVM", "tract"}.isdisjoint(self.runtime.split("; "))

@@ -5,17 +5,28 @@ Nodes are taken to follow the ONNX specification, as they do once they are guard
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxscript_nanfix.graphs import weights
 from onnxscript_nanfix.graphs.intervals import Arithmetic, Range, anything_in, finite_in, is_whole
 from onnxscript_nanfix.graphs.typing import FLOATS, subgraphs
-from onnxscript_nanfix.passes.ranges import elementwise, movement, sums
+from onnxscript_nanfix.passes.ranges import attention, elementwise, movement, norms, sums
 from onnxscript_nanfix.passes.ranges._rule import RULES, Call
 
-__all__ = ["ASSUME_FINITE", "Ranges", "Stored", "elementwise", "movement", "sums"]
+__all__ = [
+    "ASSUME_FINITE",
+    "Ranges",
+    "Stored",
+    "attention",
+    "elementwise",
+    "movement",
+    "norms",
+    "sums",
+]
 
 # The metadata of a model whose guards rest on the user's word.
 ASSUME_FINITE = "pkg.onnxscript_nanfix.assume_finite"
@@ -60,7 +71,7 @@ class Ranges:
             else:
                 # Until then anything, which ends the walk in a malformed graph with a cycle.
                 self._known[top] = anything_in(top.dtype)
-                self._known[top] = self._of_result(node, top)
+                self._known[top] = self.by_rule(top, self.__getitem__)
         return self._known[value]
 
     def carry_over(self, old: ir.Value, new: ir.Value) -> None:
@@ -77,7 +88,23 @@ class Ranges:
             return finite_in(dtype) | (Range() if tensor is None else weights.range_of(tensor))
         return anything_in(dtype)
 
-    def _of_result(self, node: ir.Node, value: ir.Value) -> Range:
+    def array(self, value: ir.Value) -> np.ndarray | None:
+        """The data of a weight or a constant that the user can't replace."""
+        if value.producer() is not None:
+            tensor, is_open = ir.convenience.get_const_tensor(value), False
+        else:
+            tensor, is_open = self._stored(value)
+        return None if tensor is None or is_open else weights.array_of(tensor)
+
+    def call(self, node: ir.Node, output: int = 0) -> Call:
+        """A node whose result has a dtype, as the rules see it."""
+        arithmetic = Arithmetic(node.outputs[output].dtype, not self._assume_finite)  # type: ignore[arg-type]
+        return Call(node, arithmetic, self.__getitem__, self.array, output)
+
+    def by_rule(self, value: ir.Value, of: Callable[[ir.Value], Range]) -> Range:
+        """That of a node's result, from the ranges that `of` gives its operands."""
+        node = value.producer()
+        assert node is not None
         if node.op_type == "Constant" and not node.domain:
             tensor = ir.convenience.get_const_tensor(value) if node.attributes else None
             return anything_in(value.dtype) if tensor is None else weights.range_of(tensor)
@@ -87,8 +114,7 @@ class Ranges:
             return anything_in(dtype)
         if node.outputs[0] is not value and not rule.every_output:
             return anything_in(dtype)
-        arithmetic = Arithmetic(dtype, not self._assume_finite)
-        call = Call(node, arithmetic, self.__getitem__, node.outputs.index(value))
+        call = dataclasses.replace(self.call(node, node.outputs.index(value)), of=of)
         try:
             return rule.function(call) or anything_in(dtype)
         except (IndexError, TypeError, ValueError):

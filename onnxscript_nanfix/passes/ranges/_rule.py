@@ -7,10 +7,12 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxscript_nanfix.graphs.intervals import ANYTHING, Arithmetic, Range
 from onnxscript_nanfix.graphs.typing import last_length
+from onnxscript_nanfix.passes.operands import given_axes
 
 # No tensor has more elements.
 MOST_ELEMENTS = 2.0**40
@@ -23,6 +25,8 @@ class Call:
     node: ir.Node
     math: Arithmetic
     of: Callable[[ir.Value], Range]
+    # The data of a stored value, in float32 unless it is wider.
+    data: Callable[[ir.Value], np.ndarray | None]
     # The position of the output that is asked for.
     output: int = 0
 
@@ -32,6 +36,10 @@ class Call:
     def input(self, position: int, default: Range = ANYTHING) -> Range:
         value = self.value(position)
         return default if value is None else self.of(value)
+
+    def array(self, position: int) -> np.ndarray | None:
+        value = self.value(position)
+        return None if value is None else self.data(value)
 
     @property
     def x(self) -> Range:
@@ -57,13 +65,30 @@ class Call:
         lengths = self.lengths(position, axes)
         return None if lengths is None else math.prod(lengths)
 
-    def source(self, position: int, *op_types: str) -> Call | None:
-        """The node that makes an input, if it has one of these operators."""
+    def reduced(self) -> float | None:
+        """How many elements a reduction takes together, if that is known."""
+        if (axes := given_axes(self.node)) is None:
+            return None
+        if not axes and self.attribute("noop_with_empty_axes"):
+            return 1
+        return self.count(0, axes or slice(None))
+
+    def maker(self, position: int) -> Call | None:
+        """The node that computes an input, if it is one of ONNX's."""
         value = self.value(position)
         node = None if value is None else value.producer()
-        if node is None or node.domain or node.op_type not in op_types:
+        if node is None or node.domain or node.op_type == "Constant":
             return None
         return dataclasses.replace(self, node=node, output=0)
+
+    def source(self, position: int, *op_types: str) -> Call | None:
+        """The same, if it has one of these operators."""
+        found = self.maker(position)
+        return found if found and found.node.op_type in op_types else None
+
+
+def most(count: float | None) -> float:
+    return MOST_ELEMENTS if count is None else count
 
 
 _Function = TypeVar("_Function", bound=Callable[[Call], Range | None])

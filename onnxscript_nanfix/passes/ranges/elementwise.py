@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -13,7 +14,7 @@ import onnx_ir as ir
 from onnxscript_nanfix.graphs.intervals import APPROXIMATED, EXACT, NEAREST, UNIT, ZERO, Range
 from onnxscript_nanfix.graphs.typing import FLOATS, HALVES
 from onnxscript_nanfix.passes.ranges._rule import Call, rule
-from onnxscript_nanfix.passes.ranges.sums import normalized
+from onnxscript_nanfix.passes.ranges.norms import normalized
 
 _Function = Callable[..., Any]
 _BELOW_ONE = math.nextafter(1, 0)
@@ -95,11 +96,15 @@ def _hard_sigmoid(call: Call) -> Range:
     return UNIT | Range(nan=call.x.nan or (call.x.inf and call.attribute("alpha", 0.2) == 0))
 
 
-@rule("Gelu Mish HardSwish Swish")
-def _gated(call: Call) -> Range:
-    """x times a gate between 0 and 1."""
+def _times_a_gate(call: Call, x: Range) -> Range:
+    """x times a gate between 0 and 1. That is 0 at -inf, which leaves NaN."""
     gate = call.math.rounded(UNIT, APPROXIMATED, absolute=True)
-    return call.math.multiply(call.x, gate)
+    found = call.math.multiply(x, gate)
+    is_closed = call.attribute("alpha", 1) > 0
+    return dataclasses.replace(found, minus_inf=False) if is_closed else found
+
+
+rule("Gelu Mish HardSwish Swish")(lambda call: _times_a_gate(call, call.x))
 
 
 @rule("ThresholdedRelu")
@@ -144,16 +149,15 @@ def _product(call: Call) -> Range:
     if call.value(0) is call.value(1):
         return call.math.square(call.x)
     for position in (0, 1):
-        inverse = call.source(position, "Reciprocal")
-        if inverse and (found := normalized(call.value(1 - position), inverse.source(0, "Sqrt"))):
-            return found
-    return call.math.multiply(call.x, call.input(1))
+        gate = call.source(position, "Sigmoid")
+        if gate and gate.value(0) is call.value(1 - position):
+            return _times_a_gate(call, gate.x)
+    return normalized(call) or call.math.multiply(call.x, call.input(1))
 
 
 @rule("Div", integers=True)
 def _quotient(call: Call) -> Range:
-    found = normalized(call.value(0), call.source(1, "Sqrt"))
-    return found or call.math.divide(call.x, call.input(1))
+    return normalized(call) or call.math.divide(call.x, call.input(1))
 
 
 @rule("Pow")

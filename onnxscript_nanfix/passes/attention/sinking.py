@@ -7,21 +7,14 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxscript_nanfix.formulas.attention import ROW_FACTOR
-
-
-def _only_reader(value: ir.Value, op_type: str) -> ir.Node | None:
-    uses = list(value.uses())
-    if len(uses) != 1 or value.is_graph_output() or uses[0].idx != 0:
-        return None
-    node = uses[0].node
-    return node if (node.domain, node.op_type, node.graph) == ("", op_type, value.graph) else None
+from onnxscript_nanfix.formulas.attention.plain import ROW_FACTOR
+from onnxscript_nanfix.passes.attention.nodes import only_reader
 
 
 def _sink(product: ir.Node) -> None:
     """From [batch, heads, rows, width] to [batch, rows, heads * width]."""
-    transpose = _only_reader(product.outputs[0], "Transpose")
-    merge = transpose and _only_reader(transpose.outputs[0], "Reshape")
+    transpose = only_reader(product.outputs[0], "Transpose")
+    merge = transpose and only_reader(transpose.outputs[0], "Reshape")
     if not (
         transpose and merge and list(transpose.attributes.get_ints("perm", ())) == [0, 2, 1, 3]
     ):

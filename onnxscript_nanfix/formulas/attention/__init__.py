@@ -1,0 +1,1 @@
+"""Scaled dot-product attention as eager computes it: a row with no score above -inf is 0."""

@@ -1,0 +1,21 @@
+"""What the ranges say of an attention's operands."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxscript_nanfix.formulas.attention.problem import Bounds
+from onnxscript_nanfix.graphs.intervals import ZERO
+from onnxscript_nanfix.passes.attention import tokens
+from onnxscript_nanfix.passes.ranges import Ranges, attention
+
+
+def of(node: ir.Node, ranges: Ranges) -> Bounds:
+    call = ranges.call(node)
+    return Bounds(
+        *map(call.input, range(3)),
+        mask=call.input(3, ZERO),
+        scores=attention.largest_score(call),
+        values_show_nan=tokens.values_show_nan(node, ranges),
+        overflows=call.math.overflows,
+    )
