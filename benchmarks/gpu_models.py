@@ -1,6 +1,7 @@
 """The models that were timed on an H100. The transformers have 4 layers and random weights."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -105,7 +106,7 @@ class Detector(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         widths, layers = (3, 32, 64, 128, 256, 512), []
-        for before, after in zip(widths, widths[1:], strict=False):
+        for before, after in itertools.pairwise(widths):
             layers += [nn.Conv2d(before, after, 3, 2, 1), nn.SiLU()]
             layers += [nn.Conv2d(after, after, 3, 1, 1), nn.SiLU()]
         self.stages, self.pool = nn.Sequential(*layers), nn.MaxPool2d(5, 1, 2)

@@ -52,6 +52,7 @@ from onnxscript_nanfix.passes.naming import NamePass, UniqueNamesPass, check_nam
 from onnxscript_nanfix.passes.open_weights import OpenWeights
 from onnxscript_nanfix.passes.optimizer import FoldAfterPass, OptimizeAfterPass, OptimizePass
 from onnxscript_nanfix.passes.ranges import ASSUME_FINITE, Ranges
+from onnxscript_nanfix.passes.rotations import rotating_pass
 from onnxscript_nanfix.passes.shields import ShieldPass
 from onnxscript_nanfix.passes.shortening import ShortenPass
 from onnxscript_nanfix.passes.state import CarryStatePass
@@ -225,18 +226,19 @@ def _finish(lowered: Lowered, naming: _Naming, settings: _Settings, form: Form) 
     # ONNX's reference implementation, which folds constants, has faults of its own.
     optimizer = OptimizePass(unfolded=guards.would_replace)
     attention = ChooseFormsPass(target, ranges)
+    for_a_gpu = [rotating_pass()] if target.is_cuda else []
     optimized = [
         ShortenPass(ranges),
         CountFromEndPass(),
         optimizer,
-        OptimizeAfterPass(attention, optimizer),
+        OptimizeAfterPass(ir.passes.Sequential(attention, *for_a_gpu), optimizer),
         FoldAfterPass(SinkRowFactorsPass(), guards),
     ]
     ir.passes.Sequential(
         weights.hiding(),
         common.InlinePass(),
         MendDtypesPass(target),
-        *(optimized if form.is_optimized else [guards]),
+        *(optimized if form.is_optimized else [attention, common.RemoveUnusedNodesPass(), guards]),
         lowered.checks,
         MendDtypesPass(target),
         MendSplitsPass(target),

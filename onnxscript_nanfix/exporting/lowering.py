@@ -26,6 +26,7 @@ from onnxscript_nanfix.graphs import joining
 from onnxscript_nanfix.graphs.building import Builder
 from onnxscript_nanfix.graphs.typing import declare_size, flattened
 from onnxscript_nanfix.passes import naming
+from onnxscript_nanfix.passes.postponing import PostponePass
 from onnxscript_nanfix.passes.size_checks import CheckSizesPass, SizeCheck
 
 BOOL = ir.DataType.BOOL
@@ -126,6 +127,7 @@ class Lowering:
         """It uses up the translations."""
         program, texts = self._programs[self._first], self._texts_of_values()
         for capture, own in self._programs.items():
+            PostponePass()(own.model)
             self._declare_true_sizes(own.model, capture)
             self._add_checks_of_values(own.model, capture, texts)
         count = len(program.model.graph.outputs) - len(decisions(self._first.conditions))

@@ -6,9 +6,10 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from onnxscript_nanfix.formulas.tracing import Tensor, tracer
+from onnxscript_nanfix.formulas.tracing import Tensor, op, tracer
 
 SHORTCUT = "pkg.onnxscript_nanfix.shortcut"
+POSTPONED = "pkg.onnxscript_nanfix.postponed"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,5 +42,6 @@ def or_later(
     result: Tensor, operator: tuple[str, str], attributes: Mapping[str, Any], *operands: Tensor
 ) -> Tensor:
     """The result, with a note of the node that may stand for it while the graph is optimized."""
-    result.meta[SHORTCUT] = Postponed(operands, *operator, attributes)
+    result = op.Identity(result)
+    result.meta[POSTPONED] = Postponed(operands, *operator, attributes)
     return result

@@ -91,6 +91,8 @@ class FoldBatchNormsPass(ir.passes.InPlacePass):
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         nodes = model.graph.all_nodes()
-        norms = [node for node in nodes if (node.domain, node.op_type) == ("", "BatchNormalization")]
+        norms = [
+            node for node in nodes if (node.domain, node.op_type) == ("", "BatchNormalization")
+        ]
         changed = [_fold(node) for node in norms]
         return ir.passes.PassResult(model, any(changed))

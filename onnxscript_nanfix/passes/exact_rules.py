@@ -128,6 +128,7 @@ _RULES = (
     _idle_reshape,
     *_no_op("Add", 0).commute(),
     *_no_op("Mul", 1).commute(),
+    *_no_op("And", True).commute(),
     _no_op("Sub", 0),
     _no_op("Div", 1),
     _skip_cast_through_float32,

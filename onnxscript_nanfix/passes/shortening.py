@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnx_ir as ir
 
 from onnxscript_nanfix.formulas.marking import MarkingTracer
-from onnxscript_nanfix.formulas.shortcuts import SHORTCUT, Postponed, Shortcut
+from onnxscript_nanfix.formulas.shortcuts import SHORTCUT, Shortcut
 from onnxscript_nanfix.formulas.tracing import Tensor, constant, number_of, op
 from onnxscript_nanfix.graphs.intervals import Range
 from onnxscript_nanfix.passes.ranges import Ranges
@@ -34,7 +33,7 @@ def replace_by_formula(
     for new in tracer.recorder.nodes:
         # The source line and the overload, which reports and the guard pass go by.
         new.metadata_props.update(p for p in node.metadata_props.items() if "pkg.torch" in p[0])
-        new.version = None if new.domain else tracer.opset
+        new.version = tracer.opset
     assert node.graph is not None
     ir.convenience.replace_nodes_and_values(
         node.graph, node, [node], tracer.recorder.nodes, node.outputs, [result]
@@ -42,31 +41,16 @@ def replace_by_formula(
     return result
 
 
-def _standing_in(postponed: Postponed, recorder: Recorder, *operands: Tensor) -> Tensor:
-    result = Tensor(type=operands[0].type)
-    attributes, domain = postponed.attributes, postponed.domain
-    recorder.nodes.append(
-        ir.node(postponed.op_type, operands, attributes, domain=domain, outputs=[result])
-    )
-    return result
-
-
-def _take(shortcut: Shortcut | Postponed, node: ir.Node, opset: int, ranges: Ranges) -> ir.Value:
-    recorder, operands = Recorder(opset), shortcut.operands
-    formula: Callable[..., Tensor] | None
-    if isinstance(shortcut, Postponed):
-        formula, exact = functools.partial(_standing_in, shortcut, recorder), False
-    else:
-        known = (ranges[x] if (n := number_of(x)) is None else Range.of(n) for x in operands)
-        formula, exact = shortcut.choose(*known), shortcut.exact
-    if formula is None:
+def _take(shortcut: Shortcut, node: ir.Node, opset: int, ranges: Ranges) -> ir.Value:
+    known = (ranges[x] if (n := number_of(x)) is None else Range.of(n) for x in shortcut.operands)
+    if (formula := shortcut.choose(*known)) is None:
         return node.outputs[0]
-    tracer = MarkingTracer(recorder, opset=opset, exact=exact, name="")
-    return replace_by_formula(node, formula, operands, tracer)
+    tracer = MarkingTracer(Recorder(opset), opset=opset, exact=shortcut.exact, name="")
+    return replace_by_formula(node, formula, shortcut.operands, tracer)
 
 
 class ShortenPass(ir.passes.InPlacePass):
-    """Takes the short forms that `or_shorter` has offered, and the nodes that `or_later` has.
+    """Takes the short forms that `or_shorter` has offered, where the ranges allow.
 
     It goes in the graph's order, so that each short form tightens the ranges of what follows.
     """

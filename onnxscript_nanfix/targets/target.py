@@ -130,8 +130,14 @@ class Target:
         return any(f"ONNX Runtime, {x}ExecutionProvider" in self.runtime for x in ("CPU", "CUDA"))
 
     @property
+    def takes_any_heads(self) -> bool:
+        """Whether its Attention is known to take heads that are packed or shared."""
+        known = {f"ONNX Runtime, {x}ExecutionProvider" for x in ("CPU", "CUDA")}
+        return known.issuperset(self.runtime.split("; "))
+
+    @property
     def is_cuda(self) -> bool:
-        """Whether the file is for ONNX Runtime's CUDA provider alone, and may rest on its kernels."""
+        """Whether the file is for ONNX Runtime's CUDA provider alone, and may rest on it."""
         return self.runtime == "ONNX Runtime, CUDAExecutionProvider"
 
     @property

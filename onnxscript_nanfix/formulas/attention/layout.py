@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 
-from onnxscript_nanfix.formulas.basics import INF, arange, cast, ints, size_of, widened
+from onnxscript_nanfix.formulas.basics import arange, cast, ints, size_of, widened
 from onnxscript_nanfix.formulas.tracing import INT64, Tensor, immune, op
 
 # The sums only tell whether a term is infinite, NaN or other than 0. With this weight, which is the
 # least of float16, no finite one overflows. They are products, which a GPU does at the speed of
-# its memory, and several times faster than a reduction.
+# its memory, and several times faster than a reduction. A weight of 0 gives 0 or NaN.
 _WEIGHT = 2.0**-24
 
 
@@ -19,22 +19,22 @@ def repeat_heads(x: Tensor, query: Tensor) -> Tensor:
     return op.Gather(x, op.Div(arange(heads), op.Div(heads, size_of(x, -3))), axis=-3)
 
 
-def over_features(x: Tensor) -> Tensor:
+def over_features(x: Tensor, weight: float = _WEIGHT) -> Tensor:
     shape = op.Concat(size_of(x, -1), ints(1), axis=0)
-    return op.MatMul(x, op.Expand(cast(_WEIGHT, x.dtype), shape))
+    return op.MatMul(x, op.Expand(cast(weight, x.dtype), shape))
 
 
 def finite_rows(x: Tensor) -> Tensor:
-    return op.Abs(over_features(x)) < INF
+    return op.Equal(over_features(x, 0), 0)
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """Tensors are [batch, heads, length, width], or if packed [batch, length, heads, width]."""
 
-    # The queries and the keys as the node takes them.
+    # The queries as the node takes them, and the number of keys as a vector of one element.
     q: Tensor
-    k: Tensor
+    keys: Tensor
     # 0 unless the heads are packed.
     q_heads: int = 0
     k_heads: int = 0
@@ -69,10 +69,10 @@ class Layout:
         groups = self.q_heads // self.k_heads
         return op.Gather(x, ints(*(head // groups for head in range(self.q_heads))), axis=2)
 
-    def over_keys(self, x: Tensor) -> Tensor:
+    def over_keys(self, x: Tensor, weight: float = _WEIGHT) -> Tensor:
         """The sum over all keys, for each head of the keys."""
-        shape = op.Concat(ints(1), size_of(self.k, -2), axis=0)
-        weights = op.Expand(cast(_WEIGHT, x.dtype), shape)
+        shape = op.Concat(ints(1), self.keys, axis=0)
+        weights = op.Expand(cast(weight, x.dtype), shape)
         return self.split(op.MatMul(weights, self.merged(x)), self.k_heads)
 
     def over_earlier_keys(self, x: Tensor) -> Tensor:
@@ -81,5 +81,5 @@ class Layout:
             return self.over_keys(x)
         with immune("CumSum", "digits"):
             running = op.CumSum(widened(x) * _WEIGHT, cast(self.length_axis, INT64))
-        last = op.Min(arange(size_of(self.q, -2)), size_of(self.k, -2) - 1)
+        last = op.Min(arange(size_of(self.q, -2)), self.keys - 1)
         return cast(op.Gather(running, last, axis=self.length_axis), x.dtype)

@@ -57,8 +57,8 @@ def lifted(bias: Tensor, *, centred: bool = False) -> Tensor:
 
 
 @dataclasses.dataclass(frozen=True)
-class Opened:
-    """A mask in which every row sees a key. Layers that have one mask share all of this."""
+class Prepared:
+    """A mask as a bias in 16 bits or for a node. Layers that have one mask share all of this."""
 
     bias: Tensor
     # Of each row. None if all are alive, and if none has a NaN.
@@ -77,16 +77,16 @@ class Opened:
         return select(self.has_nan, NAN, 1 if factor is None else factor, dtype)
 
 
-def opened(mask: Tensor, known: Range, dtype: ir.DataType) -> Opened:
+def prepared(
+    mask: Tensor, known: Range, dtype: ir.DataType, *, opens_dead_rows: bool = True
+) -> Prepared:
     """Kernels differ on a row whose mask is all -inf or very low, so they are given none."""
+    is_boolean = mask.dtype == BOOL
+    is_alive = has_any(kept(mask)) if opens_dead_rows and (is_boolean or known.minus_inf) else None
     with immune("Where", "digits"):
-        if mask.dtype == BOOL:
-            is_alive = has_any(mask)
-            return Opened(op.Where(mask, 0, select(is_alive, -INF, 0, dtype)), is_alive, None)
-        bias, is_alive = mask, None
-        if known.size > MODEST_BIAS:
-            bias = lifted(bias, centred=dtype in HALVES)
-        if known.minus_inf:
-            is_alive = has_any(kept(mask))
-            bias = op.Where(is_alive, bias, 0)
-    return Opened(bias, is_alive, has_any(op.IsNaN(mask)) if known.nan else None)
+        if is_boolean:
+            hidden = -INF if is_alive is None else select(is_alive, -INF, 0, dtype)
+            return Prepared(select(mask, 0, hidden, dtype), is_alive, None)
+        bias = lifted(mask, centred=dtype in HALVES) if known.size > MODEST_BIAS else mask
+        bias = bias if is_alive is None else op.Where(is_alive, bias, 0)
+    return Prepared(bias, is_alive, has_any(op.IsNaN(mask)) if known.nan else None)

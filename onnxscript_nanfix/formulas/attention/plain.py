@@ -79,24 +79,20 @@ def _short_dtype(problem: Problem) -> ir.DataType | None:
 
 def _bias_and_factor(problem: Problem, mask: Tensor) -> tuple[Tensor, Tensor | None]:
     """What to add to the scores, and what to multiply the result's rows by."""
-    dtype, bounds = problem.q.dtype, problem.bounds
-    far_below = float(dtype.min) / 2
+    dtype, known = problem.q.dtype, problem.bounds.mask
+    is_wide, far_below = dtype not in HALVES, float(dtype.min) / 2
     # With no infinity in the graph, the ranges of what follows stay finite.
-    stays_finite = dtype not in HALVES or bounds.has_room(dtype)
-    if mask.dtype == BOOL and stays_finite:
+    if mask.dtype == BOOL and (is_wide or problem.bounds.has_room(dtype)):
         return select(mask, 0, far_below, dtype), cast(masks.has_any(mask), dtype)
-    if mask.dtype != BOOL and dtype not in HALVES and not bounds.mask.minus_inf:
-        return cast(mask, dtype), None
-    if mask.dtype != BOOL and stays_finite and bounds.mask.size < -far_below / 4:
-        keep, bias = masks.kept(mask), cast(mask, dtype)
-        if not bounds.mask.minus_inf and bounds.mask.size <= masks.MODEST_BIAS:
-            return bias, None
-        if dtype not in HALVES:
-            return op.Where(keep, bias, far_below), cast(masks.has_any(keep), dtype)
+    mask = mask if mask.dtype == BOOL else cast(mask, dtype)
+    if is_wide and not known.minus_inf:
+        return mask, None
+    if is_wide and known.size < -far_below / 4:
+        keep = masks.kept(mask)
+        return op.Where(keep, mask, far_below), cast(masks.has_any(keep), dtype)
     # Softmax passes a NaN on by itself.
-    known = dataclasses.replace(bounds.mask, nan=False)
-    opened = masks.opened(mask if mask.dtype == BOOL else cast(mask, dtype), known, dtype)
-    return opened.bias, opened.factor(0)
+    prepared = masks.prepared(mask, dataclasses.replace(known, nan=False), dtype)
+    return prepared.bias, prepared.factor(0)
 
 
 def _short(problem: Problem) -> Tensor:
@@ -151,7 +147,7 @@ def _long(given: Problem, drop: Callable[[Tensor], Tensor] | None) -> Tensor:
     q = problem.q * options.scale if options.scale <= 0 else problem.q
     bounds = dataclasses.replace(bounds, overflows=False)
     problem = dataclasses.replace(problem, q=q, bounds=bounds)
-    return special_rows.mended(output, problem, Layout(q, problem.k))
+    return special_rows.mended(output, problem, Layout(q, problem.count_keys()))
 
 
 def holds_wide_scores(problem: Problem) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxscript_nanfix.formulas.basics import size_of
 from onnxscript_nanfix.formulas.tracing import BOOL, DOUBLE, FLOAT, HALVES, Tensor
 from onnxscript_nanfix.graphs.intervals import ANYTHING, Range
 from onnxscript_nanfix.graphs.typing import are_equal
@@ -81,6 +82,16 @@ class Problem:
     def wide_dtype(self) -> ir.DataType:
         """That in which eager holds the scores."""
         return FLOAT if self.q.dtype in HALVES else self.q.dtype
+
+    def mask_spans(self, axis: int) -> bool:
+        """Whether the mask is known to be as long as the keys, for -1, or the queries, for -2."""
+        shape, x = None if self.mask is None else self.mask.shape, self.k if axis == -1 else self.q
+        return shape is not None and len(shape) > 1 and are_equal(shape[axis], x.shape[-2])
+
+    def count_keys(self) -> Tensor:
+        """By the mask if it can be, which all layers share."""
+        is_shared = self.mask is not None and self.mask_spans(-1)
+        return size_of(self.mask, -1) if is_shared else size_of(self.k, -2)  # type: ignore[arg-type]
 
     def _shapes(self, axis: int) -> list[Any]:
         return [x.shape[axis] for x in (self.q, self.k, self.v)]

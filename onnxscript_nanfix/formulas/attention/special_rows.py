@@ -1,8 +1,8 @@
 """Mend the rows that have no finite score, without the scores and in linear time.
 
-Such a row is NaN if any score is NaN or +inf. Otherwise all are -inf, and its weights are 0. Kernels
-give either answer to both. The operands' products must not overflow, as those of float16 don't in
-float32.
+Such a row is NaN if any score is NaN or +inf. Otherwise all are -inf, and its weights are 0.
+Kernels give either answer to both. The operands' products must not overflow, as those of float16
+don't in float32.
 """
 
 from __future__ import annotations
@@ -10,9 +10,8 @@ from __future__ import annotations
 from onnxscript_nanfix.formulas.attention import masks
 from onnxscript_nanfix.formulas.attention.layout import Layout, finite_rows, over_features
 from onnxscript_nanfix.formulas.attention.problem import Problem
-from onnxscript_nanfix.formulas.basics import INF, NAN, cast, ints, size_of, sliced, widened
+from onnxscript_nanfix.formulas.basics import INF, NAN, cast, ints, sliced, widened
 from onnxscript_nanfix.formulas.tracing import Tensor, immune, op
-from onnxscript_nanfix.graphs.typing import are_equal
 
 
 def _special_part(x: Tensor) -> Tensor:
@@ -35,8 +34,8 @@ def _sees_no_finite_key(problem: Problem, k: Tensor, layout: Layout) -> Tensor:
     if mask is None:
         return layout.repeated(op.Equal(layout.over_earlier_keys(are_finite), 0))
     keep, shape = cast(masks.kept(mask), k.dtype), mask.shape
-    if shape is None or len(shape) < 2 or not are_equal(shape[-1], problem.k.shape[-2]):
-        keep = op.Expand(keep, op.Concat(ints(1), size_of(problem.k, -2), axis=0))
+    if not problem.mask_spans(-1):
+        keep = op.Expand(keep, op.Concat(ints(1), layout.keys, axis=0))
 
     def sees_none(flags: Tensor) -> Tensor:
         return layout.swapped(op.Equal(op.MatMul(keep, layout.swapped(flags)), 0))
@@ -79,20 +78,18 @@ def mended(y: Tensor, problem: Problem, layout: Layout) -> Tensor:
         if bounds.overflows and bounds.q.size > 2**64 and not layout.is_causal:
             is_dead = op.Or(is_dead, _overflow_downwards(q, k, layout))
         # Weights of 0 still let a NaN or an infinity among the values through, as NaN.
-        values = layout.over_keys(v)
-        y = op.Where(is_dead, layout.repeated(values - values), y)
+        y = op.Where(is_dead, layout.repeated(layout.over_keys(v, 0)), y)
         return layout.merged(op.Where(total < INF, y, NAN))
 
 
 def with_nan(y: Tensor, problem: Problem, layout: Layout) -> Tensor:
     """The same where no query and no key is infinite."""
     q, y = (layout.split(x, layout.q_heads) for x in (problem.q, y))
-    keys = layout.over_earlier_keys(over_features(layout.split(problem.k, layout.k_heads)))
-    total = over_features(q) + layout.repeated(keys)
-    return layout.merged(y + (total - total))
+    keys = layout.over_earlier_keys(over_features(layout.split(problem.k, layout.k_heads), 0))
+    return layout.merged(y + (over_features(q, 0) + layout.repeated(keys)))
 
 
 def with_later_values(y: Tensor, problem: Problem, layout: Layout) -> Tensor:
     """A weight of 0 lets a NaN through, where a causal kernel may never read the value."""
-    values = layout.over_keys(layout.split(problem.v, layout.k_heads))
-    return layout.merged(layout.split(y, layout.q_heads) + layout.repeated(values - values))
+    values = layout.over_keys(layout.split(problem.v, layout.k_heads), 0)
+    return layout.merged(layout.split(y, layout.q_heads) + layout.repeated(values))

@@ -189,7 +189,7 @@ def _mask(node: ir.Node, scores: _Scores, known: Bounds, ranges: Ranges) -> _Mas
 
 
 def _placeholder(product: ir.Node, scores: _Scores) -> tuple[ir.Node, float] | None:
-    """With no mask yet, before the second product. Also the largest factor of a step to the scores."""
+    """With no mask yet. Also how many times larger than the scores a step to them can be."""
     (q, q_scale), (keys, k_scale) = map(_unscaled, scores.product.inputs)
     v, y = product.inputs[1], product.outputs[0]
     given: list[Any] = [q, keys, v, y]

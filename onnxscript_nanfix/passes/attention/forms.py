@@ -45,7 +45,7 @@ class ChooseFormsPass(ir.passes.InPlacePass):
     """
 
     def __init__(self, target: Target, ranges: Callable[[ir.Graph], Ranges]) -> None:
-        self._is_for_cuda, self._ranges_of = target.is_cuda, ranges
+        self._target, self._ranges_of = target, ranges
         # Whether a 16-bit attention has come to hold its scores in float32.
         self.has_wide_scores = False
 
@@ -63,7 +63,7 @@ class ChooseFormsPass(ir.passes.InPlacePass):
             for value, rank in zip(node.inputs, node.attributes["ranks"].as_ints(), strict=True):
                 if value is not None and value.shape is None:
                     value.shape = ir.Shape([None] * rank)
-        if self._is_for_cuda:
+        if self._target.is_cuda:
             by_hand.FindAttentionPass(lambda _: ranges)(model)
         if not _placeholders(model):
             return ir.passes.PassResult(model, False)
@@ -72,11 +72,11 @@ class ChooseFormsPass(ir.passes.InPlacePass):
         known = {node: bounds.of(node, ranges) for node in _placeholders(model)}
         for node in known:
             problem = _problem(node, known[node], *operands(node))
-            if not problem.takes_a_node(opset, is_for_cuda=self._is_for_cuda):
+            if not problem.takes_a_node(opset, is_for_cuda=self._target.is_cuda):
                 self.has_wide_scores |= plain.holds_wide_scores(problem)
                 self._lower(node, known[node], plain.attention, opset)
-        heads.ShareHeadsPass(spares_float32=self._is_for_cuda)(model)
-        heads.PackHeadsPass()(model)
+        for each in heads.passes_for(self._target):
+            each(model)
         for node in _placeholders(model):
             self._lower(node, known[node], fused.attention, opset)
         common.NameFixPass()(model)

@@ -17,6 +17,7 @@ from onnxscript_nanfix.passes.attention.nodes import (
     put_before,
 )
 from onnxscript_nanfix.passes.operands import small_constant
+from onnxscript_nanfix.targets import Target
 
 _SWAP = (0, 2, 1, 3)
 
@@ -155,3 +156,8 @@ class PackHeadsPass(ir.passes.InPlacePass):
         nodes = attentions(model) if model.opset_imports.get("", 0) >= FIRST_OPSET else []
         changed = [_pack(node) for node in nodes]
         return ir.passes.PassResult(model, any(changed))
+
+
+def passes_for(target: Target) -> list[ir.passes.PassBase]:
+    both = [ShareHeadsPass(spares_float32=target.is_cuda), PackHeadsPass()]
+    return both if target.takes_any_heads else []

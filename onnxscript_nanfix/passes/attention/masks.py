@@ -40,7 +40,10 @@ def _may_skip_later_keys(node: ir.Node, known: Bounds) -> bool:
     if known.q.inf or known.k.inf or known.v.inf:
         return False
     # The guard of a placeholder brings those of the values back.
-    return not known.may_hide_nan if is_placeholder(node) else not (known.k.nan or known.v.nan)
+    if is_placeholder(node):
+        return not known.may_hide_nan
+    has_room = known.has_finite_scores(node.outputs[0].dtype)  # type: ignore[arg-type]
+    return has_room and not (known.k.nan or known.v.nan)
 
 
 def _simplify(node: ir.Node, ranges: Ranges, opset: int) -> bool:

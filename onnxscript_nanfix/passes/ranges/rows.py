@@ -1,8 +1,8 @@
 """How long the rows of a tensor can be behind a norm, which intervals can't see.
 
 Each element of a normalized row may reach sqrt(n), but not all at once: that is the length of the
-whole row. By Cauchy and Schwarz, its product with a column is then within sqrt(n) times the column's
-length, where intervals give n times that. Only float16 has so little room that this matters.
+whole row. By Cauchy and Schwarz, its product with a column is then within sqrt(n) times the
+column's length. Only float16 has so little room that this matters.
 """
 
 from __future__ import annotations
@@ -40,12 +40,11 @@ class _Ellipsoid:
 
 def _per_feature(call: Call, position: int, count: int, default: float) -> np.ndarray | None:
     """The largest magnitude that an operand has for each feature."""
-    if call.value(position) is None:
+    if (value := call.value(position)) is None:
         return np.full(count, default)
-    value = call.value(position)
-    if value is not None and value.shape is not None and list(value.shape) == [count]:
-        if (array := call.array(position)) is not None:
-            return np.abs(array) if np.isfinite(array).all() else None
+    is_vector = value.shape is not None and list(value.shape) == [count]
+    if is_vector and (array := call.array(position)) is not None:
+        return np.abs(array) if np.isfinite(array).all() else None
     known = call.input(position)
     return None if known.inf else np.full(count, known.size)
 

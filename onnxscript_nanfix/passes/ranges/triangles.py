@@ -15,8 +15,8 @@ from onnxscript_nanfix.passes.ranges import Ranges
 
 _Lengths = Sequence[int | ir.SymbolicDim]
 # These keep each element at its place in the last two axes, as long as those keep their lengths.
-_IN_PLACE = """Add And Cast Equal Expand Greater GreaterOrEqual Identity Less LessOrEqual Mul Neg Not
-    Or Reshape Squeeze Sub Unsqueeze Where""".split()
+_IN_PLACE = """Add And Cast Equal Expand Greater GreaterOrEqual Identity Less LessOrEqual Mul Neg
+    Not Or Reshape Squeeze Sub Unsqueeze Where""".split()
 # By the operator, the operand that is the key's position, and the answer where that is the later.
 _COMPARISONS = {
     "Greater": (0, 1.0),
@@ -27,7 +27,7 @@ _COMPARISONS = {
 
 
 def _spans(dim: int | ir.SymbolicDim, length: int | ir.SymbolicDim) -> bool:
-    """A slice of a buffer has such a minimum for its length. Where that is less, the node raises."""
+    """A slice of a buffer has a minimum for its length. Where that is less, the model raises."""
     sliced = re.fullmatch(r"Min\((\d+), (.+)\)", str(dim))
     if sliced and int(sliced[1]) > 1:
         dim = ir.SymbolicDim(sliced[2])
