@@ -279,6 +279,7 @@ def bench(session):
         "repairing",
         "float16",
         "int8",
+        "gpu",
         "runtimes",
     )
     if "runtimes" in parts:

@@ -1,6 +1,7 @@
-"""The models that were timed on an H100. The transformers have 4 layers and random weights."""
+"""The models that were timed on an H100, and the zoo at full width. Their weights are random."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable
 
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from e2e import pretrained
+from e2e.programs import test_zoo as zoo
 
 LAYERS = 4
 TEXT = ({0: "batch", 1: "length"},) * 2
@@ -25,11 +27,8 @@ class Subject:
     rows: dict[str, tuple[int, ...]]
 
 
-def _built(name, kind="AutoModel", **sizes):
-    import transformers
-
-    torch.manual_seed(0)
-    return getattr(transformers, kind).from_config(transformers.AutoConfig.for_model(name, **sizes))
+def _wrapped(name, kind, sizes=None, **own):
+    return zoo.Wrapped(name, kind, zoo.config_of(name, sizes or {}, own))
 
 
 def _text(_dtype, batch, length):
@@ -40,62 +39,50 @@ def _floats(*shape):
     return lambda dtype, batch: (torch.randn(batch, *shape).to(dtype),)
 
 
-class Encoder(nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, ids, mask):
-        return self.model(ids, attention_mask=mask)[0]
-
-
 def bert():
-    model = Encoder(_built("bert", num_hidden_layers=LAYERS))
+    model = _wrapped("bert", "encoder", num_hidden_layers=LAYERS)
     return Subject(model, _text, (2, 8), TEXT, {"BERT, 16x512": (16, 512), "BERT, 1x128": (1, 128)})
 
 
 def vit():
-    model = pretrained.FirstOutput(_built("vit", num_hidden_layers=LAYERS))
+    model = _wrapped("vit", "vision", num_hidden_layers=LAYERS)
     return Subject(model, _floats(3, 224, 224), (2,), BATCH, {"ViT, 32 images": (32,)})
 
 
 def whisper():
-    model = pretrained.FirstOutput(_built("whisper").encoder)
+    model = _wrapped("whisper", "audio")
     return Subject(model, _floats(80, 3000), (2,), BATCH, {"Whisper's encoder, 8 clips": (8,)})
 
 
-class Decoder(Encoder):
-    def forward(self, ids, mask, past):
-        import transformers
+def _decoder(model, rows):
+    with torch.no_grad():
+        cache = model(*pretrained.text_example(1, 2)[:1])[1]
 
-        cache = transformers.DynamicCache()
-        for layer, (keys, values) in enumerate(past):
-            cache.update(keys, values, layer)
-        hidden = self.model(ids, attention_mask=mask, past_key_values=cache)[0]
-        return hidden, [(layer.keys, layer.values) for layer in cache.layers]
+    def inputs(dtype, batch, new, past):
+        def noise(x):
+            return torch.randn(batch, x.shape[1], past, x.shape[3]).to(dtype)
+
+        mask = torch.ones(batch, past + new, dtype=torch.int64)
+        return pretrained.tokens(batch, new), mask, [tuple(map(noise, each)) for each in cache]
+
+    cached = {0: "batch", 2: "past"}
+    axes = ({0: "batch", 1: "new"}, {0: "batch", 1: "total"}, [(cached, cached)] * len(cache))
+    return Subject(model, inputs, (2, 3, 5), axes, rows)
 
 
 def llama():
-    def inputs(dtype, batch, new, past):
-        cache = [tuple(torch.randn(2, batch, 8, past, 64).to(dtype)) for _ in range(LAYERS)]
-        cache = [(keys.clone(), values.clone()) for keys, values in cache]
-        return pretrained.tokens(batch, new), torch.ones(batch, past + new).long(), cache
-
     heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "max_position_embeddings": 4096}
-    model = Decoder(_built("llama", num_hidden_layers=LAYERS, **heads, **sizes))
-    cached = {0: "batch", 2: "past"}
-    axes = ({0: "batch", 1: "new"}, {0: "batch", 1: "total"}, [(cached, cached)] * LAYERS)
     rows = {
         "Llama, a prompt of 2,048": (1, 2048, 0),
         "Llama, a step among 2,048": (1, 1, 2047),
         "Llama, 16 such steps": (16, 1, 2047),
     }
-    return Subject(model, inputs, (2, 3, 5), axes, rows)
+    return _decoder(_wrapped("llama", "decoder", num_hidden_layers=LAYERS, **heads, **sizes), rows)
 
 
 def resnet():
-    model = pretrained.FirstOutput(_built("resnet", "AutoModelForImageClassification"))
+    model = _wrapped("resnet", "vision")
     return Subject(model, _floats(3, 224, 224), (2,), BATCH, {"ResNet-50, 32 images": (32,)})
 
 
@@ -123,3 +110,41 @@ def detector():
 
 
 SUBJECTS = {each.__name__: each for each in (bert, vit, whisper, llama, resnet, detector)}
+
+_TWO_LAYERS = {
+    2: "num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers "
+    "num_decoder_layers",
+    32000: "vocab_size",
+}
+# Their default sizes are those of models with billions of weights.
+_NARROWER = {
+    2048: "hidden_size",
+    4096: "intermediate_size ffn_hidden_size",
+    16: "num_attention_heads",
+    4: "num_key_value_heads num_local_experts num_experts",
+    2: "num_experts_per_tok " + _TWO_LAYERS[2],
+}
+
+
+def of_the_zoo(name, kind):
+    """At its default width. A transformer has two layers, and a decoder is 2,048 wide at most."""
+    is_large = kind == "decoder" and name not in ("gpt2", "opt")
+    sizes = {} if kind == "vision" and name not in ("vit", "deit", "dinov2") else _TWO_LAYERS
+    own = {"rope_parameters": zoo.OWN[name]["rope_parameters"]} if "+" in name else {}
+    model = _wrapped(name, kind, sizes | _NARROWER if is_large else sizes, **own)
+    if kind == "decoder":
+        rows = {f"{name}, a prompt": (1, 1024, 0), f"{name}, 16 steps": (16, 1, 1023)}
+        return _decoder(model, rows)
+    if kind in ("encoder", "translator"):
+        return Subject(model, _text, (2, 8), TEXT, {name: (16, 384)})
+    if kind == "vision":
+        return Subject(model, _floats(3, 224, 224), (2,), BATCH, {name: (32,)})
+    inputs = _floats(80, 3000) if name == "whisper" else _floats(160000)
+    return Subject(model, inputs, (2,), BATCH, {name: (8,)})
+
+
+ZOO = {
+    name: functools.partial(of_the_zoo, name, kind)
+    for kind, names in zoo.KINDS.items()
+    for name in names.split()
+}

@@ -23,7 +23,8 @@ from onnxscript_nanfix.files import loading, protos, readable, soundness
 from onnxscript_nanfix.files.loading import AnyModel
 from onnxscript_nanfix.formulas.marking import INSIDE_A_GUARD
 from onnxscript_nanfix.graphs.typing import share_dtypes, subgraphs
-from onnxscript_nanfix.passes import guard, size_checks, templates, upgrade, validation
+from onnxscript_nanfix.passes import editing, guard, size_checks, templates, upgrade, validation
+from onnxscript_nanfix.passes.attention import heads, masks
 from onnxscript_nanfix.passes.ranges import ASSUME_FINITE, Ranges, Stored
 from onnxscript_nanfix.targets import Target, TargetLike, get_target
 
@@ -238,13 +239,31 @@ class _Repair(guard.GuardPass):
         return name, list(view.outputs)
 
 
+def _simplify_attention(model: onnx.ModelProto, settings: Settings) -> list[guard.Entry]:
+    """The guards of the simpler nodes are cheaper too."""
+    nodes = (node for body in protos.bodies([model.graph]) for node in body.node)
+    if not settings.target.takes_any_heads or all(node.op_type != "Attention" for node in nodes):
+        return []
+    view = _view(model)
+    view.opset_imports.update(_opsets(model.opset_import))
+    edit, ranges = editing.Edit(model.graph, view), _ranges(model, view, settings)
+    passes = [masks.DropMasksPass(lambda _: ranges), *heads.passes_for(settings.target)]
+    if not ir.passes.Sequential(*passes)(ir.Model(view, ir_version=model.ir_version)).modified:
+        return []
+    return [
+        guard.Entry(node.op_type, str(node.name or node.outputs[0].name), model.graph.name)
+        for node in edit.write()
+    ]
+
+
 def _run(model: onnx.ModelProto, settings: Settings) -> list[guard.Entry]:
-    run = _Repair(model, settings)
     try:
+        simplified = _simplify_attention(model, settings)
+        run = _Repair(model, settings)
         run.run()
     except ir.serde.SerdeError as error:
         raise ValueError(f"The model is malformed: {first_line(root_cause(error))}") from error
-    return list(dict.fromkeys(run.entries))
+    return list(dict.fromkeys([*simplified, *run.entries]))
 
 
 def repair_in_place(

@@ -65,20 +65,26 @@ OWN = {
 RESOLUTIONS = {8: (64, 64), 4: (32, 96), 11: (75, 67), 6: (96, 128)}
 
 
+def config_of(name, sizes, own):
+    """`sizes` has, for each number, the names under which an architecture may take it."""
+    import transformers
+
+    name = name.partition("+")[0]
+    defaults = transformers.AutoConfig.for_model(name).to_dict()
+    chosen = {key: size for size, keys in sizes.items() for key in keys.split() if key in defaults}
+    ids = {key: 1 for key in defaults if key.endswith("_token_id")}
+    return transformers.AutoConfig.for_model(name, **chosen | ids | own)
+
+
 class Wrapped(torch.nn.Module):
-    def __init__(self, name, kind):
+    def __init__(self, name, kind, config=None):
         import transformers
 
         super().__init__()
-        own, name = OWN.get(name, {}), name.partition("+")[0]
-        defaults = transformers.AutoConfig.for_model(name).to_dict()
-        small = {
-            key: size for size, keys in SMALL.items() for key in keys.split() if key in defaults
-        }
-        ids = {key: 1 for key in defaults if key.endswith("_token_id")}
-        config = transformers.AutoConfig.for_model(name, **small | ids | own)
         torch.manual_seed(0)
-        model = transformers.AutoModel.from_config(config)
+        model = transformers.AutoModel.from_config(
+            config or config_of(name, SMALL, OWN.get(name, {}))
+        )
         self.model, self.kind = model.encoder if name == "whisper" else model, kind
         self.eval()
 

@@ -122,3 +122,11 @@ def warn_of_unknown_names(
             f"output, and so has no effect. The model has {', '.join(names)}.",
             stacklevel=_TO_THE_USER,
         )
+
+
+def warn_of_wide_scores() -> None:
+    warnings.warn(
+        "The 16-bit attention of this model computes its scores in float32, since they might "
+        'overflow. On an NVIDIA GPU, target="cuda" gives the same answers several times faster.',
+        stacklevel=_TO_THE_USER,
+    )

@@ -56,7 +56,7 @@ from onnxscript_nanfix.passes.rotations import rotating_pass
 from onnxscript_nanfix.passes.shields import ShieldPass
 from onnxscript_nanfix.passes.shortening import ShortenPass
 from onnxscript_nanfix.passes.state import CarryStatePass
-from onnxscript_nanfix.targets import Target, TargetLike, get_target
+from onnxscript_nanfix.targets import DEFAULT, Target, TargetLike, get_target, kernels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +66,8 @@ class _Settings:
     exactness: Callable[[ir.Node], bool | None]
     assume_finite: bool
     translator: translating.Translator
+    # Whether the translator's opset is our choice, and not the user's or torch's.
+    has_chosen_opset: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +96,8 @@ def export(
 
     `target`, `exact`, `only` and `exclude` are those of `translation_table()`. `assume_finite` is
     your word that float inputs are finite and that nothing overflows: only what the graph makes
-    itself is then guarded, and the file records it.
+    itself is then guarded, and the file records it. For a GPU, pass `target="cuda"`: unless you
+    give an `opset_version`, that picks one with an Attention node.
 
     All other arguments and the result are those of `torch.onnx.export`. Entries of your own
     `custom_translation_table` win over ours. If the export fails, an existing file `f` and its data
@@ -109,12 +112,14 @@ def export(
     runtime, excluded = get_target(target), choice.fix_names(exclude, "exclude")
     entries = choice.choose(runtime, exact, only, excluded)
     own_table = options.pop("custom_translation_table", None) or {}
-    opset = options.pop("opset_version", None) or (FIRST_OPSET if runtime.is_cuda else None)
+    opset = options.pop("opset_version", None)
+    chooses_opset = opset is None and runtime.is_cuda
     settings = _Settings(
         runtime,
         _exactness(entries, excluded, exact if only is None else None),
         assume_finite,
-        _translator(entries, own_table, runtime, exact, opset),
+        _translator(entries, own_table, runtime, exact, FIRST_OPSET if chooses_opset else opset),
+        chooses_opset,
     )
     if isinstance(f, str | os.PathLike):
         saving.check_destination(Path(f))
@@ -165,14 +170,13 @@ def _exported(
         if is_module:
             translating.give_example(found.decomposed[found.first], call)
         naming = _Naming(_names(found, *names), found.space.specs if is_module else shapes)
-        trusts_weights = not form.has_open_weights
-        lowered = Lowering(
-            found, settings.translator, options, trusts_weights=trusts_weights
-        ).lower()
-        _finish(lowered, naming, settings, form)
+        lowered = _lowered(found, settings, options, trusts_weights=not form.has_open_weights)
+        has_wide_scores = _finish(lowered, naming, settings, form)
     # An export in another thread may have switched warnings off while it explores.
     with LOCK:
         advice.warn(found, lowered)
+        if has_wide_scores and settings.target.name == DEFAULT:
+            advice.warn_of_wide_scores()
         if dynamic_axes and is_module:
             own = [*call.names(model), *call.by_name(model)]
             advice.warn_of_unknown_names(dynamic_axes, lowered.program.model, own)
@@ -215,8 +219,26 @@ def _explored(
     return Explorer(model, first, space, choices, decompose, predicates.writable).explore()
 
 
-def _finish(lowered: Lowered, naming: _Naming, settings: _Settings, form: Form) -> None:
-    """The translations trust the specification, and the guards come after the optimizer."""
+def _lowered(
+    found: Exploration, settings: _Settings, options: Mapping[str, Any], *, trusts_weights: bool
+) -> Lowered:
+    """An opset of our choice gives way to torch's if an operator would lose its kernel there."""
+    translator = settings.translator
+    lowered = Lowering(found, translator, options, trusts_weights=trusts_weights).lower()
+    model = lowered.program.model
+    graphs = (model.graph, *(function.graph for function in model.functions.values()))
+    used = {node.op_type for graph in graphs for node in graph.all_nodes()}
+    if not settings.has_chosen_opset or used.isdisjoint(kernels.LOST_WITH_OPSET_22):
+        return lowered
+    translator = dataclasses.replace(translator, opset=None)
+    return Lowering(found, translator, options, trusts_weights=trusts_weights).lower()
+
+
+def _finish(lowered: Lowered, naming: _Naming, settings: _Settings, form: Form) -> bool:
+    """The translations trust the specification, and the guards come after the optimizer.
+
+    Gives whether a 16-bit attention holds its scores in float32.
+    """
     program = lowered.program
     carried = CarryStatePass(program.model, lowered.state)
     weights = OpenWeights([*dict.fromkeys([*open_weight_names(program, form), *carried.buffers])])
@@ -254,6 +276,7 @@ def _finish(lowered: Lowered, naming: _Naming, settings: _Settings, form: Form) 
         program.model.metadata_props[ASSUME_FINITE] = "true"
     warn_of_faults_left(guards.entries, "export", stacklevel=6)
     refusals.validate(program.model)
+    return attention.has_wide_scores
 
 
 def _names(found: Exploration, *given: Sequence[str]) -> list[dict[int, str]]:
@@ -274,7 +297,7 @@ def _build_again(
     weights: dict[str, torch.Tensor],
 ) -> ir.Model:
     trusts_weights, options = not (form.has_open_weights or weights), {"verbose": False}
-    lowered = Lowering(found, settings.translator, options, trusts_weights=trusts_weights).lower()
+    lowered = _lowered(found, settings, options, trusts_weights=trusts_weights)
     lowered.program.apply_weights(weights)
     _finish(lowered, naming, settings, form)
     return lowered.program.model

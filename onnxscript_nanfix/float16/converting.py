@@ -19,7 +19,7 @@ from onnxscript_nanfix.comparing.noise import seeded
 from onnxscript_nanfix.comparing.report import counted, listed
 from onnxscript_nanfix.files import loading, readable
 from onnxscript_nanfix.files.loading import AnyModel
-from onnxscript_nanfix.float16 import searching
+from onnxscript_nanfix.float16 import masks, searching
 from onnxscript_nanfix.float16.loading import failure, make_loadable
 from onnxscript_nanfix.float16.narrowing import in_float32
 from onnxscript_nanfix.float16.planning import FLOAT, HALF, Plan
@@ -127,6 +127,9 @@ def convert(
         seen, reached = surveying.summarize(
             reference, calibration, Strict(), lambda done: progress(f"calibrating, {done:.0%}")
         )
+    # The outputs that are expected are those of the model as it was.
+    reference = reference.clone()
+    masks.cap_scores(model, seen)
     plan = Plan(model, seen, reached, halves)
     plan.keep(asked, _ASKED)
     plan.keep(as_given, _AS_GIVEN)

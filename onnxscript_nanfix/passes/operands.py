@@ -1,4 +1,4 @@
-"""The small constants that a node is given."""
+"""The small constants that a node is given, and its neighbours."""
 
 from __future__ import annotations
 
@@ -22,3 +22,19 @@ def given_axes(node: ir.Node) -> list[int] | None:
         return list(node.attributes.get_ints("axes", ()))
     axes = small_constant(node.inputs[1], 64)
     return None if axes is None else [int(each) for each in axes]
+
+
+def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    node = None if value is None else value.producer()
+    return node if node is not None and not node.domain and node.op_type in op_types else None
+
+
+def only_reader(value: ir.Value, *op_types: str) -> ir.Node | None:
+    """The node that alone reads a value, as its first operand and in the same graph."""
+    uses = list(value.uses())
+    if len(uses) != 1 or value.is_graph_output() or uses[0].idx != 0:
+        return None
+    node = uses[0].node
+    return (
+        node if not node.domain and node.op_type in op_types and node.graph is value.graph else None
+    )

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxscript_nanfix.guards import rewrites
 from onnxscript_nanfix.passes import batch_norms, norms
+from onnxscript_nanfix.passes.operands import made_by
 from onnxscript_nanfix.passes.stock_rules import constant
 from onnxscript_nanfix.targets import Target
 
@@ -31,11 +32,6 @@ def _number(node: ir.Node) -> tuple[int, float] | None:
         if tensor is not None and tensor.size == 1 and tensor.dtype.is_floating_point():
             return position, float(tensor.numpy().item())
     return None
-
-
-def _made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
-    node = None if value is None else value.producer()
-    return node if node is not None and node.op_type in op_types else None
 
 
 def _insert(node: ir.Node, position: int, op_type: str) -> None:
@@ -79,7 +75,7 @@ def _keep_scale_in_place(node: ir.Node) -> bool:
     if not loses_digits and 1 / _MODEST <= abs(number) <= _MODEST:
         return False
     edges = list(_products_after(node.outputs[0]))
-    if _made_by(node.inputs[1 - position], "MatMul"):
+    if made_by(node.inputs[1 - position], "MatMul"):
         edges.append((node, 1 - position))
     for reader, index in edges:
         _insert(reader, index, "Sum")
@@ -99,7 +95,7 @@ def _overflows_when_folded(node: ir.Node, layer: ir.Node) -> bool:
 def _keep_factor_out_of_weights(node: ir.Node) -> bool:
     if node.op_type not in ("BatchNormalization", "Mul"):
         return False
-    layer = _made_by(node.inputs[0], "Conv", "ConvTranspose")
+    layer = made_by(node.inputs[0], "Conv", "ConvTranspose")
     if layer is None or not _overflows_when_folded(node, layer):
         return False
     _insert(node, 0, "Sum")
@@ -117,9 +113,9 @@ def _keep_both_roundings(node: ir.Node) -> bool:
     if node.op_type != "QuantizeLinear":
         return False
     value = node.inputs[0]
-    while source := _made_by(value, *_BETWEEN_ROUNDINGS):
+    while source := made_by(value, *_BETWEEN_ROUNDINGS):
         value = source.inputs[0]
-    if (first := _made_by(value, "DequantizeLinear")) is None:
+    if (first := made_by(value, "DequantizeLinear")) is None:
         return False
     # Rounding twice to the same steps is rounding once. Equal constants are one value by now.
     if first.inputs[1:] == node.inputs[1:]:

@@ -37,3 +37,10 @@ OWN_OPERATORS = frozenset(
     MultilevelCropAndResize_TRT ParametricSoftplus PyramidROIAlign_TRT Scale ScaledTanh
     SimplifiedLayerNormalization""".split()
 )
+
+# From opset 22 on, ONNX Runtime 1.32 runs the first of these on the CPU and not on CUDA, and loads
+# the random ones on no CPU.
+LOST_WITH_OPSET_22 = frozenset(
+    """Elu EyeLike GlobalLpPool InstanceNormalization MaxPool Selu ThresholdedRelu
+    Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike""".split()
+)

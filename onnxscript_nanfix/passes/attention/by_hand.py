@@ -21,8 +21,8 @@ from onnxscript_nanfix.graphs.building import Builder
 from onnxscript_nanfix.graphs.intervals import Range
 from onnxscript_nanfix.graphs.typing import FLOATS, are_equal
 from onnxscript_nanfix.passes.attention import bounds, masks
-from onnxscript_nanfix.passes.attention.nodes import made_by, put_before
-from onnxscript_nanfix.passes.operands import small_constant
+from onnxscript_nanfix.passes.attention.nodes import put_before
+from onnxscript_nanfix.passes.operands import made_by, small_constant
 from onnxscript_nanfix.passes.ranges import Ranges
 
 _BOOL = ir.DataType.BOOL

@@ -11,12 +11,10 @@ from onnxscript_nanfix.graphs.typing import are_equal
 from onnxscript_nanfix.passes.attention.nodes import (
     attentions,
     is_placeholder,
-    made_by,
-    only_reader,
     operands,
     put_before,
 )
-from onnxscript_nanfix.passes.operands import small_constant
+from onnxscript_nanfix.passes.operands import made_by, only_reader, small_constant
 from onnxscript_nanfix.targets import Target
 
 _SWAP = (0, 2, 1, 3)

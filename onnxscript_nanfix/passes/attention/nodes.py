@@ -36,22 +36,6 @@ def operands(node: ir.Node) -> Sequence[Any]:
     return (*node.inputs, None)[:4]
 
 
-def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
-    node = None if value is None else value.producer()
-    return node if node is not None and not node.domain and node.op_type in op_types else None
-
-
-def only_reader(value: ir.Value, *op_types: str) -> ir.Node | None:
-    """The node that alone reads a value, as its first operand and in the same graph."""
-    uses = list(value.uses())
-    if len(uses) != 1 or value.is_graph_output() or uses[0].idx != 0:
-        return None
-    node = uses[0].node
-    return (
-        node if not node.domain and node.op_type in op_types and node.graph is value.graph else None
-    )
-
-
 def put_before(
     node: ir.Node, op_type: str, x: ir.Value, dims: Sequence[Any], *numbers: Any, **attributes: Any
 ) -> ir.Value:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnxscript_nanfix.formulas.attention.plain import ROW_FACTOR
-from onnxscript_nanfix.passes.attention.nodes import only_reader
+from onnxscript_nanfix.passes.operands import only_reader
 
 
 def _sink(product: ir.Node) -> None:
