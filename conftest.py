@@ -13,6 +13,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--imitated", action="store_true", help="put the imitation in the CUDA provider's place"
     )
+    parser.addoption("--target", help="the target that the e2e tests export for")
     parser.addoption(
         "--arm", choices=["neon", "sve"], help="run ONNX Runtime on this emulated processor"
     )

@@ -261,10 +261,11 @@ def e2e_cuda(session):
 
 
 @nox.session(name="e2e-imitation")
-def e2e_imitation(session):
+@nox.parametrize("target", ["onnxruntime", "cuda"], ids=["default", "cuda"])
+def e2e_imitation(session, target):
     """Run the e2e suite on the imitation of the CUDA provider. `-- -m zoo` runs the zoo on it."""
     install(session, "transformers")
-    pytest(session, "--provider", "CUDAExecutionProvider", "--imitated", "e2e")
+    pytest(session, "--provider", "CUDAExecutionProvider", "--imitated", "--target", target, "e2e")
 
 
 @nox.session

@@ -30,6 +30,12 @@ def _fast_exports(request):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def _target(request):
+    if name := request.config.getoption("--target"):
+        harness.TARGETS[request.config.getoption("--provider")] = name
+
+
+@pytest.fixture(scope="session", autouse=True)
 def _processor(request):
     name = request.config.getoption("--arm")
     with contextlib.ExitStack() as stack:

@@ -20,6 +20,8 @@ from onnxscript_nanfix.ops import _binding
 from onnxscript_nanfix.runtimes import onnxruntime as runner
 
 DOORS = ("table", "export")
+# By provider, unless it is the default one. `--target` adds to it.
+TARGETS = {runner.WEBGPU: "webgpu"}
 _LEVELS = {
     "off": onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL,
     "on": onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL,
@@ -103,7 +105,7 @@ def is_size_check(error):
 
 
 def fixes_for(provider):
-    return {"target": "webgpu"} if provider == runner.WEBGPU else {}
+    return {"target": TARGETS[provider]} if provider in TARGETS else {}
 
 
 class Exported:

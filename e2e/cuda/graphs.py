@@ -55,12 +55,12 @@ def of_calls(calls, dtype, shape=SHAPE, **fixes):
         yield call, ir.to_proto(part), functools.partial(_stock, call, args)
 
 
-def of_guards(dtype):
+def of_guards(dtype, target="onnxruntime"):
     """The same for each witness that `repair` changes."""
     for op_type in GUARDS:
         for number, probe in enumerate(probes(op_type, DTYPES[dtype])):
             bare = probe.model()
             with warnings.catch_warnings(action="ignore"):
-                repaired = nanfix.repair(bare)
+                repaired = nanfix.repair(bare, target=target)
             if repaired != bare:
                 yield f"{op_type} {number}", repaired, lambda bare=bare: bare

@@ -18,6 +18,7 @@ from onnxscript_nanfix.graphs.typing import float_dtype
 from onnxscript_nanfix.runtimes.onnxruntime import CPU, CUDA, open_session
 
 pytestmark = pytest.mark.cuda
+TARGETS = ("onnxruntime", "cuda")
 
 
 class Placement(NamedTuple):
@@ -103,13 +104,15 @@ def test_work_on_the_cpu_is_seen():
 
 @pytest.mark.parametrize("dtype", graphs.FLOATS)
 @pytest.mark.parametrize("family", graphs.FAMILIES)
-def test_fixes(family, dtype):
-    assert_no_harm(graphs.of_calls(graphs.FAMILIES[family], dtype))
+@pytest.mark.parametrize("target", TARGETS)
+def test_fixes(target, family, dtype):
+    assert_no_harm(graphs.of_calls(graphs.FAMILIES[family], dtype, target=target))
 
 
 @pytest.mark.parametrize("dtype", graphs.FLOATS)
-def test_guards(dtype):
-    assert_no_harm(graphs.of_guards(dtype))
+@pytest.mark.parametrize("target", TARGETS)
+def test_guards(target, dtype):
+    assert_no_harm(graphs.of_guards(dtype, target))
 
 
 def test_no_odd_gelu_is_fused_into_the_kernel_that_works_on_pairs(tmp_path):
@@ -133,6 +136,6 @@ def test_a_long_sort(dtype):
 
 @pytest.mark.parametrize(("name", "kind", "dtype"), zoo.CASES)
 def test_zoo(name, kind, dtype):
-    ours, stock = zoo.ours_and_stock(name, kind, dtype)
-    assert not harm(ours, lambda: stock)
+    ours, for_cuda, stock = zoo.ours_and_stock(name, kind, dtype, TARGETS)
+    assert not harm(ours, lambda: stock) and not harm(for_cuda, lambda: stock)
     assert not tensorrt.refusals(ours) or stock is None or tensorrt.refusals(stock)

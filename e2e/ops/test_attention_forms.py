@@ -49,12 +49,12 @@ def repeated(x, groups):
     return spread.reshape(batch, heads * groups, length, width)
 
 
-def spelled_out(q, k, v, attn_mask=None, is_causal=False):
+def spelled_out(q, k, v, scale, attn_mask=None, is_causal=False):
     """Eager's plain kernel, but for the later keys, which its fused one never reads.
 
     That one gives 0 for some rows with a NaN, by their length and the processor's vectors.
     """
-    scores = q.float() @ k.float().mT / WIDTH**0.5
+    scores = q.float() @ k.float().mT * scale
     if attn_mask is not None:
         scores += attn_mask.float().log() if attn_mask.dtype == torch.bool else attn_mask
     if is_causal:
@@ -84,7 +84,7 @@ class Layer(nn.Module):
         )
         k, v = (repeated(each, self.groups) if self.groups > 1 else each for each in (k, v))
         options = MASKS[self.mask](keep, x.dtype)
-        return attend(q, k, v, **options).transpose(1, 2).flatten(2)
+        return attend(q, k, v, scale=0.25, **options).transpose(1, 2).flatten(2)
 
 
 def inputs(dtype, length):
@@ -107,7 +107,8 @@ def planted(dtype, length, skips_later_values):
         q[:, :2, 1], k[:, :tokens, 1] = own, others
         yield q, k, v, keep
     q, k, v, keep = inputs(dtype, length)
-    yield q.sign() * 300, k.sign() * 300, v, keep
+    # These scores are beyond float16, and exact in float32.
+    yield q.sign() * 320, k.sign() * 320, v, keep
 
 
 def loaded(model, example, way, provider, **options):

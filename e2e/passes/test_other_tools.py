@@ -39,15 +39,18 @@ class Hidden(nn.Module):
     [("Bert", {}, "Attention"), ("Llama", {"num_key_value_heads": 2}, "MultiHeadAttention")],
     ids=["encoder", "grouped queries"],
 )
-def test_attention_is_fused_and_padded_rows_stay_right(kind, options, fused, shapes):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_attention_is_fused_and_padded_rows_stay_right(kind, options, fused, shapes, dtype):
     torch.manual_seed(0)
-    model, ids, mask = Hidden(kind, **options), torch.randint(100, (3, 8)), torch.ones(3, 8).long()
+    ids, mask = torch.randint(100, (3, 8)), torch.ones(3, 8).long()
+    model = Hidden(kind, **options).to(dtype)
     program = harness.export_program(model, (ids, mask), "export", dynamic_shapes=shapes)
     optimize_for_ort(program.model)
     assert [node.op_type for node in program.model.graph].count(fused) == 2
     mask[1], mask[2, :3] = 0, 0
     (actual,) = harness.load(program.model_proto)([ids, mask])
-    np.testing.assert_allclose(actual, contract.arrays(model(ids, mask))[0], atol=1e-5)
+    bound = 1e-5 if dtype == torch.float32 else 1e-2
+    np.testing.assert_allclose(actual, contract.arrays(model(ids, mask))[0], atol=bound)
 
 
 class Calibration(quantization.CalibrationDataReader):

@@ -139,7 +139,8 @@ def test_architecture(provider, name, kind, dtype):
     """It matches eager, and `check` has no finding. One export serves both: some take minutes."""
     model = Wrapped(name, kind).to(dtype)
     example, axes = inputs(name, model, dtype, 2, 8)
-    program = harness.export_program(model, example, "export", dynamic_shapes=axes)
+    fixes = harness.fixes_for(provider)
+    program = harness.export_program(model, example, "export", fixes, dynamic_shapes=axes)
     run = harness.load(program.model_proto, provider)
     # BART in float16 branches on whether its values are finite.
     if kind != "vision" and name != "llama+rope" and (name, dtype) != ("bart", torch.float16):
@@ -164,17 +165,20 @@ def test_architecture(provider, name, kind, dtype):
 
 
 @torch.no_grad()
-def ours_and_stock(name, kind, dtype):
-    """The second is None where the stock exporter gives no model."""
+def ours_and_stock(name, kind, dtype, targets=("onnxruntime",)):
+    """Ours for each target. The last is None where the stock exporter gives no model."""
     model = Wrapped(name, kind).to(dtype)
     example, axes = inputs(name, model, dtype, 2, 8)
     # Other resolutions add paths, and stock has only one to compare with.
     options = {"dynamic_shapes": ({0: "batch"},) if kind == "vision" else axes}
-    ours = harness.export_program(model, example, "export", **options).model_proto
+    ours = [
+        harness.export_program(model, example, "export", {"target": each}, **options).model_proto
+        for each in targets
+    ]
     try:
-        return ours, harness.export_program(model, example, "stock", **options).model_proto
+        return *ours, harness.export_program(model, example, "stock", **options).model_proto
     except torch.onnx.OnnxExporterError:
-        return ours, None
+        return *ours, None
 
 
 @pytest.mark.parametrize(("name", "kind", "dtype"), CASES[::2])

@@ -34,7 +34,8 @@ def folded(norm: ir.Node, layer: ir.Node) -> tuple[np.ndarray, np.ndarray] | Non
     """
     given = [each for each in (*norm.inputs[1:], *layer.inputs[1:]) if each is not None]
     arrays: list[Any] = list(map(constant, given))
-    if any(each is None for each in arrays) or norm.attributes.get_int("training_mode", 0):
+    is_training = norm.attributes.get_int("training_mode", 0) != 0
+    if is_training or any(each is None for each in arrays):
         return None
     dtype, own = ir.DataType.from_numpy(arrays[4].dtype), arrays[4].dtype
     scale, shift, mean, variance, weights, *bias = (each.astype(np.float64) for each in arrays)
@@ -79,7 +80,7 @@ def _fold(norm: ir.Node) -> bool:
         layer.prepend(node := ir.node("Constant", [], {"value": tensor}))
         layer.replace_input_with(position, value := node.outputs[0])
         if old is not None and old.is_initializer() and not old.uses():
-            del old.graph.initializers[name]  # type: ignore[union-attr]
+            del old.graph.initializers[str(old.name)]  # type: ignore[union-attr]
         value.name, value.const_value = name, tensor
         value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(array.shape)
     ir.convenience.replace_nodes_and_values(graph, norm, [norm], [], norm.outputs[:1], [x])  # type: ignore[list-item]

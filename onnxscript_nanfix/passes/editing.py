@@ -41,7 +41,7 @@ class Edit:
         self._states = {node: _state(node) for node in self._protos}
         values = [x for _, own in self._pairs for x in (*own.inputs, *own.initializers.values())]
         values += [value for node in self._protos for value in node.outputs]
-        self._taken = {each.name for each in (*values, *self._protos)}
+        self._taken = {value.name for value in values} | {node.name for node in self._protos}
         # What nothing read before is not ours to remove.
         self._idle = {value for value in values if not _is_read(value)}
         self._results = {value.name for node in self._protos for value in node.outputs}

@@ -124,6 +124,31 @@ _idle_reshape = pattern.RewriteRule(
     name="ExactIdleReshape",
 )
 
+
+class _FuseRmsNorm(pattern.RewriteRuleClassBase):
+    """An RMS norm that applies its weights in float32, which the stock rule takes with its casts."""
+
+    def pattern(self, op: Any, x: Any, two: Any, axes: Any, epsilon: Any, scale: Any) -> Any:
+        mean = op.ReduceMean(op.Pow(x, two), axes, keepdims=1, _allow_other_attributes=True)
+        return op.Mul(op.Mul(x, op.Reciprocal(op.Sqrt(op.Add(mean, epsilon)))), scale)
+
+    def check(self, context: Any, x: Any, two: Any, axes: Any, epsilon: Any, scale: Any) -> Any:
+        if x.dtype != ir.DataType.FLOAT or not x.shape or scale.shape is None:
+            return False
+        is_plain = _scalar(two) == 2 and _scalar(epsilon) is not None
+        is_last = np.array_equal(constant(axes), [-1])  # type: ignore[arg-type]
+        return (
+            is_plain and is_last and len(scale.shape) == 1 and are_equal(*scale.shape, x.shape[-1])
+        )
+
+    def rewrite(self, op: Any, x: Any, epsilon: Any, scale: Any, **_: Any) -> Any:
+        return op.RMSNormalization(x, scale, axis=-1, epsilon=float(_scalar(epsilon)))  # type: ignore[arg-type]
+
+
+def opset_23_fusions() -> list[pattern.RewriteRule]:
+    return [_FuseRmsNorm.rule()]
+
+
 _RULES = (
     _idle_reshape,
     *_no_op("Add", 0).commute(),

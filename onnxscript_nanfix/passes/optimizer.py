@@ -83,7 +83,8 @@ class OptimizePass(ir.passes.InPlacePass):
             _cleaning_up(),
         ]
         if model.opset_imports.get("") == 23:
-            passes += [_rewriting(stock_rules.opset_23_fusions()), _cleaning_up()]
+            fusions = [*stock_rules.opset_23_fusions(), *exact_rules.opset_23_fusions()]
+            passes += [_rewriting(fusions), _cleaning_up()]
         with _RULES_LOCK:
             return ir.passes.Sequential(*passes)(model)
 

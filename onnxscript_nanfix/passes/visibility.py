@@ -12,7 +12,7 @@ from onnxscript_nanfix.formulas.marking import is_inside_a_guard
 from onnxscript_nanfix.formulas.tracing import known_lengths
 from onnxscript_nanfix.graphs.typing import last_length
 from onnxscript_nanfix.passes import norms
-from onnxscript_nanfix.passes.operands import given_axes, small_constant
+from onnxscript_nanfix.passes.operands import given_axes, only_reader, small_constant
 from onnxscript_nanfix.passes.ranges import Ranges
 
 SUMS = tuple(
@@ -162,6 +162,10 @@ def _is_softmax_seen(node: ir.Node, ranges: Ranges) -> bool:
     """A weight of 0 in place of a subnormal one shows in its log, or times an infinity."""
     x = node.inputs[0]
     if x and ranges[x].high - ranges[x].low < _NORMAL_GAP:
+        return False
+    cast = only_reader(node.outputs[0], "Cast")
+    if cast and cast.attributes.get_int("to") == ir.DataType.FLOAT16:
+        # Such a weight is 0 there anyway.
         return False
     for reader, position in _uses_while_small(node.outputs[0]):
         if reader.op_type in ("Einsum", "MatMul", "Mul"):

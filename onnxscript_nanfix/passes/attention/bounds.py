@@ -10,12 +10,15 @@ from onnxscript_nanfix.passes.attention import tokens
 from onnxscript_nanfix.passes.ranges import Ranges, attention
 
 
-def of(node: ir.Node, ranges: Ranges) -> Bounds:
+def of(node: ir.Node, ranges: Ranges, *, is_tight: bool = False) -> Bounds:
     call = ranges.call(node)
+    is_tight = is_tight or call.math.dtype == ir.DataType.FLOAT16
     return Bounds(
-        *map(call.input, range(3)),
+        q=call.input(0),
+        k=call.input(1),
+        v=call.input(2),
         mask=call.input(3, ZERO),
-        scores=attention.largest_score(call),
+        scores=attention.largest_score(call, is_tight=is_tight),
         values_show_nan=tokens.values_show_nan(node, ranges),
         overflows=call.math.overflows,
     )

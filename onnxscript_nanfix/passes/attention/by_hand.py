@@ -21,7 +21,7 @@ from onnxscript_nanfix.graphs.building import Builder
 from onnxscript_nanfix.graphs.intervals import Range
 from onnxscript_nanfix.graphs.typing import FLOATS, are_equal
 from onnxscript_nanfix.passes.attention import bounds, masks
-from onnxscript_nanfix.passes.attention.nodes import put_before
+from onnxscript_nanfix.passes.attention.nodes import operands, put_before
 from onnxscript_nanfix.passes.operands import made_by, small_constant
 from onnxscript_nanfix.passes.ranges import Ranges
 
@@ -115,7 +115,7 @@ def _shape_with(shape: ir.Shape | None, other: ir.Shape | None) -> ir.Shape | No
     if shape is None or other is None:
         return None
     rank = max(len(shape), len(other))
-    a, b = ([1] * (rank - len(each)) + list(each) for each in (shape, other))
+    a, b = ([*[1] * (rank - len(each)), *each] for each in (shape, other))
     return ir.Shape([y if x == 1 else x for x, y in zip(a, b, strict=True)])
 
 
@@ -224,7 +224,7 @@ def _rewrite(product: ir.Node, ranges: Ranges, opset: int) -> bool:
         return False
     assert graph is not None and y.dtype is not None and y.shape is not None
     node, factor = found
-    known, mask = bounds.of(node, ranges), None
+    known, mask = bounds.of(node, ranges, is_tight=True), None
     # Eager holds each step in the operands' dtype, and the node has no such overflow.
     if dataclasses.replace(known, scores=known.scores * factor).has_finite_scores(y.dtype):
         mask = _mask(node, scores, known, ranges)
@@ -232,8 +232,9 @@ def _rewrite(product: ir.Node, ranges: Ranges, opset: int) -> bool:
         given = (
             mask.value if mask.value is None or len(y.shape) == 4 else _with_heads(node, mask.value)
         )
+        q, k, v, _ = operands(node)
         options = Options(node.attributes["scale"].as_float())
-        problem = Problem(*node.inputs, given, options, known)  # type: ignore[arg-type]
+        problem = Problem(q, k, v, given, options, known)  # type: ignore[arg-type]
         if problem.takes_a_node(opset, is_for_cuda=True):
             node.resize_inputs(4)
             node.replace_input_with(3, given)

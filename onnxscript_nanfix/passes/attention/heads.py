@@ -29,7 +29,7 @@ def _are_alike(a: list[Any] | None, b: list[Any] | None) -> bool:
     return a is not None and b is not None and all(map(are_equal, a, b))
 
 
-def _before_repeating(x: ir.Value) -> ir.Value | None:
+def _before_repeating(x: ir.Value) -> Any:
     """The tensor of which x has each head several times in a row."""
     merge = made_by(x, "Reshape")
     copies = merge and made_by(merge.inputs[0], "Expand", "Tile")
@@ -157,5 +157,8 @@ class PackHeadsPass(ir.passes.InPlacePass):
 
 
 def passes_for(target: Target) -> list[ir.passes.PassBase]:
-    both = [ShareHeadsPass(spares_float32=target.is_cuda), PackHeadsPass()]
+    both: list[ir.passes.PassBase] = [
+        ShareHeadsPass(spares_float32=target.is_cuda),
+        PackHeadsPass(),
+    ]
     return both if target.takes_any_heads else []

@@ -53,7 +53,7 @@ def _simplify(node: ir.Node, ranges: Ranges, opset: int) -> bool:
     # A node takes a short mask to hide the keys beyond its end.
     is_whole = is_placeholder(node) or triangles.has_lengths(mask, (q.shape[-2], k.shape[-2]))
     if not (is_whole and _shows(mask, ranges[mask])):
-        if opset < FIRST_OPSET or node.attributes.get_int("is_causal", 0):
+        if opset < FIRST_OPSET or node.attributes.get_int("is_causal", 0) != 0:
             return False
         known = bounds.of(node, ranges)
         if not (_may_skip_later_keys(node, known) and is_causal(mask, q, k, known.scores, ranges)):

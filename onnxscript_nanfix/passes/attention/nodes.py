@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -37,7 +37,7 @@ def operands(node: ir.Node) -> Sequence[Any]:
 
 
 def put_before(
-    node: ir.Node, op_type: str, x: ir.Value, dims: Sequence[Any], *numbers: Any, **attributes: Any
+    node: ir.Node, op_type: str, x: ir.Value, dims: Iterable[Any], *numbers: Any, **attributes: Any
 ) -> ir.Value:
     """A new node of x and some constant integers, whose result has these lengths."""
     constants = [

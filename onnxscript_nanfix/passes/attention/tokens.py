@@ -30,7 +30,7 @@ def _before_reshaping(x: ir.Shape, y: ir.Shape, axes: _Axes) -> _Axes | None:
         for first in range(len(x) - 1, 0, -1):
             if not isinstance(x[first], int):
                 break
-            if math.prod(x[first:]) == math.prod(rest):  # type: ignore[arg-type]
+            if math.prod(x[first:]) == math.prod(rest):
                 return tuple(range(first))
     # Heads are merged or split between the batch and the length, or an axis in front is dropped.
     front = 1 if len(x) > len(y) and x[0] == 1 and are_equal(x[1], y[0]) else 0

@@ -16,8 +16,12 @@ from onnxscript_nanfix.passes.ranges._rule import Call, rule
 _SMALL = 4096
 
 
-def largest_score(call: Call, *, is_tight: bool = True) -> float:
-    """The magnitude of a finite query's scaled product with a finite key, or of that query."""
+def largest_score(call: Call, *, is_tight: bool) -> float:
+    """The magnitude of a finite query's scaled product with a finite key, or of that query.
+
+    Args:
+        is_tight: Whether to read the weights again, for the lengths of the heads.
+    """
     count = last_length(call.value(0))
     if not count:
         return math.inf
@@ -25,7 +29,7 @@ def largest_score(call: Call, *, is_tight: bool = True) -> float:
     scale = abs(call.attribute("scale") or width**-0.5)
     q, k = call.input(0).size, call.input(1).size
     found = q * k * width * scale
-    if is_tight and found > _SMALL and call.math.dtype == ir.DataType.FLOAT16:
+    if is_tight and found > _SMALL:
         found = min(found, rows.length(call, 0, width) * rows.length(call, 1, width) * scale)
     return max(found, q * scale)
 

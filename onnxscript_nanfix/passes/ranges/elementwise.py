@@ -180,7 +180,8 @@ def _power(call: Call) -> Range | None:
 @rule("Equal", integers=True)
 def _equal(call: Call) -> Range:
     a, b = call.x, call.input(1)
-    if call.value(0) is call.value(1) and not a.nan:
+    is_one_number = a.number is not None and a.number == b.number and a.size < 2**52
+    if is_one_number or (call.value(0) is call.value(1) and not a.nan):
         return Range(1.0, 1.0)
     meet = a.low <= b.high and b.low <= a.high
     return UNIT if meet or (a.plus_inf and b.plus_inf) or (a.minus_inf and b.minus_inf) else ZERO

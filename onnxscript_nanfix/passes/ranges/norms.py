@@ -93,7 +93,7 @@ def is_over_the_last_axis(call: Call) -> bool:
         x, axes, epsilon = call.value(0), [call.attribute("axis", -1)], _epsilon(call)
         is_precise = call.attribute("stash_type", 1) == ir.DataType.FLOAT
     elif found := _by_hand(call):
-        x, axes, epsilon = found[0], given_axes(found[1].node), found[2].low
+        x, axes, epsilon = found[0], given_axes(found[1].node) or [], found[2].low
         # In float16, squares that underflow are missing from the mean.
         is_precise = x.dtype == ir.DataType.FLOAT
     else:

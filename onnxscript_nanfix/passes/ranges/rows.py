@@ -2,7 +2,7 @@
 
 Each element of a normalized row may reach sqrt(n), but not all at once: that is the length of the
 whole row. By Cauchy and Schwarz, its product with a column is then within sqrt(n) times the
-column's length. Only float16 has so little room that this matters.
+column's length.
 """
 
 from __future__ import annotations
@@ -88,8 +88,7 @@ def _ellipsoid(call: Call | None) -> _Ellipsoid | None:
 
 def _projection(call: Call) -> tuple[np.ndarray, np.ndarray] | None:
     """For rows of `u @ matrix`, with a u no longer than 1, and how far each column may be off."""
-    weights = call.value(1)
-    if call.attribute("transA") or weights is None or weights.dtype != ir.DataType.FLOAT16:
+    if call.attribute("transA"):
         return None
     if (x := _ellipsoid(call.maker(0))) is None or (matrix := call.array(1)) is None:
         return None
@@ -107,7 +106,8 @@ def _projection(call: Call) -> tuple[np.ndarray, np.ndarray] | None:
 
 def product(call: Call) -> Range | None:
     """The range of a product of matrices, if its first operand comes from a norm."""
-    if call.x.inf or (found := _projection(call)) is None:
+    # The other dtypes have too much room to be worth a second reading of the weights.
+    if call.math.dtype != ir.DataType.FLOAT16 or call.x.inf or (found := _projection(call)) is None:
         return None
     matrix, offsets = found
     size = float((np.sqrt(np.einsum("ij,ij->j", matrix, matrix)) + offsets).max(initial=0))

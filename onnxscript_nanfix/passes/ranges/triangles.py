@@ -29,8 +29,8 @@ _COMPARISONS = {
 def _spans(dim: int | ir.SymbolicDim, length: int | ir.SymbolicDim) -> bool:
     """A slice of a buffer has a minimum for its length. Where that is less, the model raises."""
     sliced = re.fullmatch(r"Min\((\d+), (.+)\)", str(dim))
-    if sliced and int(sliced[1]) > 1:
-        dim = ir.SymbolicDim(sliced[2])
+    if sliced and int(sliced[1]) > 1 and are_equal(ir.SymbolicDim(sliced[2]), length):
+        return True
     return are_equal(dim, length)
 
 
@@ -78,7 +78,7 @@ def on_one_side(value: ir.Value, lengths: _Lengths, ranges: Ranges, *, is_later:
     if not has_lengths(value, lengths):
         return ranges[value]
     if (array := ranges.array(value)) is not None:
-        side = array[..., np.tri(*array.shape[-2:], dtype=bool) != is_later]
+        side = array[..., (np.tri(array.shape[-2], array.shape[-1]) == 0) == is_later]
         return Range.of(side) if side.size else Range()
     node = value.producer()
     if node is None or node.domain or not node.inputs or (x := node.inputs[0]) is None:
