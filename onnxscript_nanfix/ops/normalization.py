@@ -10,8 +10,17 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxscript_nanfix.formulas.basics import LONGEST_SUM, cast, ints, size_of, widened
-from onnxscript_nanfix.formulas.tracing import DOUBLE, INT64, Tensor, constant, immune, op, tracer
+from onnxscript_nanfix.formulas.basics import LONGEST_SUM, cast, ints, size_of, vector, widened
+from onnxscript_nanfix.formulas.tracing import (
+    DOUBLE,
+    HALVES,
+    INT64,
+    Tensor,
+    constant,
+    immune,
+    op,
+    tracer,
+)
 from onnxscript_nanfix.ops._binding import stock
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 from onnxscript_nanfix.ops._operands import rank
@@ -200,14 +209,41 @@ def _by_groups(x: Tensor, groups: Any) -> AbstractContextManager[None]:
     return immune("InstanceNormalization", "single" if has_several else "")
 
 
+def _grouped(x: Tensor, groups: Tensor) -> Tensor:
+    """[batch, groups, members, ...]. `groups` is a vector of one element."""
+    sizes = size_of(x, 0), groups, size_of(x, 1) / groups, op.Shape(x, start=2)
+    return op.Reshape(x, op.Concat(*sizes, axis=0), allowzero=True)
+
+
+def _fits_layer_norm(x: Tensor, groups: Any, *parameters: Tensor | None) -> bool:
+    """Whether 16-bit groups go through LayerNormalization, which takes longer sums than the others.
+
+    On CUDA it takes any, and has a kernel in every opset.
+    """
+    sizes = _group_sizes(x, groups)
+    if x.dtype not in HALVES or _is_mixed(x, *parameters) or 0 in x.shape or sizes == [1]:
+        return False
+    is_too_long_for_others = not _fits_node(x, sizes) and _fits_node(x, sizes, 16 * LONGEST_SUM)
+    return tracer().is_for_cuda or is_too_long_for_others
+
+
+def _as_layer_norm(
+    x: Tensor, groups: Any, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    grouped = _grouped(x, vector(groups))
+    ones = op.Expand(cast(1, x.dtype), op.Shape(grouped, start=2))
+    plain = op.LayerNormalization(grouped, ones, axis=2, epsilon=eps)[0]
+    output, channels = op.Reshape(plain, op.Shape(x), allowzero=True), [-1] + [1] * (rank(x) - 2)
+    output = output if weight is None else output * op.Reshape(weight, ints(*channels))
+    return output if bias is None else output + op.Reshape(bias, ints(*channels))
+
+
 def _group_norm(
     input: Tensor, groups: Any, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     x, groups = widened(input), op.Reshape(cast(groups, INT64), ints(1))
-    members = size_of(x, 1) / groups
-    grouped_shape = op.Concat(size_of(x, 0), groups, members, op.Shape(x, start=2), axis=0)
-    inner = range(2, rank(input) + 1)
-    grouped = op.Reshape(x, grouped_shape, allowzero=True)
+    members, inner = size_of(x, 1) / groups, range(2, rank(input) + 1)
+    grouped = _grouped(x, groups)
     # Taken about a first estimate, which leaves small terms to sum.
     estimate = _mean(grouped, inner)
     excess, variance = _moments(grouped - estimate, inner)
@@ -233,7 +269,9 @@ def aten_native_group_norm(
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     output, mean, scale = _group_norm(input, group, weight, bias, eps)
-    if _fits_node(input, _group_sizes(input, group)) and not _is_mixed(input, weight, bias):
+    if _fits_layer_norm(input, group, weight, bias):
+        output = _as_layer_norm(input, group, weight, bias, eps)
+    elif _fits_node(input, _group_sizes(input, group)) and not _is_mixed(input, weight, bias):
         with _by_groups(input, group):
             output = stock("aten::native_group_norm")(input, weight, bias, N, C, HxW, group, eps)[0]
     return output, mean, scale
@@ -248,6 +286,8 @@ def aten_group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Tensor:
+    if _fits_layer_norm(input, num_groups, weight, bias):
+        return _as_layer_norm(input, num_groups, weight, bias, eps)
     if _fits_node(input, _group_sizes(input, num_groups)) and not _is_mixed(input, weight, bias):
         with _by_groups(input, num_groups):
             return stock("aten::group_norm")(input, num_groups, weight, bias, eps)
@@ -269,6 +309,8 @@ def aten_instance_norm(
     parameters = (weight, bias, running_mean, running_var)
     if not use_input_stats:
         return aten_native_batch_norm(input, *parameters, False, momentum, eps)[0]
+    if _fits_layer_norm(input, input.shape[1], weight, bias):
+        return _as_layer_norm(input, size_of(input, 1), weight, bias, eps)
     if _fits_node(input, input.shape[2:]) and not _is_mixed(input, weight, bias):
         return stock("aten::instance_norm")(input, *parameters, True, momentum, eps)
     return _group_norm(input, size_of(input, 1), weight, bias, eps)[0]

@@ -126,7 +126,7 @@ _idle_reshape = pattern.RewriteRule(
 
 
 class _FuseRmsNorm(pattern.RewriteRuleClassBase):
-    """An RMS norm that applies its weights in float32, which the stock rule takes with its casts."""
+    """An RMS norm that applies its weights in float32, between casts that must stay."""
 
     def pattern(self, op: Any, x: Any, two: Any, axes: Any, epsilon: Any, scale: Any) -> Any:
         mean = op.ReduceMean(op.Pow(x, two), axes, keepdims=1, _allow_other_attributes=True)

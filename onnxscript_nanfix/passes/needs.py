@@ -167,7 +167,7 @@ def ruled_out(node: ir.Node, ranges: Ranges | None, target: Target) -> set[str]:
     if target.is_cuda and _is_pooled_by_cudnn(node):
         found.add("nan")
     # The runtime never runs the nodes of a norm that it fuses, and a guard would stop the fusion.
-    if target.fuses_norms and norms.is_fused(node):
+    if (target.fuses_norms and norms.is_fused(node)) or norms.meets_infinity_only_beside_nan(node):
         found.add("inf")
     if target.fuses_norms and node.op_type == "ReduceMean" and norms.is_mean_fused(node):
         found.add("finite")

@@ -8,8 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxscript_nanfix.passes.operands import given_axes
+from onnxscript_nanfix.graphs.typing import FLOATS
+from onnxscript_nanfix.passes.operands import given_axes, made_by, only_reader, small_constant
 from onnxscript_nanfix.passes.stock_rules import constant
+
+_WIDENING = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 
 def _source(value: ir.Value | None, *op_types: str) -> ir.Node | None:
@@ -147,3 +150,35 @@ def is_false_norm(root: ir.Node) -> bool:
     shifts = [pair for each, _ in scalings for pair in _readers(each.outputs[0], "Add") if centre]
     operands = [operand for _, operand in (*scalings, *shifts)]
     return any(each is None or each.shape is None or list(each.shape) != shape for each in operands)
+
+
+def _reaches_only_products(value: ir.Value) -> bool:
+    """As their rows, in which one NaN is as good as all."""
+    for reader, position in value.uses():
+        is_product = reader.op_type == "MatMul" and position == 0
+        passes_on = reader.op_type in ("Cast", "Mul") and reader.outputs[0].dtype in FLOATS
+        if not (is_product or (passes_on and _reaches_only_products(reader.outputs[0]))):
+            return False
+    return not value.is_graph_output()
+
+
+def meets_infinity_only_beside_nan(root: ir.Node) -> bool:
+    """Whether a Sqrt sits in an RMS norm of float16, whose result goes into products.
+
+    Squares of float16 don't overflow float32. So the mean is infinite only if the row has an
+    infinity, which the norm makes NaN, whatever the root is.
+    """
+    total = _source(root.inputs[0], "Add") if root.op_type == "Sqrt" else None
+    mean = total and made_by(total.inputs[0], "ReduceMean")
+    power = mean and made_by(mean.inputs[0], "Pow")
+    inverse = only_reader(root.outputs[0], "Reciprocal")
+    if not (total and mean and power and inverse and len(_normalized_shape(mean) or ()) == 1):
+        return False
+    x, cast = power.inputs[0], made_by(power.inputs[0], "Cast")
+    is_narrow = cast and x and (getattr(cast.inputs[0], "dtype", None), x.dtype) == _WIDENING
+    epsilon = small_constant(total.inputs[1])
+    if not (is_narrow and small_constant(power.inputs[1]) == [2] and epsilon and epsilon[0] < 1):
+        return False
+    products = [reader for reader, other in _readers(inverse.outputs[0], "Mul") if other is x]
+    is_alone = len(inverse.outputs[0].uses()) == len(products) == 1
+    return is_alone and _reaches_only_products(products[0].outputs[0])

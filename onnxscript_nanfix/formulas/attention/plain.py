@@ -44,22 +44,23 @@ def _zero_dead_rows(output: Tensor, scores: Tensor, value: Tensor) -> Tensor:
 
 
 def _in_dtype(problem: Problem, dtype: ir.DataType) -> Problem:
-    """With a head of keys and of values for each of the queries."""
-
     def converted(x: Tensor) -> Tensor:
-        result, dims = cast(x, dtype), list(x.shape)
-        if problem.options.is_grouped and not are_equal(dims[-3], problem.q.shape[-3]):
-            result, dims[-3] = repeat_heads(result, problem.q), problem.q.shape[-3]
-        if result is not x:
-            result.shape = ir.Shape(dims)
+        result = cast(x, dtype)
+        result.shape = x.shape
         return result
 
     q, k, v = map(converted, (problem.q, problem.k, problem.v))
     return dataclasses.replace(problem, q=q, k=k, v=v)
 
 
+def _for_each_query_head(x: Tensor, problem: Problem) -> Tensor:
+    is_short = problem.options.is_grouped and not are_equal(x.shape[-3], problem.q.shape[-3])
+    return repeat_heads(x, problem.q) if is_short else x
+
+
 def _scores(problem: Problem) -> Tensor:
-    keys, scale = swapped(problem.k, len(problem.k.shape), -2, -1), problem.options.scale
+    keys = swapped(_for_each_query_head(problem.k, problem), len(problem.k.shape), -2, -1)
+    scale = problem.options.scale
     return op.MatMul(problem.q if scale == 1 else problem.q * scale, keys)
 
 
@@ -112,7 +113,7 @@ def _short(problem: Problem) -> Tensor:
     # Only a mask brings +inf.
     is_tame = mask is None or mask.dtype == BOOL or not problem.bounds.mask.plus_inf
     with immune("Softmax", "inf tail" if is_tame else "tail"):
-        output = op.MatMul(op.Softmax(scores, axis=-1), problem.v)
+        output = op.MatMul(op.Softmax(scores, axis=-1), _for_each_query_head(problem.v, problem))
     if factor is None or mask is None:
         return output
     if mask.shape is not None:
@@ -137,17 +138,19 @@ def _long(given: Problem, drop: Callable[[Tensor], Tensor] | None) -> Tensor:
             scores += select(visible, 0, -INF, scores.dtype)
     with immune("Softmax", "inf tail" if given.q.dtype in HALVES else "inf"):
         weights = op.Softmax(scores, axis=-1)
-    output = op.MatMul(drop(weights) if drop else weights, problem.v)
+    values = _for_each_query_head(problem.v, problem)
+    output = op.MatMul(drop(weights) if drop else weights, values)
 
     mask, bounds = problem.mask, problem.bounds
     is_mask_tame = mask is None or mask.dtype == BOOL or not bounds.mask.plus_inf
     if given.q.dtype != ir.DataType.FLOAT16 or options.is_causal or not is_mask_tame:
-        return _zero_dead_rows(output, scores, problem.v)
+        return _zero_dead_rows(output, scores, values)
     # These scores can't overflow, so they need not be read again, and other tools can fuse them.
     q = problem.q * options.scale if options.scale <= 0 else problem.q
     bounds = dataclasses.replace(bounds, overflows=False)
     problem = dataclasses.replace(problem, q=q, bounds=bounds)
-    return special_rows.mended(output, problem, Layout(q, problem.count_keys()))
+    layout = Layout(q, problem.count_keys(), is_grouped=bool(options.is_grouped))
+    return special_rows.mended(output, problem, layout)
 
 
 def holds_wide_scores(problem: Problem) -> bool:

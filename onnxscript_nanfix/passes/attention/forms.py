@@ -73,7 +73,10 @@ class ChooseFormsPass(ir.passes.InPlacePass):
         for node in known:
             problem = _problem(node, known[node], *operands(node))
             if not problem.takes_a_node(opset, is_for_cuda=self._target.is_cuda):
-                self.has_wide_scores |= plain.holds_wide_scores(problem)
+                if plain.holds_wide_scores(problem):
+                    self.has_wide_scores = True
+                    # Then only the few heads are widened.
+                    heads.share(node)
                 self._lower(node, known[node], plain.attention, opset)
         for each in heads.passes_for(self._target):
             each(model)

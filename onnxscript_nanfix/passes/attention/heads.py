@@ -31,6 +31,9 @@ def _are_alike(a: list[Any] | None, b: list[Any] | None) -> bool:
 
 def _before_repeating(x: ir.Value) -> Any:
     """The tensor of which x has each head several times in a row."""
+    if (single := made_by(x, "Expand")) and (many := _dims(x, 4)):
+        fits = _are_alike(_dims(single.inputs[0], 4), [many[0], 1, *many[2:]])
+        return single.inputs[0] if fits else None
     merge = made_by(x, "Reshape")
     copies = merge and made_by(merge.inputs[0], "Expand", "Tile")
     spread = copies and made_by(copies.inputs[0], "Unsqueeze", "Reshape")
@@ -47,7 +50,8 @@ def _before_repeating(x: ir.Value) -> Any:
     return source if all(fits) else None
 
 
-def _share(node: ir.Node) -> bool:
+def share(node: ir.Node) -> bool:
+    """Gives whether it has found keys and values with fewer heads."""
     q, k, v, _ = operands(node)
     k, v, dims = _before_repeating(k), _before_repeating(v), _dims(q, 4)
     if k is None or v is None or dims is None or k.shape[1] != v.shape[1]:
@@ -74,7 +78,7 @@ class ShareHeadsPass(ir.passes.InPlacePass):
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         nodes = attentions(model) if model.opset_imports.get("", 0) >= FIRST_OPSET else []
-        changed = [_share(node) for node in nodes if operands(node)[0].dtype != self._spared]
+        changed = [share(node) for node in nodes if operands(node)[0].dtype != self._spared]
         return ir.passes.PassResult(model, any(changed))
 
 

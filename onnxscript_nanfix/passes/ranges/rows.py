@@ -14,7 +14,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from onnxscript_nanfix.graphs.intervals import Range
+from onnxscript_nanfix.graphs.intervals import ZERO, Range
 from onnxscript_nanfix.graphs.typing import last_length
 from onnxscript_nanfix.passes.ranges import norms
 from onnxscript_nanfix.passes.ranges._rule import Call
@@ -28,7 +28,7 @@ _KEEPING_ROWS = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze
 
 @dataclasses.dataclass(frozen=True)
 class _Ellipsoid:
-    """Each finite row is at most `offsets` away from `radii * u`, for a u no longer than 1."""
+    """Each finite row is at most `offsets` away from `radii * u`, for some u no longer than 1."""
 
     radii: np.ndarray
     offsets: np.ndarray
@@ -36,6 +36,14 @@ class _Ellipsoid:
     def then(self, factor: np.ndarray | float = 1, shift: np.ndarray | float = 0) -> _Ellipsoid:
         offsets = (self.offsets * np.abs(factor) + np.abs(shift)) * _SLACK + _SUBNORMAL
         return _Ellipsoid(self.radii * np.abs(factor) * _SLACK, offsets)
+
+    def around(self, other: _Ellipsoid) -> _Ellipsoid:
+        """One that holds both."""
+        radii, offsets = (
+            np.maximum(self.radii, other.radii),
+            np.maximum(self.offsets, other.offsets),
+        )
+        return _Ellipsoid(radii, offsets)
 
 
 def _per_feature(call: Call, position: int, count: int, default: float) -> np.ndarray | None:
@@ -59,8 +67,17 @@ def _keeps_rows(call: Call) -> bool:
         return list(call.attribute("perm", [0]))[-1] == last
     if op_type == "Gather":
         return call.attribute("axis", 0) not in (-1, last)
+    if op_type == "Slice":
+        axes = call.array(3)
+        return axes is not None and {-1, last}.isdisjoint(axes.tolist())
     is_as_long = last_length(x) is not None and last_length(x) == last_length(y)
     return is_as_long and op_type in (*_KEEPING_ROWS, "Split")
+
+
+def _pads_whole_rows(call: Call) -> bool:
+    pads = call.array(1)
+    is_plain = pads is not None and call.value(3) is None and pads.size > 0
+    return is_plain and not pads.reshape(2, -1)[:, -1].any()  # type: ignore[union-attr]
 
 
 def _ellipsoid(call: Call | None) -> _Ellipsoid | None:
@@ -76,6 +93,14 @@ def _ellipsoid(call: Call | None) -> _Ellipsoid | None:
     if _keeps_rows(call):
         found = _ellipsoid(call.maker(0))
         return found and found.then()
+    if op_type == "Concat" and all(last_length(each) == count for each in call.node.inputs):
+        found = _ellipsoid(call.maker(0))
+        for position in range(1, len(call.node.inputs)):
+            other = found and _ellipsoid(call.maker(position))
+            found = other and found and found.around(other)
+        return found
+    if op_type == "Pad" and call.input(2, ZERO) == ZERO and _pads_whole_rows(call):
+        return _ellipsoid(call.maker(0))
     for position in (0, 1) if op_type in ("Add", "Mul") else ():
         # A sum of two signals is a residual stream, which is bounded no better than by intervals.
         if op_type == "Add" and call.maker(1 - position):
