@@ -280,6 +280,7 @@ def bench(session):
         "repairing",
         "float16",
         "int8",
+        "decoding",
         "gpu",
         "runtimes",
     )

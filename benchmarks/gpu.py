@@ -35,7 +35,7 @@ GOALS = {
     "ViT, 32 images": (1.1, None, 0.75, None),
     "Whisper's encoder, 8 clips": (1.1, None, 0.70, None),
     "Llama, a prompt of 2,048": (2.11, 1.05, 0.60, None),
-    "Llama, a step among 2,048": (1.34, 1.05, 0.70, None),
+    "Llama, a step after 2,048": (1.34, 1.05, 0.70, None),
     "Llama, 16 such steps": (2.23, 1.05, 0.55, None),
     "ResNet-50, 32 images": (1.05, None, 1.02, None),
     "A detector, 8 images": (1.21, None, 1.05, None),

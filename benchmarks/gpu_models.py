@@ -41,7 +41,11 @@ def _floats(*shape):
 
 def bert():
     model = _wrapped("bert", "encoder", num_hidden_layers=LAYERS)
-    return Subject(model, _text, (2, 8), TEXT, {"BERT, 16x512": (16, 512), "BERT, 1x128": (1, 128)})
+    rows = {
+        f"BERT, {batch}x{length}": (batch, length)
+        for batch, length in ((16, 512), (16, 301), (1, 128))
+    }
+    return Subject(model, _text, (2, 8), TEXT, rows)
 
 
 def vit():
@@ -75,8 +79,9 @@ def llama():
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "max_position_embeddings": 4096}
     rows = {
         "Llama, a prompt of 2,048": (1, 2048, 0),
-        "Llama, a step among 2,048": (1, 1, 2047),
-        "Llama, 16 such steps": (16, 1, 2047),
+        "Llama, a prompt of 1,001": (1, 1001, 0),
+        "Llama, a step after 2,048": (1, 1, 2048),
+        "Llama, 16 such steps": (16, 1, 2048),
     }
     return _decoder(_wrapped("llama", "decoder", num_hidden_layers=LAYERS, **heads, **sizes), rows)
 

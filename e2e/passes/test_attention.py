@@ -71,7 +71,7 @@ def assert_same(file, model, dtype, lengths=(5, 8), specials=(NAN, INF)):
     for length in lengths:
         for special in (1, *specials):
             x, keep = inputs(dtype, length)
-            x[0, 2, 3] = x[1, 0, 0] = special
+            x[0, length // 2, 3] = x[1, 0, 0] = special
             with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
                 (expected,) = contract.arrays(model(x, keep))
             (actual,) = harness.run_session(session, (x, keep))
@@ -143,6 +143,15 @@ def test_heads_of_one_projection_are_packed(pick):
     assert_same(file, model, HALF)
 
 
+def test_projections_are_merged_where_the_heads_are_not_packed():
+    def attend(_, q, k, v, keep):
+        return F.scaled_dot_product_attention(q.flip(-1), k, v)
+
+    file = exported(model := Block(attend, groups=2), HALF)
+    assert [counts(file)[each] for each in ("MatMul", "Add", "Split", "Transpose")] == [1, 1, 1, 2]
+    assert_same(file, model, HALF)
+
+
 def test_heads_that_are_tiled_are_not_taken_for_shared():
     def attend(_, q, k, v, keep):
         k, v = (x[:, :2].repeat(1, 2, 1, 1) for x in (k, v))
@@ -170,6 +179,16 @@ def test_any_other_mask_stays(name):
     file = exported(model := Block(masked(NEITHER[name])), HALF)
     assert len(node_of(file).inputs) == 4
     assert_same(file, model, HALF)
+
+
+@pytest.mark.parametrize(("length", "pads"), [(None, 3), (6, 3), (8, 0)])
+def test_masked_keys_come_in_fours_for_the_fused_kernel(length, pads):
+    model, axes = Block(PADDED).half(), None if length else AXES
+    program = harness.export_program(
+        model, inputs(HALF, length or 6), "export", CUDA, dynamic_shapes=axes
+    )
+    assert counts(program.model)["Pad"] == pads
+    assert_same(program.model, model, HALF, [length] if length else range(1, 6), specials=())
 
 
 def test_a_causal_mask_stays_where_a_later_key_may_be_infinite():

@@ -44,6 +44,8 @@ from onnxscript_nanfix.formulas.attention.problem import FIRST_OPSET
 from onnxscript_nanfix.formulas.marking import MarkingTracer
 from onnxscript_nanfix.ops import _binding, complex_numbers
 from onnxscript_nanfix.passes.attention.forms import ChooseFormsPass
+from onnxscript_nanfix.passes.attention.projections import MergeProjectionsPass
+from onnxscript_nanfix.passes.attention.rotations import rotating_pass
 from onnxscript_nanfix.passes.attention.sinking import SinkRowFactorsPass
 from onnxscript_nanfix.passes.dtypes import MendDtypesPass, MendSplitsPass
 from onnxscript_nanfix.passes.guard import GuardPass, warn_of_faults_left
@@ -52,7 +54,6 @@ from onnxscript_nanfix.passes.naming import NamePass, UniqueNamesPass, check_nam
 from onnxscript_nanfix.passes.open_weights import OpenWeights
 from onnxscript_nanfix.passes.optimizer import FoldAfterPass, OptimizeAfterPass, OptimizePass
 from onnxscript_nanfix.passes.ranges import ASSUME_FINITE, Ranges
-from onnxscript_nanfix.passes.rotations import rotating_pass
 from onnxscript_nanfix.passes.shields import ShieldPass
 from onnxscript_nanfix.passes.shortening import ShortenPass
 from onnxscript_nanfix.passes.state import CarryStatePass
@@ -248,7 +249,7 @@ def _finish(lowered: Lowered, naming: _Naming, settings: _Settings, form: Form) 
     # ONNX's reference implementation, which folds constants, has faults of its own.
     optimizer = OptimizePass(unfolded=guards.would_replace)
     attention = ChooseFormsPass(target, ranges)
-    for_a_gpu = [rotating_pass()] if target.is_cuda else []
+    for_a_gpu = [rotating_pass(), MergeProjectionsPass()] if target.is_cuda else []
     optimized = [
         ShortenPass(ranges),
         CountFromEndPass(),

@@ -27,7 +27,7 @@ from onnxscript_nanfix.graphs.building import Builder
 from onnxscript_nanfix.graphs.typing import declare_size, flattened
 from onnxscript_nanfix.passes import naming
 from onnxscript_nanfix.passes.postponing import PostponePass
-from onnxscript_nanfix.passes.size_checks import CheckSizesPass, SizeCheck
+from onnxscript_nanfix.passes.size_checks import CheckSizesPass
 
 BOOL = ir.DataType.BOOL
 _QUIET = {"verbose": False}
@@ -146,17 +146,28 @@ class Lowering:
         checks, read = self._checks_of_sizes(model, texts)
         return Lowered(program, self._state, checks, self._refusals, self._fixed_axes(model, read))
 
-    def _predicate(
-        self, conditions: Sequence[Sequence[Condition]], inputs: Sequence[ir.Value]
-    ) -> tuple[list[ir.Node], ir.Value]:
-        """Whether all the conditions of one of these regions hold."""
+    def _writer(self, inputs: Sequence[ir.Value]) -> Predicates:
         sizes: dict[str, Any] = {}
         for axis, (position, _) in self._axes.items():
             place = inputs[position], None if self._space.example.is_number(axis) else axis[1]
             sizes.setdefault(self._space.variables[axis], place)
-        regions = (sympy.And(*(c.expression for c in each), evaluate=False) for each in conditions)
-        predicates = Predicates(sizes)
-        return predicates.nodes, predicates.write(sympy.Or(*regions, evaluate=False))
+        return Predicates(sizes)
+
+    def _predicates(
+        self, unions: Sequence[Sequence[Sequence[Condition]]], inputs: Sequence[ir.Value]
+    ) -> tuple[list[ir.Node], list[ir.Value]]:
+        """For each list of regions, whether all the conditions of one of them hold."""
+        writer, results = self._writer(inputs), []
+        for union in unions:
+            regions = (sympy.And(*(c.expression for c in each), evaluate=False) for each in union)
+            results.append(writer.write(sympy.Or(*regions, evaluate=False)))
+        return writer.nodes, results
+
+    def _predicate(
+        self, region: Sequence[Condition], inputs: Sequence[ir.Value]
+    ) -> tuple[list[ir.Node], ir.Value]:
+        nodes, (holds,) = self._predicates([[region]], inputs)
+        return nodes, holds
 
     def _model(self, part: Tree, kept: tuple[int, ...]) -> ir.Model:
         """Its last outputs are the truths of the questions with these numbers."""
@@ -173,7 +184,7 @@ class Lowering:
         if decision is None:
             is_first = part.condition.holds(self._space.start)
             condition = part.condition if is_first else ~part.condition
-            choice: Any = functools.partial(self._predicate, [[condition]])
+            choice: Any = functools.partial(self._predicate, [condition])
         else:
             is_first, kept = self._first in tree.captures(part.then), (*kept, decision.number)
             choice = joining.Question(len(kept), decision.answer == is_first)
@@ -210,7 +221,7 @@ class Lowering:
             if decisions(region) and capture in tree.captures(_beside(self._tree, region)):
                 parts = []
                 if sizes := on_sizes(region):
-                    nodes, result = self._predicate([sizes], graph.inputs)
+                    nodes, result = self._predicate(sizes, graph.inputs)
                     build.nodes += nodes
                     parts.append(result)
                 for condition in (each for each in region if each.decision):
@@ -250,10 +261,8 @@ class Lowering:
                 regions.setdefault(self._text(region), []).append(region)
         names = {name for each in regions.values() for r in each for c in r for name in c.names}
         read = {place: name for place, name in self._own_names().items() if name in names}
-        checks = [
-            SizeCheck(functools.partial(self._predicate, x), text) for text, x in regions.items()
-        ]
-        return CheckSizesPass(checks, read, texts), read
+        refused = functools.partial(self._predicates, list(regions.values()))
+        return CheckSizesPass(refused, list(regions), read, texts), read
 
     def _fixed_axes(self, model: ir.Model, read: Mapping[Axis, str]) -> list[str]:
         found = []

@@ -138,7 +138,10 @@ class _FuseRmsNorm(pattern.RewriteRuleClassBase):
         is_plain = _scalar(two) == 2 and _scalar(epsilon) is not None
         is_last = np.array_equal(constant(axes), [-1])  # type: ignore[arg-type]
         return (
-            is_plain and is_last and len(scale.shape) == 1 and are_equal(*scale.shape, x.shape[-1])
+            is_plain
+            and is_last
+            and len(scale.shape) == 1
+            and are_equal(scale.shape[0], x.shape[-1])
         )
 
     def rewrite(self, op: Any, x: Any, epsilon: Any, scale: Any, **_: Any) -> Any:

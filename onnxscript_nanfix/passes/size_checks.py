@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import math
 import re
@@ -13,7 +12,6 @@ import onnx.reference
 import onnx_ir as ir
 
 from onnxscript_nanfix.graphs.building import Builder, one_or_raise
-from onnxscript_nanfix.graphs.joining import Predicate
 from onnxscript_nanfix.graphs.typing import declare_size, float_dtype
 from onnxscript_nanfix.runtimes import Feeds, Loaded, Runtime
 
@@ -66,13 +64,6 @@ def refused_values(model: ir.Model, feeds: Feeds, runtime: Runtime) -> str | Non
     return None
 
 
-@dataclasses.dataclass(frozen=True)
-class SizeCheck:
-    is_refused: Predicate
-    # The condition and the line.
-    text: str
-
-
 def is_split(check: ir.Node) -> bool:
     """Whether it has the second half that raises on a GPU. Older files have only the gather."""
     assert check.graph is not None
@@ -98,32 +89,31 @@ class CheckSizesPass(ir.passes.InPlacePass):
     is NaN.
 
     Args:
+        refused: Writes, from the model's inputs, the nodes and the truth of each check of sizes.
+        texts: The condition and the line of each.
         axes: By the position of an input and its axis, a name that ties it to nothing.
         computed: The texts of checks whose failure the model's last outputs tell. Those go.
     """
 
     def __init__(
         self,
-        checks: Sequence[SizeCheck],
+        refused: Callable[[Sequence[ir.Value]], tuple[list[ir.Node], list[ir.Value]]],
+        texts: Sequence[str],
         axes: dict[tuple[int, int], str],
         computed: Sequence[str] = (),
     ) -> None:
-        self._checks, self._axes, self._computed = checks, axes, computed
+        self._refused, self._texts, self._axes, self._computed = refused, texts, axes, computed
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
-        if not (self._checks or self._computed):
+        if not (self._texts or self._computed):
             return ir.passes.PassResult(model, False)
         graph, build = model.graph, Builder()
         for (position, axis), name in self._axes.items():
             declare_size(graph.inputs[position], axis, name)
-        one, refusals, texts, pieces = build.constant([1]), [], [], []
-        for check in self._checks:
-            nodes, is_refused = check.is_refused(graph.inputs)
-            graph.extend(nodes)
-            refusals.append(is_refused)
-            texts.append(check.text)
+        (nodes, refusals), one, pieces = self._refused(graph.inputs), build.constant([1]), []
+        graph.extend(nodes)
         refusals += reversed([graph.outputs.pop() for _ in self._computed])
-        for is_refused, text in zip(refusals, [*texts, *self._computed], strict=True):
+        for is_refused, text in zip(refusals, [*self._texts, *self._computed], strict=True):
             message = f"<<This model was not exported for {text}>>"
             index = build.op("Cast", INT64, is_refused, to=INT64)
             index = build.op("Reshape", INT64, index, build.constant([1]))
@@ -148,9 +138,10 @@ def _scale_outputs(
     if floats:
         nan = build.constant(math.nan, single)
         one = build.op("Where", single, is_refused, nan, build.cast(one, single))
+    factors = functools.cache(functools.partial(build.cast, one))
     for position in floats or range(len(outputs)):
         old = outputs[position]
-        factor = build.cast(one, old.dtype)
+        factor = factors(old.dtype)
         new = build.op("And" if old.dtype == BOOL else "Mul", old.dtype, old, factor)
         new.shape, outputs[position] = old.shape, new
         if old.producer() is not None and not old.is_graph_output():

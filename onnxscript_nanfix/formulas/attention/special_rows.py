@@ -20,6 +20,13 @@ def _special_part(x: Tensor) -> Tensor:
         return x - op.Clip(x, float(x.dtype.min), float(x.dtype.max))
 
 
+def _shrinking(problem: Problem) -> float:
+    """A factor for the sums of the keys, so that no finite one overflows with a finite query."""
+    dtype, bounds = problem.q.dtype, problem.bounds
+    room = float(dtype.max) / max(bounds.q.size, 1) / max(bounds.k.size, 1) / 2
+    return min(1, max(room, float(dtype.tiny)))
+
+
 def _common_signs(k: Tensor, layout: Layout) -> Tensor:
     """For each feature, the sign that all keys have there, or else 0."""
     with immune("Sign", "nan"), immune("ReduceSum", "digits"):
@@ -66,15 +73,15 @@ def mended(y: Tensor, problem: Problem, layout: Layout) -> Tensor:
     q, y = (layout.split(x, layout.q_heads) for x in (problem.q, y))
     k, v = (layout.split(x, layout.k_heads) for x in (problem.k, problem.v))
     with immune("Where", "digits"):
-        specials = _special_part(layout.over_earlier_keys(k))
+        sums = layout.over_earlier_keys(k)
         is_dead = _sees_no_finite_key(problem, k, layout)
         if bounds.q.inf:
             signs = _common_signs(k, layout)
             own = over_features(q * layout.repeated(signs))
-            total = own + over_features(q * layout.repeated(specials + signs))
+            total = own + over_features(q * layout.repeated(_special_part(sums) + signs))
             is_dead = op.Or(is_dead, op.Equal(own, -INF))
         else:
-            total = over_features(q * layout.repeated(specials))
+            total = over_features(q * (layout.repeated(sums) * _shrinking(problem)))
         if bounds.overflows and bounds.q.size > 2**64 and not layout.is_causal:
             is_dead = op.Or(is_dead, _overflow_downwards(q, k, layout))
         # Weights of 0 still let a NaN or an infinity among the values through, as NaN.

@@ -23,7 +23,7 @@ from onnxscript_nanfix.graphs.typing import FLOATS, are_equal
 from onnxscript_nanfix.passes.attention import bounds, masks
 from onnxscript_nanfix.passes.attention.nodes import operands, put_before
 from onnxscript_nanfix.passes.operands import made_by, small_constant
-from onnxscript_nanfix.passes.ranges import Ranges
+from onnxscript_nanfix.passes.ranges import Ranges, triangles
 
 _BOOL = ir.DataType.BOOL
 
@@ -198,7 +198,7 @@ def _placeholder(product: ir.Node, scores: _Scores) -> tuple[ir.Node, float] | N
     outer = [list(x.shape[:-2]) for x in given]
     if any(len(dims) != len(outer[0]) or not all(map(are_equal, dims, outer[0])) for dims in outer):
         return None
-    if not are_equal(given[0].shape[-2], given[3].shape[-2]):
+    if not triangles.spans(given[3].shape[-2], given[0].shape[-2]):
         return None
     if not are_equal(given[1].shape[-1], given[2].shape[-2]):
         return None

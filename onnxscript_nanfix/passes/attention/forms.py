@@ -20,7 +20,7 @@ from onnxscript_nanfix.passes.templates import Recorder
 from onnxscript_nanfix.targets import Target
 
 # A GPU has these in bfloat16. Scores that are to be wide are cast by the formulas.
-_IN_BFLOAT16 = "Abs Add Attention Expand MatMul Mul Sign Softmax Sub Where".split()
+_IN_BFLOAT16 = "Abs Add Attention Expand MatMul Mul Pad Sign Softmax Sub Where".split()
 
 
 def _problem(node: ir.Node, known: Bounds, *given: Tensor) -> Problem:
@@ -52,7 +52,9 @@ class ChooseFormsPass(ir.passes.InPlacePass):
     def _lower(
         self, node: ir.Node, known: Bounds, formula: Callable[[Problem], Tensor], opset: int
     ) -> None:
-        tracer = MarkingTracer(Recorder(opset), opset=opset, exact=False, name="")
+        tracer = MarkingTracer(
+            Recorder(opset), opset=opset, exact=False, name="", is_for_cuda=self._target.is_cuda
+        )
         tracer.bfloat16_operators = lambda: _IN_BFLOAT16
         given = [each for each in operands(node) if each is not None]
         replace_by_formula(node, lambda *xs: formula(_problem(node, known, *xs)), given, tracer)

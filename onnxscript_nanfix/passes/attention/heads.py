@@ -32,8 +32,8 @@ def _are_alike(a: list[Any] | None, b: list[Any] | None) -> bool:
 def _before_repeating(x: ir.Value) -> Any:
     """The tensor of which x has each head several times in a row."""
     if (single := made_by(x, "Expand")) and (many := _dims(x, 4)):
-        fits = _are_alike(_dims(single.inputs[0], 4), [many[0], 1, *many[2:]])
-        return single.inputs[0] if fits else None
+        has_one = _are_alike(_dims(single.inputs[0], 4), [many[0], 1, *many[2:]])
+        return single.inputs[0] if has_one else None
     merge = made_by(x, "Reshape")
     copies = merge and made_by(merge.inputs[0], "Expand", "Tile")
     spread = copies and made_by(copies.inputs[0], "Unsqueeze", "Reshape")

@@ -96,8 +96,8 @@ def _ellipsoid(call: Call | None) -> _Ellipsoid | None:
     if op_type == "Concat" and all(last_length(each) == count for each in call.node.inputs):
         found = _ellipsoid(call.maker(0))
         for position in range(1, len(call.node.inputs)):
-            other = found and _ellipsoid(call.maker(position))
-            found = other and found and found.around(other)
+            piece = found and _ellipsoid(call.maker(position))
+            found = piece and found and found.around(piece)
         return found
     if op_type == "Pad" and call.input(2, ZERO) == ZERO and _pads_whole_rows(call):
         return _ellipsoid(call.maker(0))

@@ -26,7 +26,7 @@ _COMPARISONS = {
 }
 
 
-def _spans(dim: int | ir.SymbolicDim, length: int | ir.SymbolicDim) -> bool:
+def spans(dim: int | ir.SymbolicDim, length: int | ir.SymbolicDim) -> bool:
     """A slice of a buffer has a minimum for its length. Where that is less, the model raises."""
     sliced = re.fullmatch(r"Min\((\d+), (.+)\)", str(dim))
     if sliced and int(sliced[1]) > 1 and are_equal(ir.SymbolicDim(sliced[2]), length):
@@ -36,7 +36,7 @@ def _spans(dim: int | ir.SymbolicDim, length: int | ir.SymbolicDim) -> bool:
 
 def has_lengths(value: ir.Value, lengths: _Lengths) -> bool:
     shape = value.shape
-    return shape is not None and len(shape) > 1 and all(map(_spans, shape[-2:], lengths))
+    return shape is not None and len(shape) > 1 and all(map(spans, shape[-2:], lengths))
 
 
 def _counts(value: ir.Value | None, ranges: Ranges) -> bool:
@@ -56,7 +56,7 @@ def _is_position(value: ir.Value | None, axis: int, lengths: _Lengths, ranges: R
     if value is None or value.shape is None or not _counts(value, ranges):
         return False
     dims = [1, 1, *value.shape]
-    return _spans(dims.pop(axis), lengths[axis]) and all(each == 1 for each in dims)
+    return spans(dims.pop(axis), lengths[axis]) and all(each == 1 for each in dims)
 
 
 def _starts_at_the_corner(node: ir.Node) -> bool:
