@@ -8,7 +8,7 @@ from torch import nn
 
 import onnxscript_nanfix as nanfix
 from e2e.contract import INF, NAN
-from e2e.harness import Function, noise
+from e2e.harness import Function, expressions, noise
 
 
 @pytest.mark.thorough
@@ -77,3 +77,13 @@ def test_a_norm_over_a_million_pixels(export, layer, dynamic):
     ).run(x)
     true = torch.group_norm(x.double(), getattr(layer, "num_groups", 2))
     assert abs(actual - true.numpy()).max() < 1.5e-5
+
+
+@pytest.mark.parametrize("length", [5, 10000])
+def test_float16_groups_are_normalized_by_one_node(export, length):
+    calls = ["F.group_norm(x, 2, w, b)", "F.instance_norm(x.flatten(1)[:, None].repeat(1, 2, 1))"]
+    args = [noise(*shape, dtype=torch.float16) + 3 for shape in ((2, 4, length), (4,), (4,))]
+    fixes = {"target": "cuda"} if length == 5 else {}
+    exported = export(expressions(calls, "x w b"), *args, door="export", fixes=fixes)
+    exported.check(ulp=4, scale=8)
+    assert exported.op_types.count("LayerNormalization") == 2

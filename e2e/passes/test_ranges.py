@@ -174,3 +174,18 @@ def test_a_gate_whose_nan_comes_back_stays_bare(last, bare):
     body = f"a = Div(x, k)  b = Erf(a)  c = Add(b, k)  y = {last}"
     model = parse(body, "float[2,2] x", "float k = {1.4}")
     assert (nanfix.repair(model) == model) == bare
+
+
+@pytest.mark.parametrize("norm", ["LayerNormalization(x, g, b)", "RMSNormalization(x, g)"])
+def test_a_product_behind_a_norm_is_bounded_by_the_length_of_its_row(norm):
+    random = np.random.default_rng(0)
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 23]>
+        g(float16[n, 256] x) => (float16[n, 8] y) {{ h = {norm}  y = MatMul(h, w) }}""")
+    g, b, w = (random.normal(size=size).astype(np.float16) for size in (256, 256, (256, 8)))
+    stored = {"g": g, "b": b / 100, "w": w}
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(x, n) for n, x in stored.items())
+    graph = ir.from_proto(onnx.shape_inference.infer_shapes(model)).graph
+    known = Ranges(graph)[graph.outputs[0]]
+    # Each of these rows is parallel to a column, which comes nearest to the bound.
+    ((y,),) = nanfix.run(model, [{"x": np.ascontiguousarray(g * w.T)}])
+    assert known.nan and not known.inf and y.max() <= known.high < 1.1 * y.max()

@@ -129,6 +129,18 @@ def test_a_reshape_gets_a_constant_shape(export, width, is_constant):
     assert (exported.op_types == ["Reshape"]) == is_constant
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_grouped_layers_take_their_batch_norms(export, dtype):
+    torch.manual_seed(0)
+    layers = nn.Conv1d(4, 6, 2, groups=2, bias=False), nn.ConvTranspose1d(6, 4, 2, groups=2)
+    model = nn.Sequential(layers[0], nn.BatchNorm1d(6), layers[1], nn.BatchNorm1d(4))
+    for seed, tensor in enumerate(x for norm in model[1::2] for x in norm.state_dict().values()):
+        tensor.copy_(noise(*tensor.shape, seed=seed).abs() + 0.5 if tensor.ndim else 0)
+    exported = export(model.to(dtype), noise(2, 4, 5, dtype=dtype), door="export")
+    exported.check(ulp=8, scale=4)
+    assert exported.op_types == ["Conv", "ConvTranspose"]
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("dtype", "weight", "variance", "folds"),
@@ -136,6 +148,8 @@ def test_a_reshape_gets_a_constant_shape(export, width, is_constant):
         (torch.float32, 300, 0, True),
         (torch.float32, 1e37, 0, False),
         (torch.float16, 300, 0, False),
+        (torch.float16, 3, 0, True),
+        (torch.float16, 1e-3, 6e4, False),
     ],
     ids=str,
 )

@@ -83,6 +83,19 @@ def test_a_mask_survives_though_calibration_had_no_padding():
     agrees(result, model, x_of(1) | {"keep": np.array([[1, 1, 1, 1], [1, 0, 0, 1], [0, 0, 0, 0]])})
 
 
+def test_masked_scores_stay_narrow_and_a_hidden_row_keeps_equal_weights():
+    model = parse(masked(-3.4028234e38), "float", ", int64[n,4] keep")
+    result = converted(model, x_of(100) | {"keep": np.ones((3, 4), "int64")})
+    typed = onnx.shape_inference.infer_shapes(result).graph
+    (softmax,) = (node for node in typed.node if node.op_type == "Softmax")
+    dtypes = {each.name: each.type.tensor_type.elem_type for each in typed.value_info}
+    assert dtypes[softmax.input[0]] == onnx.TensorProto.FLOAT16
+    x, keep = x_of(100)["x"], np.array([[0, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 0]])
+    x[2, 0] = np.nan
+    ((y,),) = nanfix.run(result, [{"x": -x, "keep": keep}])
+    np.testing.assert_array_equal(y, [[0.25] * 4, [0, 1, 0, 0], [np.nan] * 4])
+
+
 def test_positions_stay_exact():
     model = parse("{ p = Cast<to=1>(at)  s = Sin(p)  y = Mul(x, s) }", "float", ", int64[n,4] at")
     result = converted(model, x_of(1) | {"at": np.arange(12).reshape(3, 4)})

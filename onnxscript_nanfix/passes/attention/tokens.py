@@ -84,10 +84,14 @@ def _steps_back(
     return []
 
 
-def _projected(value: ir.Value, axes: _Axes | None, ranges: Ranges) -> ir.Value | None:
+def _projected(
+    value: ir.Value, axes: _Axes | None, ranges: Ranges, reach: int = 24
+) -> ir.Value | None:
     """The tensor with a row for each token, such that the token is NaN just if that row has one."""
     node = value.producer()
-    if axes is None or node is None or node.domain or value.shape is None or ranges[value].inf:
+    if axes is None or node is None or node.domain or value.shape is None or not reach:
+        return None
+    if ranges[value].inf:
         return None
     if node.op_type in ("MatMul", "Gemm"):
         x, weights, *bias = node.inputs
@@ -98,7 +102,7 @@ def _projected(value: ir.Value, axes: _Axes | None, ranges: Ranges) -> ir.Value 
         has_rows = axes == tuple(range(len(value.shape) - 1))
         return x if x and is_plain and is_finite and has_rows and not ranges[x].inf else None
     # By identity, since torch's values trace a comparison.
-    found = [_projected(*step, ranges) for step in _steps_back(value, axes, ranges)]
+    found = [_projected(*step, ranges, reach - 1) for step in _steps_back(value, axes, ranges)]
     return found[0] if found and all(each is found[0] for each in found) else None
 
 

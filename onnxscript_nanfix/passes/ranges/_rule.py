@@ -29,6 +29,8 @@ class Call:
     data: Callable[[ir.Value], np.ndarray | None]
     # The position of the output that is asked for.
     output: int = 0
+    # How many more nodes a rule may look back, since a graph can be deeper than the stack.
+    reach: int = 24
 
     def value(self, position: int) -> ir.Value | None:
         return self.node.inputs[position] if position < len(self.node.inputs) else None
@@ -77,9 +79,9 @@ class Call:
         """The node that computes an input, if it is one of ONNX's."""
         value = self.value(position)
         node = None if value is None else value.producer()
-        if node is None or node.domain or node.op_type == "Constant":
+        if node is None or node.domain or node.op_type == "Constant" or not self.reach:
             return None
-        return dataclasses.replace(self, node=node, output=0)
+        return dataclasses.replace(self, node=node, output=0, reach=self.reach - 1)
 
     def source(self, position: int, *op_types: str) -> Call | None:
         """The same, if it has one of these operators."""

@@ -102,9 +102,6 @@ def _ellipsoid(call: Call | None) -> _Ellipsoid | None:
     if op_type == "Pad" and call.input(2, ZERO) == ZERO and _pads_whole_rows(call):
         return _ellipsoid(call.maker(0))
     for position in (0, 1) if op_type in ("Add", "Mul") else ():
-        # A sum of two signals is a residual stream, which is bounded no better than by intervals.
-        if op_type == "Add" and call.maker(1 - position):
-            continue
         if last_length(call.value(position)) == count and (x := _ellipsoid(call.maker(position))):
             other = _per_feature(call, 1 - position, count, 0)
             return None if other is None else x.then(*([other] if op_type == "Mul" else [1, other]))

@@ -65,7 +65,9 @@ def _starts_at_the_corner(node: ir.Node) -> bool:
     return is_dense and set(small_constant(starts, 8) or [1]) == {0}
 
 
-def on_one_side(value: ir.Value, lengths: _Lengths, ranges: Ranges, *, is_later: bool) -> Range:
+def on_one_side(
+    value: ir.Value, lengths: _Lengths, ranges: Ranges, *, is_later: bool, reach: int = 24
+) -> Range:
     """Where the key comes later than the query, or where it doesn't.
 
     Args:
@@ -73,9 +75,9 @@ def on_one_side(value: ir.Value, lengths: _Lengths, ranges: Ranges, *, is_later:
     """
 
     def inner(each: ir.Value, own: _Lengths = lengths) -> Range:
-        return on_one_side(each, own, ranges, is_later=is_later)
+        return on_one_side(each, own, ranges, is_later=is_later, reach=reach - 1)
 
-    if not has_lengths(value, lengths):
+    if not (reach and has_lengths(value, lengths)):
         return ranges[value]
     if (array := ranges.array(value)) is not None:
         side = array[..., (np.tri(array.shape[-2], array.shape[-1]) == 0) == is_later]
