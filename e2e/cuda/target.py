@@ -22,10 +22,7 @@ def on_the_h100():
 
 
 def on_the_imitation():
-    found = run_measurement(Function(imitation.run))
-    # It runs this on the CPU's kernel, whose fault the H100 didn't show.
-    faults = {key: fault for key, fault in found.faults.items() if key[0] != "LSTM"}
-    return dataclasses.replace(found, faults=faults)
+    return run_measurement(Function(imitation.run))
 
 
 def main():

@@ -109,7 +109,8 @@ def test_a_row_of_infinitely_low_scores_is_zero(export):
 
 
 def test_opset_23_keeps_its_attention_node(export):
-    exported = export(F.scaled_dot_product_attention, *inputs(torch.float32), opset_version=23)
+    options = {"opset_version": 23, "fixes": {"target": "onnxruntime"}}
+    exported = export(F.scaled_dot_product_attention, *inputs(torch.float32), **options)
     assert "Attention" in exported.op_types
 
 

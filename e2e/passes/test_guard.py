@@ -46,9 +46,16 @@ def test_a_fix_that_is_declined_leaves_its_nodes_bare(export, fixes):
     assert export(lambda x: x.amax(1), X, door="export", fixes=fixes).op_types == ["ReduceMax"]
 
 
+def times_erf(x):
+    return x * torch.tensor([0.3], dtype=x.dtype).erf()
+
+
 def test_a_constant_is_folded_through_its_cure(export):
-    exported = export(
-        lambda x: x * torch.tensor([0.3], dtype=x.dtype).erf(), X.double(), door="export"
-    )
+    exported = export(times_erf, X.double(), door="export", fixes={"target": "onnxruntime"})
     assert exported.op_types == ["Mul"]
     exported.check(ulp=4)
+
+
+def test_a_constant_that_needs_no_cure_is_not_folded_to_fewer_digits():
+    program = export_program(Function(times_erf), (X.double(),), "export", {"target": "cuda"})
+    assert [node.op_type for node in program.model.graph] == ["Erf", "Mul"]

@@ -175,7 +175,7 @@ def rms(x):
     [
         (lambda x, w: rms(x) * w, torch.float32, [8], True),
         (lambda x, w: w * rms(x.float()).half(), torch.float16, [8], True),
-        (lambda x, w: (rms(x.float()) * (1 + w.float())).half(), torch.float16, [8], False),
+        (lambda x, w: (rms(x.float()) * (1 + w.float())).half(), torch.float16, [8], True),
         (lambda x, w: rms(x) * w, torch.float32, [3, 2, 8], False),
         (lambda x, w: rms(x) * w, torch.float64, [8], False),
     ],

@@ -130,7 +130,7 @@ def test_an_unmasked_row_whose_scores_are_all_minus_infinity(export, door, opset
 
 def test_attention_behind_a_layer_norm_pays_for_nothing(export):
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, norm_first=True)
-    exported = export(layer, noise(2, 3, 8), door="export")
+    exported = export(layer, noise(2, 3, 8), door="export", opset_version=20)
     assert "Softmax" in exported.op_types
     assert not {"ReduceSum", "Where"} & set(exported.op_types)
     for value in (NAN, INF, 1e30):

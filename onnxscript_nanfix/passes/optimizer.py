@@ -25,6 +25,15 @@ def _rewriting(rules: list[Any]) -> ir.passes.PassBase:
     return rewriter.RewritePass([_upstream.with_quick_refusal(rule) for rule in rules])
 
 
+def _folding(unfolded: Callable[[ir.Node], bool]) -> ir.passes.PassBase:
+    def stays(node: ir.Node) -> bool:
+        # ONNX's reference implementation gives it only the digits of float32.
+        is_wide_erf = node.op_type == "Erf" and node.outputs[0].dtype == ir.DataType.DOUBLE
+        return is_wide_erf or unfolded(node)
+
+    return _upstream.fold_constants_pass(stays)
+
+
 class _CopyBranchConstantsPass(ir.passes.InPlacePass):
     """A branch that returns a constant gets an Identity, so that the constant can be shared."""
 
@@ -72,7 +81,7 @@ class OptimizePass(ir.passes.InPlacePass):
             common.RemoveUnusedNodesPass(),
             ir.passes.PassManager(
                 [
-                    _upstream.fold_constants_pass(functools.partial(self._unfolded, model)),
+                    _folding(functools.partial(self._unfolded, model)),
                     _rewriting([*exact_rules.rules_for(model), *stock_rules.simplifications()]),
                     FoldBatchNormsPass(),
                     common.RemoveUnusedNodesPass(),
@@ -112,6 +121,6 @@ class FoldAfterPass(ir.passes.InPlacePass):
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         result = self._passes(model)
         if result.modified:
-            _upstream.fold_constants_pass(lambda _: False)(model)
+            _folding(lambda _: False)(model)
             _cleaning_up()(model)
         return result

@@ -81,6 +81,39 @@ def _conv_transpose(call):
     return [np.where(channels & np.isfinite(y), np.nan, y).astype(y.dtype)]
 
 
+def _lstm_steps(x, w, r, bias, lengths, h, c, times):
+    y = np.zeros((len(x), *h.shape), x.dtype)
+    for t in times:
+        gates = np.split(x[t] @ w.T + h @ r.T + sum(np.split(bias, 2)), 4, -1)
+        into, out, forget = (1 / (1 + np.exp(-each)) for each in gates[:3])
+        cell, is_inside = forget * c + into * np.tanh(gates[3]), (t < lengths)[:, None]
+        h, c = np.where(is_inside, out * np.tanh(cell), h), np.where(is_inside, cell, c)
+        y[t] = np.where(is_inside, h, 0)
+    return y, h, c
+
+
+@kernel("LSTM")
+def _lstm(call):
+    """cuDNN keeps a NaN, which the CPU's kernel loses."""
+    x, w, r, bias, lengths, h, c, peepholes = map(call.input, range(8))
+    others = ("activations", "clip", "input_forget", "layout")
+    if peepholes is not None or any(map(call.attribute, others)) or x.dtype == np.float64:
+        return call.on_the_cpu()
+    zeros = np.zeros((len(w), x.shape[1], r.shape[-1]), x.dtype)
+    bias = np.zeros((len(w), 2 * r.shape[1]), x.dtype) if bias is None else bias
+    lengths = np.full(x.shape[1], len(x)) if lengths is None else lengths
+    states = (wide(zeros if each is None else each) for each in (h, c))
+    passes = []
+    for n, (*weights, own_h, own_c) in enumerate(
+        zip(*map(wide, (w, r, bias)), *states, strict=True)
+    ):
+        is_backward = n or call.attribute("direction") == "reverse"
+        times = range(len(x))[:: -1 if is_backward else 1]
+        passes.append(_lstm_steps(wide(x), *weights, lengths, own_h, own_c, times))
+    exact = map(np.stack, zip(*passes, strict=True), (1, 0, 0))
+    return [y.astype(x.dtype) for y in exact]
+
+
 def _is_fused(q, k, v, mask):
     is_aligned = q.shape[-1] % 8 == v.shape[-1] % 8 == 0 and (mask is None or k.shape[2] % 4 == 0)
     return is_aligned and (q.dtype != np.float32 or q.shape[1] == k.shape[1])
