@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,9 @@ from e2e.harness import noise
 
 WIDTH, HEADS = 8, 4
 HALF, FLOAT = torch.float16, torch.float32
+NEEDS_OPSET_23 = pytest.mark.skipif(
+    onnxruntime.__version__.startswith("1.20."), reason="This ONNX Runtime loads no opset 23."
+)
 # The provider's own file, CUDA's on the imitation, and the default one there.
 WAYS = {
     "plain": {},
@@ -127,12 +131,12 @@ def cases():
     for number, (way, dtype, normed, mask, groups) in enumerate(every):
         # CUDA's fused float32 kernel makes NaN of an infinity: see docs/runtimes.md.
         if (way, dtype, normed[1]) != ("default on cuda", FLOAT, "-"):
-            marks = [pytest.mark.thorough] * bool(number % 11)
+            marks = [pytest.mark.thorough] * bool(number % 11) + [NEEDS_OPSET_23] * (way != "plain")
             name = f"{way}-{str(dtype)[6:]}-{normed}-{mask}-{groups}"
             yield pytest.param(way, dtype, normed, mask, groups, marks=marks, id=name)
 
 
-@pytest.mark.filterwarnings("ignore:.*axis name")
+@pytest.mark.filterwarnings("ignore:.*axis name", "ignore:The 16-bit attention")
 @pytest.mark.parametrize(("way", "dtype", "normed", "mask", "groups"), list(cases()))
 @torch.no_grad()
 def test_special_values(provider, way, dtype, normed, mask, groups):

@@ -9,6 +9,7 @@ from torch import nn
 import onnxscript_nanfix as nanfix
 from e2e.contract import INF, NAN
 from e2e.harness import Function, expressions, noise
+from e2e.ops.test_attention_forms import NEEDS_OPSET_23
 
 
 @pytest.mark.thorough
@@ -79,7 +80,7 @@ def test_a_norm_over_a_million_pixels(export, layer, dynamic):
     assert abs(actual - true.numpy()).max() < 1.5e-5
 
 
-@pytest.mark.parametrize("length", [5, 10000])
+@pytest.mark.parametrize("length", [pytest.param(5, marks=NEEDS_OPSET_23), 10000])
 def test_float16_groups_are_normalized_by_one_node(export, length):
     calls = ["F.group_norm(x, 2, w, b)", "F.instance_norm(x.flatten(1)[:, None].repeat(1, 2, 1))"]
     args = [noise(*shape, dtype=torch.float16) + 3 for shape in ((2, 4, length), (4,), (4,))]

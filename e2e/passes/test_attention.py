@@ -16,11 +16,11 @@ from e2e import contract, harness
 from e2e.contract import INF, NAN
 from e2e.cuda import imitation
 from e2e.harness import noise
-from e2e.ops.test_attention_forms import repeated, split
+from e2e.ops.test_attention_forms import NEEDS_OPSET_23, repeated, split
 
 HALF, FLOAT, CUDA = torch.float16, torch.float32, {"target": "cuda"}
 AXES = ({0: "batch", 1: "length"},) * 2
-pytestmark = pytest.mark.filterwarnings("ignore:.*axis name")
+pytestmark = [pytest.mark.filterwarnings("ignore:.*axis name"), NEEDS_OPSET_23]
 
 
 class Block(nn.Module):
@@ -121,6 +121,11 @@ def test_behind_a_norm_the_node_is_packed_and_needs_no_guard():
     assert counts(file).keys() == {"LayerNormalization", "MatMul", "Add", "Attention"}
     assert node_of(file).attributes["kv_num_heads"].value == 2
     assert_same(file, model, HALF)
+
+
+def test_shared_float16_heads_are_not_packed_for_the_cpu():
+    file = exported(Block(PADDED, groups=2), HALF, fixes={}, opset_version=23)
+    assert node_of(file).inputs[1].shape[1] == 2 and "q_num_heads" not in node_of(file).attributes
 
 
 class Stacked(Block):

@@ -151,11 +151,26 @@ def _pack(node: ir.Node) -> bool:
     return True
 
 
+def _has_half_groups(node: ir.Node) -> bool:
+    q, k = (_dims(x, 4) or [0, 0] for x in node.inputs[:2])
+    return node.outputs[0].dtype == ir.DataType.FLOAT16 and not are_equal(q[1], k[1])
+
+
 class PackHeadsPass(ir.passes.InPlacePass):
-    """Gives a node q, k and v with three axes, where the model only transposes around it."""
+    """Gives a node q, k and v with three axes, where the model only transposes around it.
+
+    Args:
+        spares_half_groups: The float16 CPU kernel of ONNX Runtime 1.23 misreads packed heads that
+            are shared.
+    """
+
+    def __init__(self, *, spares_half_groups: bool = False) -> None:
+        self._spares_half_groups = spares_half_groups
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         nodes = attentions(model) if model.opset_imports.get("", 0) >= FIRST_OPSET else []
+        if self._spares_half_groups:
+            nodes = [node for node in nodes if not _has_half_groups(node)]
         changed = [_pack(node) for node in nodes]
         return ir.passes.PassResult(model, any(changed))
 
@@ -163,6 +178,6 @@ class PackHeadsPass(ir.passes.InPlacePass):
 def passes_for(target: Target) -> list[ir.passes.PassBase]:
     both: list[ir.passes.PassBase] = [
         ShareHeadsPass(spares_float32=target.is_cuda),
-        PackHeadsPass(),
+        PackHeadsPass(spares_half_groups=not target.is_cuda),
     ]
     return both if target.takes_any_heads else []
