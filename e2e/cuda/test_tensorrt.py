@@ -30,6 +30,11 @@ def test_the_operators_that_models_have(dtype):
     assert not harmed(graphs.of_calls(COMMON, dtype, (2, 4, 300)))
 
 
+def test_a_mask_is_padded_as_numbers():
+    ((_, model, _),) = graphs.of_calls(["F.pad(x > 0, (1, 2))"], "float32")
+    assert not tensorrt.refusals(model)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", graphs.FLOATS)
 @pytest.mark.parametrize("family", graphs.FAMILIES)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxscript_nanfix.formulas.basics import arange, cast, ints, size_of, sliced, vector
-from onnxscript_nanfix.formulas.tracing import INT64, Number, Tensor, constant, op
+from onnxscript_nanfix.formulas.tracing import BOOL, FLOAT, INT64, Number, Tensor, constant, op
 from onnxscript_nanfix.ops._binding import stock
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
 from onnxscript_nanfix.ops._operands import is_float, rank, static_size
@@ -177,6 +177,11 @@ PAD = declare(
 
 @translates(PAD, "pad")
 def aten_pad(self: Tensor, pad: Sequence[Any], mode: str = "constant", value: Any = None) -> Tensor:
+    if self.dtype == BOOL and mode == "constant":
+        # TensorRT pads no booleans, and CUDA no integers.
+        numbers = cast(self, FLOAT)
+        numbers.shape = self.shape
+        return cast(stock("aten::pad")(numbers, pad, mode, float(bool(value))), BOOL)
     only_grows = all(isinstance(width, int) and width >= 0 for width in pad)
     if mode == "constant" or (only_grows and mode != "circular" and 0 not in self.shape):
         return stock("aten::pad")(self, pad, mode, value)
