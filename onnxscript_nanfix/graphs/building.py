@@ -29,15 +29,20 @@ class Builder:
         return x if x.dtype == dtype else self.op("Cast", dtype, x, to=dtype)
 
 
+def steps_unless(build: Builder, fails: ir.Value) -> ir.Value:
+    """The int64 vector [0, 1], which lacks its 1 if the int64 `fails` is above 0."""
+    flag = build.op("Reshape", INT64, fails, build.constant([]))
+    end = build.op("Sub", INT64, build.constant(2), flag)
+    return build.op("Range", INT64, build.constant(0), end, build.constant(1))
+
+
 def one_or_raise(build: Builder, fails: ir.Value, message: str) -> ir.Value:
     """A vector of one int64 1, or an error that has the message if the int64 `fails` is 1.
 
     It splits a range that is then too short. A GPU's kernel can't raise, but shapes are checked on
     the host. tract and TVM load no node whose shape input is computed, and they do load this.
     """
-    flag = build.op("Reshape", INT64, fails, build.constant([]))
-    end = build.op("Sub", INT64, build.constant(2), flag)
-    steps = build.op("Range", INT64, build.constant(0), end, build.constant(1))
+    steps = steps_unless(build, fails)
     split = ir.node("Split", [steps, build.constant([1, 1])], num_outputs=2, name=message)
     build.nodes.append(split)
     for piece in split.outputs:

@@ -11,7 +11,7 @@ from collections.abc import Callable, MutableSequence, Sequence
 import onnx.reference
 import onnx_ir as ir
 
-from onnxscript_nanfix.graphs.building import Builder, one_or_raise
+from onnxscript_nanfix.graphs.building import Builder, one_or_raise, steps_unless
 from onnxscript_nanfix.graphs.typing import declare_size, float_dtype
 from onnxscript_nanfix.runtimes import Feeds, Loaded, Runtime
 
@@ -120,24 +120,26 @@ class CheckSizesPass(ir.passes.InPlacePass):
             one = build.op("GatherElements", INT64, one, index)
             build.nodes[-1].name = message
             pieces.append(one_or_raise(build, index, f"{message}{_SECOND}"))
-        # The pieces come last, so that the gathers of sizes stay on the host.
+        # The gathers stay on the host, and reach the device only as the length of a range. A copy
+        # would rule out CUDA graphs.
+        is_refused = functools.reduce(functools.partial(build.op, "Or", BOOL), refusals)
+        missed = build.op("Sub", INT64, build.constant([1]), one)
+        fails = build.op("Max", INT64, missed, build.cast(is_refused, INT64))
+        one = build.op("ReduceSum", INT64, steps_unless(build, fails))
         for piece in pieces:
             one = build.op("Mul", INT64, one, piece)
-        one = build.op("Reshape", INT64, one, build.constant([]))
-        is_refused = functools.reduce(functools.partial(build.op, "Or", BOOL), refusals)
-        _scale_outputs(build, graph.outputs, one, is_refused)
+        _scale_outputs(build, graph.outputs, build.op("Reshape", INT64, one, build.constant([])))
         graph.extend(build.nodes)
         return ir.passes.PassResult(model, True)
 
 
-def _scale_outputs(
-    build: Builder, outputs: MutableSequence[ir.Value], one: ir.Value, is_refused: ir.Value
-) -> None:
-    single = ir.DataType.FLOAT
+def _scale_outputs(build: Builder, outputs: MutableSequence[ir.Value], one: ir.Value) -> None:
+    """`one` is 0 where the model is refused."""
     floats = [position for position, value in enumerate(outputs) if float_dtype(value)]
     if floats:
-        nan = build.constant(math.nan, single)
-        one = build.op("Where", single, is_refused, nan, build.cast(one, single))
+        single = ir.DataType.FLOAT
+        holds = build.op("Equal", BOOL, one, build.constant(1))
+        one = build.op("Where", single, holds, *(build.constant(x, single) for x in (1, math.nan)))
     factors = functools.cache(functools.partial(build.cast, one))
     for position in floats or range(len(outputs)):
         old = outputs[position]
