@@ -36,6 +36,10 @@ _PICKING = ("Gather", "GatherElements", "GatherND", "Slice")
 _SMALL = 64
 
 
+class UnknownShape(Exception):
+    """It follows from values, as behind the router of a mixture of experts."""
+
+
 class _Run:
     """The shapes of a model's values for one set of input shapes, and the small values."""
 
@@ -74,6 +78,9 @@ class _Run:
             schema, proto, given, tensors, opset_imports=self._opsets
         )
         self._types |= {y: found[y.name] for y in outputs}
+        dims = (dim for y in outputs for dim in self._types[y].tensor_type.shape.dim)
+        if not all(dim.HasField("dim_value") for dim in dims):
+            raise UnknownShape(node.op_type)
         is_small = all(math.prod(self.shape(y)) <= _SMALL for y in outputs)
         if node.op_type == "Shape":
             start, end = (node.attributes.get_int(name) for name in ("start", "end"))

@@ -69,7 +69,10 @@ def _timed(model, args):
 
 def _estimated(model, args):
     pairs = zip(model.graph.inputs, pytree.tree_leaves(args), strict=True)
-    return estimating.milliseconds(model, {value.name: x.shape for value, x in pairs})
+    try:
+        return estimating.milliseconds(model, {value.name: x.shape for value, x in pairs})
+    except estimating.UnknownShape:
+        return collections.Counter()
 
 
 def _exported(subject, dtype, door, fixes=None):
@@ -109,7 +112,9 @@ def measure(subject, variants):
 def _cell(times, name, goal):
     if name not in times:
         return ""
-    if "Stock" not in times:
+    if not times[name]:
+        return "not estimated"
+    if not times.get("Stock"):
         return f"{times[name].total():.2f} ms"
     ratio = times[name].total() / times["Stock"].total()
     if goal is None:
@@ -122,7 +127,7 @@ def rows_of(subject, columns, *, explains):
     variants = [name for name in columns if name != CONVERTED or is_converted]
     for row, times in measure(subject, variants).items():
         goals = dict(zip([*VARIANTS, CONVERTED], GOALS.get(row, [None] * 4), strict=True))
-        stock = f"{times['Stock'].total():.2f}" if "Stock" in times else "fails"
+        stock = f"{times['Stock'].total():.2f}" if times.get("Stock") else "fails"
         cells = [row, stock, *(_cell(times, name, goals[name]) for name in columns)]
         print(*cells, sep="  ", flush=True)
         for name, parts in times.items() if explains else ():
