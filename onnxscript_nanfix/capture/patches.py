@@ -16,7 +16,7 @@ from torch._export import non_strict_utils, utils
 from torch._subclasses import fake_impls
 from torch.distributions import distribution
 from torch.export import _patches, _trace
-from torch.fx.experimental import _config
+from torch.fx.experimental import _config, proxy_tensor, symbolic_shapes
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.onnx._internal.exporter import _capture_strategies, _flags
@@ -26,6 +26,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 from onnxscript_nanfix.capture import (
     containing,
     fused,
+    hastening,
     inputs,
     kernels,
     leniency,
@@ -82,6 +83,9 @@ def for_operators(*, is_dynamic: bool, squeeze: bool) -> Iterator[Patch]:
     yield Wrap(torch, "compile", leniency.compile_anew)
     if not is_dynamic:
         return
+    # It would spend most of its time on proofs that can't succeed, and on layouts that none reads.
+    yield Wrap(symbolic_shapes, "_guard_or", hastening.unless_the_example_says_so)
+    yield Wrap(proxy_tensor, "_extract_tensor_metadata", hastening.without_layout)
     # Its own kernels would fix an axis.
     yield Within(_patches.register_gru_while_loop_decomposition)
     yield Within(_patches.register_lstm_while_loop_decomposition)
@@ -95,6 +99,7 @@ def for_operators(*, is_dynamic: bool, squeeze: bool) -> Iterator[Patch]:
 
 def for_questions(listener: recording.Listener) -> Iterator[Patch]:
     """What is asked of sizes and values goes to a listener."""
+    yield Wrap(SymNode, "__init__", hastening.with_short_form)
     for name in recording.QUESTIONS:
         yield Wrap(SymNode, name, listener.question)
     yield Wrap(SymNode, "expect_true", listener.assertion)
