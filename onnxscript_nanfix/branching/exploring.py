@@ -6,7 +6,8 @@ A side is dropped if it is proved empty, and shares a capture that is proved to 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -84,6 +85,7 @@ class Explorer:
         self._written: set[str] = set()
         self._known: dict[Capture, _Known] = {}
         self._decomposed: dict[Capture, Decomposed] = {}
+        self._results: dict[Hashable, Any] = {}
         self._witnesses: list[tuple[Condition, Point]] = []
 
     def explore(self) -> Exploration:
@@ -296,7 +298,7 @@ class Explorer:
     def _examine(self, capture: Capture, known: _Known) -> None:
         if known.examiner is None:
             given = self._decomposed.get(capture), known.measured, self._space, self._solver
-            known.examiner = Examiner(capture, *given)
+            known.examiner = Examiner(capture, *given, self._results)
         whole = self._ends | {side.region: Raise() for side in self._settled}
         regions = [region for region, end in tree.ends(tree.grown(whole)) if end == Leaf(capture)]
         broken: dict[Condition, Point] = {}

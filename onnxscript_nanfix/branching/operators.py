@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -68,6 +69,7 @@ class _Steps:
         measured: The ids of the tensors whose sizes Python has read. None if that is not known.
         written: The storages that the program writes to.
         home: The sizes of the capture.
+        results: Of the calls that have been made. Other captures make most of them too.
     """
 
     def __init__(
@@ -76,6 +78,7 @@ class _Steps:
         measured: Collection[int] | None,
         written: Collection[int],
         home: Point,
+        results: dict[Hashable, Any],
     ) -> None:
         self._measured, self._home = measured, home
         self._all = [each for each in found if _is_symbolic(each) and not self._has_any_rank(each)]
@@ -92,7 +95,7 @@ class _Steps:
             own = step if step in self._aliasing else step.function
             kinds.setdefault((own, *map(_key, leaves)), step)
         self._distinct = list(kinds.values())
-        self._bench, self._results = steps.Bench(), dict[Hashable, Any]()
+        self._bench, self._results = steps.Bench(), results
 
     def _has_any_rank(self, step: Step) -> bool:
         """`squeeze()` drops what is 1 when the file runs. It has a condition if that matters."""
@@ -204,15 +207,17 @@ class Examiner:
         measured: Collection[int],
         space: Space,
         solver: Solver,
+        results: dict[Hashable, Any],
     ) -> None:
         self._symbols, self._space, self._solver = capture.symbols, space, solver
         home = space.sizes(capture.symbols, space.point_of(capture.call))
+        follow = functools.partial(_Steps, home=home, results=results)
         if capture.trace is not None:
-            self._captured = _Steps(capture.trace.steps, measured, capture.trace.written, home)
+            self._captured = follow(capture.trace.steps, measured, capture.trace.written)
         else:
             written = state.written_storages(capture.program)
-            self._captured = _Steps(steps.of_program(capture.program), None, written, home)
-        self._decomposed = decomposed and _Steps(steps.of_program(decomposed.program), (), (), home)
+            self._captured = follow(steps.of_program(capture.program), None, written)
+        self._decomposed = decomposed and follow(steps.of_program(decomposed.program), (), ())
         met = [*capture.conditions, *(decomposed.conditions if decomposed else ())]
         found = [each for each in space.conditions(met, self._symbols) if not each.is_of_python]
         # torch takes every dynamic size for one above 1, and notes no condition.

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-aten = torch.ops.aten
 # torch writes its assumptions about sizes into the graph, and these of its handlers take no node.
 SIZE_ARITHMETIC: dict[str, Callable[..., Any]] = {
     "int_truediv": operator.truediv,
@@ -27,17 +26,6 @@ def promote_if_possible(original: Any, interpreter: Any, node: torch.fx.Node, ru
     except (RuntimeError, AssertionError):
         node.target, node.args, node.kwargs, node.meta["val"] = before
         return node
-
-
-def view_if_possible(original: Any, interpreter: Any, node: torch.fx.Node) -> Any:
-    """Type promotion runs the graph again, and there attention's result may have other strides."""
-    try:
-        return original(interpreter, node)
-    except (ValueError, RuntimeError):
-        if node.target not in (aten.view.default, aten._unsafe_view.default):
-            raise
-        node.target = aten.reshape.default
-        return original(interpreter, node)
 
 
 def with_plain_flag(original: Any, *args: Any, **kwargs: Any) -> Any:

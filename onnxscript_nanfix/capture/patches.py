@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import sympy
 import torch
 from torch._decomp import decomposition_table
 from torch._export import non_strict_utils, utils
@@ -35,7 +36,7 @@ from onnxscript_nanfix.capture import (
     sequences,
 )
 from onnxscript_nanfix.capture.conditions import COMPARISONS
-from onnxscript_nanfix.capture.patching import Entries, Patch, Within, Wrap
+from onnxscript_nanfix.capture.patching import Attribute, Entries, Patch, Within, Wrap
 
 aten = torch.ops.aten
 
@@ -97,6 +98,14 @@ def for_operators(*, is_dynamic: bool, squeeze: bool) -> Iterator[Patch]:
     yield Wrap(fake_impls, "infer_size", ranks.broadcast_as_in_example)
 
 
+def for_speed() -> Iterator[Patch]:
+    """For a whole export. Other threads get the same results with them."""
+    yield Within(hastening.collecting_rarely)
+    yield Attribute(sympy.Basic, "free_symbols", hastening.FREE_SYMBOLS)
+    yield Attribute(sympy.Expr, "is_number", hastening.IS_NUMBER)
+    yield Entries(vars(sympy.core.relational), hastening.COMPARISONS)
+
+
 def for_questions(listener: recording.Listener) -> Iterator[Patch]:
     """What is asked of sizes and values goes to a listener."""
     yield Wrap(SymNode, "__init__", hastening.with_short_form)
@@ -155,7 +164,7 @@ def for_type_promotion() -> Iterator[Patch]:
     # It stops at programs that are in order.
     promotion = type_promotion._TypePromotionInterpreter
     yield Wrap(promotion, "_maybe_promote_node", leniency.promote_if_possible)
-    yield Wrap(promotion, "run_node", leniency.view_if_possible)
+    yield Wrap(promotion, "run_node", hastening.as_recorded)
 
 
 def without_effects(*, is_taken: bool) -> Iterator[Patch]:

@@ -49,6 +49,19 @@ class Wrap:
 
 
 @dataclasses.dataclass(frozen=True)
+class Attribute:
+    """Of a class, for all threads."""
+
+    owner: type
+    name: str
+    value: Any
+
+    def install(self, undo: contextlib.ExitStack) -> None:
+        undo.callback(setattr, self.owner, self.name, vars(self.owner)[self.name])
+        setattr(self.owner, self.name, self.value)
+
+
+@dataclasses.dataclass(frozen=True)
 class Entries:
     """For one of torch's tables, or for the globals of a module."""
 
@@ -74,7 +87,7 @@ class Within:
         undo.enter_context(self.context())
 
 
-Patch = Wrap | Entries | Within
+Patch = Wrap | Attribute | Entries | Within
 
 
 @contextlib.contextmanager

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.onnx._internal.exporter import _core, _dispatching, _fx_passes, _registration
+from torch.onnx._internal.exporter import _core, _decomp, _dispatching, _fx_passes, _registration
 
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix.capture import (
     complex_nodes,
+    decomposing,
     hints,
     markers,
     patches,
@@ -77,6 +78,17 @@ class Translator:
             registry.register_op(overload, translation)
         return registry
 
+    @functools.cached_property
+    def _rules(self) -> decomposing.Rules:
+        translated = set(_decomp.get_onnx_implemented_overloads(self._registry))
+        return decomposing.Rules(_decomp.create_onnx_friendly_decomposition_table(translated))
+
+    def _in_pieces(self, original: Any, program: ExportedProgram, registry: Any) -> ExportedProgram:
+        try:
+            return decomposing.decomposed(program, self._rules)
+        except decomposing.NeedsTheWhole:
+            return original(program, registry)
+
     def _for_operators(self, program: ExportedProgram) -> Any:
         is_dynamic = bool(programs.dynamic_sizes(program))
         return patches.for_operators(is_dynamic=is_dynamic, squeeze=self.translates_squeeze)
@@ -99,6 +111,8 @@ class Translator:
             patches.for_guards(recorder),
             # The exporter drops all assertions, our markers among them.
             [Wrap(_fx_passes, "remove_assertion_nodes", note_markers)],
+            # Only in a program that was just traced do the tensors show which are views of which.
+            [Wrap(_fx_passes, "decompose_with_registry", self._in_pieces)] if capture.trace else [],
         ):
             program = _core._prepare_exported_program_for_export(capture.program, registry=registry)
         if not noted:

@@ -29,13 +29,14 @@ from onnxscript_nanfix.capture import (
     failures,
     given,
     hints,
+    patches,
     programs,
     torchlib,
     translating,
 )
 from onnxscript_nanfix.capture.complex_nodes import ComplexCall
 from onnxscript_nanfix.capture.inputs import Call
-from onnxscript_nanfix.capture.patching import LOCK
+from onnxscript_nanfix.capture.patching import LOCK, patched
 from onnxscript_nanfix.exporting import advice, agreement, choice, predicates, refusals
 from onnxscript_nanfix.exporting.lowering import Lowered, Lowering
 from onnxscript_nanfix.exporting.program import Form, Program, open_weight_names
@@ -161,12 +162,12 @@ def _exported(
         warnings.warn(
             "The model is in training mode. Call model.eval() unless you mean it.", stacklevel=4
         )
-    with refusals.naming_the_cause(model):
+    with refusals.naming_the_cause(model), patched(patches.for_speed()):
         call, options = arguments.arranged(model, args, options)
         shapes = options.pop("dynamic_shapes", None)
         names = [list(options.pop(key, None) or ()) for key in ("input_names", "output_names")]
         check_names(*names)
-        with LOCK, eager.preserving(model if is_module else None):
+        with eager.preserving(model if is_module else None):
             found = _explored(model, call, shapes, options, settings.translator)
         if is_module:
             translating.give_example(found.decomposed[found.first], call)
