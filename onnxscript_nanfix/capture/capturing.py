@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import sympy
@@ -19,6 +19,7 @@ from onnxscript_nanfix.capture import (
     eager,
     frames,
     hints,
+    numbers,
     patches,
     programs,
     ranks,
@@ -36,8 +37,8 @@ from onnxscript_nanfix.capture.conditions import (
 )
 from onnxscript_nanfix.capture.deciding import Decider
 from onnxscript_nanfix.capture.inputs import Axis, Call
-from onnxscript_nanfix.capture.patching import LOCK, Entries, Patch, patched, quietly
-from onnxscript_nanfix.capture.recording import Recorder, TooLong, UsesLen
+from onnxscript_nanfix.capture.patching import LOCK, patched, quietly
+from onnxscript_nanfix.capture.recording import Converts, Recorder, TooLong
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,8 +54,8 @@ class Capture:
     uncarried: tuple[str, ...] = ()
     is_strict: bool = False
     is_given: bool = False
-    # The globals of the functions in which `len` had to be replaced.
-    with_len: tuple[dict[str, Any], ...] = ()
+    # The user's functions, with the builtins that had to be replaced in each.
+    converted: Mapping[Any, frozenset[str]] = dataclasses.field(default_factory=dict)
     is_grad_enabled: bool = dataclasses.field(default_factory=torch.is_grad_enabled)
 
 
@@ -69,6 +70,8 @@ class Choices:
     example: Capture | None = None
     # Whether `squeeze` has our translation, which a rule for its rank relies on.
     translates_squeeze: bool = True
+    # Whether `int` and `float` may leave a number open, as `len` does.
+    converts: bool = True
 
 
 @dataclasses.dataclass(eq=False)
@@ -84,28 +87,26 @@ class Stopped(Exception):
     is_in_operator: bool = False
 
 
-def with_len(namespaces: Collection[dict[str, Any]]) -> Iterator[Patch]:
-    return (Entries(each, {"len": tracing.length}) for each in namespaces)
-
-
 def capture(model: torch.nn.Module, call: Call, choices: Choices) -> Capture:
     """The model is left as it was. Raises `Stopped`."""
     # torch takes every dynamic axis for one that is not empty.
     empty = (axis for axis in choices.specs if call.size(axis) == 0 and not call.is_number(axis))
     choices = dataclasses.replace(choices, static={*choices.static, *empty})
     capturer = _Capturer(model, call, choices)
-    if choices.example is not None:
-        return capturer.persistently(is_strict=choices.example.is_strict)
+    if choices.example is not None and choices.example.is_strict:
+        return capturer.persistently(is_strict=True)
     try:
         found = capturer.persistently(is_strict=False)
     except Stopped as stop:
-        if isinstance(stop.error, assignments.ChangingShape):
+        if choices.example is not None or isinstance(stop.error, assignments.ChangingShape):
             raise
         with contextlib.suppress(Stopped), quietly():
+            if opens_numbers(capturer.converted):
+                return capture(model, call, dataclasses.replace(choices, converts=False))
             return capturer.persistently(is_strict=True)
         raise
-    if count := _numbers_read(found, choices):
-        # Dynamo keeps `int(n)` and `int(x.max())` open.
+    if choices.example is None and (count := _numbers_read(found, choices)):
+        # Dynamo keeps `math.sqrt(n)` open.
         with contextlib.suppress(Stopped), quietly():
             other = capturer.persistently(is_strict=True)
             keeps_state = state.written(other.program) >= state.written(found.program)
@@ -114,18 +115,26 @@ def capture(model: torch.nn.Module, call: Call, choices: Choices) -> Capture:
     return found
 
 
+def opens_numbers(converted: Mapping[Any, frozenset[str]]) -> bool:
+    """Code may well rely on `int` and `float` to give what they always give."""
+    return any(
+        numbers.with_open_forms(f.__code__, names - {"len"}) != f.__code__
+        for f, names in converted.items()
+    )
+
+
 def _numbers_read(found: Capture, choices: Choices) -> int:
     """Of the values in inputs, and of the axes that the user doesn't leave to torch."""
     demanded = {found.symbols.get(axis) for axis in hints.demanded(choices.specs)}
-    numbers = [each for each in found.conditions if each.is_number]
-    of_values = [each for each in decisions(numbers) if each.weights is None]
-    return len(of_values) + len(demanded & {name for each in numbers for name in each.names})
+    read = [each for each in found.conditions if each.is_number]
+    of_values = [each for each in decisions(read) if each.weights is None]
+    return len(of_values) + len(demanded & {name for each in read for name in each.names})
 
 
 class _Capturer:
     def __init__(self, model: torch.nn.Module, call: Call, choices: Choices) -> None:
         self._model, self._call, self._choices = model, call, choices
-        self._with_len = list(choices.example.with_len if choices.example else ())
+        self.converted = dict(choices.example.converted if choices.example else {})
         self._specs = choices.specs
 
     def persistently(self, *, is_strict: bool) -> Capture:
@@ -152,8 +161,8 @@ class _Capturer:
         while True:
             try:
                 return self._once(static, is_strict, tells)
-            except UsesLen as found:
-                self._with_len.append(found.namespace)
+            except Converts as found:
+                self.converted |= found.functions
 
     def _once(self, static: Collection[Axis], is_strict: bool, tells: bool) -> Capture:
         model, call, choices, example = (
@@ -165,8 +174,13 @@ class _Capturer:
         specs = {axis: spec for axis, spec in self._specs.items() if axis not in static}
         earlier = decisions(example.conditions) if example else None
         decider = Decider(model, call, choices.script, earlier)
+        builtins = numbers.NAMES if choices.converts else frozenset(["len"])
         recorder = Recorder(
-            None if is_strict else decider, tells=tells, largest_number=self._largest_number()
+            None if is_strict else decider,
+            tells=tells,
+            largest_number=self._largest_number(),
+            builtins=frozenset() if is_strict else builtins,
+            converted=self.converted,
         )
         tracer = tracing.Tracer(model, recorder, hints.ties(specs, call))
         lists = [
@@ -185,7 +199,7 @@ class _Capturer:
             recorder.is_in_model = recorder.is_strict = True
         else:
             lists.append(patches.for_tracing(tracer.on_module, tracer.on_function))
-            lists.append(with_len(self._with_len))
+            lists.append(patches.for_conversions(self.converted))
         shapes = call.dynamic_shapes(model, hints.for_torch(specs, call)) if specs else None
         names, fixed = self._as_static(static)
         with (
@@ -216,7 +230,7 @@ class _Capturer:
             tracer.trace,
             (*changes, *tracer.changes),
             is_strict,
-            with_len=tuple(self._with_len),
+            converted={} if is_strict else dict(self.converted),
         )
 
     def _largest_number(self) -> float:

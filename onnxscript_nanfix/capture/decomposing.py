@@ -151,6 +151,8 @@ class _Builder:
     def copy(self, node: Node) -> None:
         if node.op != "call_function":
             self._new[node] = self.graph.node_copy(node, self._new.__getitem__)
+            # A copy would not be named `input`, which is one of Python's names.
+            self._new[node].name = node.name
         elif node.target is operator.getitem and not isinstance(self._new[node.args[0]], Node):
             self._new[node] = self._new[node.args[0]][node.args[1]]
         else:

@@ -112,11 +112,9 @@ def give_line(node: Any) -> None:
         )
 
 
-def namespace_using(builtin: str) -> dict[str, Any] | None:
-    """The globals of the user's current function, if that has this name for the builtin."""
-    frame = next((each for each in _of_the_model() if not is_in_library(each)), None)
-    is_used = frame and builtin in frame.f_code.co_names and builtin not in frame.f_globals
-    return frame.f_globals if frame and is_used else None
+def innermost() -> types.FrameType | None:
+    """Of the user's code."""
+    return next((each for each in _of_the_model() if not is_in_library(each)), None)
 
 
 def site() -> Hashable:

@@ -76,3 +76,23 @@ def ctc_losses(
 
 
 ctc_losses.register_fake(lambda log_probs, *_: log_probs.new_empty(log_probs.shape[1]))
+
+
+@torch.library.custom_op("onnxscript_nanfix::nms_by_class", mutates_args=())
+def nms_by_class(boxes: Tensor, scores: Tensor, classes: Tensor, threshold: float) -> Tensor:
+    """The positions of the boxes that no better one of their class suppresses, the best first."""
+    left, kept = scores.argsort(descending=True, stable=True), []
+    areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
+    while len(left):
+        kept.append(best := left[0].item())
+        ours, others = boxes[best], boxes[left := left[1:]]
+        sides = torch.minimum(ours[2:], others[:, 2:]) - torch.maximum(ours[:2], others[:, :2])
+        shared = sides.clamp(min=0).prod(1)
+        overlaps = (shared / (areas[best] + areas[left] - shared)).double()
+        left = left[~(overlaps > threshold) | (classes[left] != classes[best])]
+    return torch.tensor(kept, dtype=torch.int64, device=boxes.device)
+
+
+@nms_by_class.register_fake
+def _blank_positions(boxes: Tensor, *_: object) -> Tensor:
+    return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import io
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import sympy
@@ -31,12 +31,14 @@ from onnxscript_nanfix.capture import (
     inputs,
     kernels,
     leniency,
+    numbers,
     ranks,
     recording,
     sequences,
+    vision,
 )
 from onnxscript_nanfix.capture.conditions import COMPARISONS
-from onnxscript_nanfix.capture.patching import Attribute, Entries, Patch, Within, Wrap
+from onnxscript_nanfix.capture.patching import Attribute, Body, Entries, Patch, Within, Wrap
 
 aten = torch.ops.aten
 
@@ -47,6 +49,17 @@ def as_the_model_sees_an_export() -> Iterator[Patch]:
     # Eager's fused paths have answers of their own, and torch can't capture packed sequences.
     for module, forward in (fused.FORWARDS | sequences.FORWARDS).items():
         yield Wrap(module, "forward", forward)
+    # Nor can it capture torchvision's loops over boxes.
+    for function, replacement in vision.replacements().items():
+        yield Body(function, replacement)
+    # `min` and `max` of a quotient of sizes would be a branch.
+    yield Wrap(non_strict_utils, "_tensor_min_max", numbers.extremum)
+
+
+def for_conversions(functions: Mapping[Any, frozenset[str]]) -> Iterator[Patch]:
+    """In each of the user's functions, these builtins would give a plain number."""
+    for function, names in functions.items():
+        yield Attribute(function, "__code__", numbers.with_open_forms(function.__code__, names))
 
 
 def in_place_of_torch_export() -> Iterator[Patch]:

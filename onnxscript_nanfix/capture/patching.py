@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import logging
 import threading
+import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
@@ -50,15 +51,41 @@ class Wrap:
 
 @dataclasses.dataclass(frozen=True)
 class Attribute:
-    """Of a class, for all threads."""
+    """For all threads."""
 
-    owner: type
+    owner: Any
     name: str
     value: Any
 
     def install(self, undo: contextlib.ExitStack) -> None:
-        undo.callback(setattr, self.owner, self.name, vars(self.owner)[self.name])
+        undo.callback(setattr, self.owner, self.name, getattr(self.owner, self.name))
         setattr(self.owner, self.name, self.value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Body:
+    """This thread's calls of a Python function go to another, under any name that it has."""
+
+    function: Any
+    replacement: Callable[..., Any]
+
+    def install(self, undo: contextlib.ExitStack) -> None:
+        given, thread = self.function, threading.get_ident()
+        original = types.FunctionType(given.__code__, given.__globals__, argdefs=given.__defaults__)
+
+        def chosen(*args: Any, **kwargs: Any) -> Any:
+            is_ours = torch.compiler.is_dynamo_compiling() or threading.get_ident() == thread
+            return (self.replacement if is_ours else original)(*args, **kwargs)
+
+        # Only a constant can be reached from code that has another function's globals.
+        code = _forward.__code__
+        constants = tuple(chosen if each is ... else each for each in code.co_consts)
+        Attribute(given, "__code__", code.replace(co_consts=constants)).install(undo)
+
+
+def _forward(*args: Any, **kwargs: Any) -> Any:
+    function: Any = ...
+    return function(*args, **kwargs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +114,7 @@ class Within:
         undo.enter_context(self.context())
 
 
-Patch = Wrap | Attribute | Entries | Within
+Patch = Wrap | Attribute | Body | Entries | Within
 
 
 @contextlib.contextmanager

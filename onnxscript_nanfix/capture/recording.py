@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 
-from onnxscript_nanfix.capture import frames, markers
+from onnxscript_nanfix.capture import frames, markers, numbers
 from onnxscript_nanfix.capture.conditions import (
     Condition,
     Kind,
@@ -32,11 +32,11 @@ class TooLong(BaseException):
     """The model reads a size so large that a loop over it would never be captured."""
 
 
-class UsesLen(BaseException):
-    """The model may have got a plain number from `len`, in a function with these globals."""
+class Converts(BaseException):
+    """The model may have got a plain number from one of these builtins, in these functions."""
 
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        self.namespace = namespace
+    def __init__(self, functions: Mapping[Any, frozenset[str]]) -> None:
+        self.functions = functions
 
 
 def outcome(expression: sympy.Basic, answer: Any) -> sympy.Basic:
@@ -102,13 +102,21 @@ class Recorder(Listener):
     Args:
         tells: Whether torch gets to know it all the same.
         largest_number: That the model may read from a size.
+        builtins: Those that are to leave numbers open, as they do in the `converted` functions.
     """
 
     def __init__(
-        self, decider: Decider | None = None, *, tells: bool = True, largest_number: float = 2**63
+        self,
+        decider: Decider | None = None,
+        *,
+        tells: bool = True,
+        largest_number: float = 2**63,
+        builtins: frozenset[str] = frozenset(),
+        converted: Collection[Any] = (),
     ) -> None:
         super().__init__()
         self._decider, self._tells, self._largest_number = decider, tells, largest_number
+        self._builtins, self._converted = builtins, converted
         # Whether the model is running, and whether it is inside one of torch's functions.
         self.is_in_model = self.is_in_step = False
         self.is_strict = False
@@ -163,10 +171,10 @@ class Recorder(Listener):
         if not expression.free_symbols or not self._hears(node.shape_env):
             return original(node, *args, **kwargs)
         asker, is_number = self.asker(), node.pytype is not bool
-        if is_number and self._decider and (namespace := frames.namespace_using("len")):
-            raise UsesLen(namespace)
         if node.hint is None:
             return self._of_values(original, node, *args, **kwargs)
+        if is_number:
+            self._look_for_conversions()
         if asker is Asker.OPERATOR and not is_number:
             return original(node, *args, **kwargs)
         held = outcome(expression, answer := node.pytype(node.hint))
@@ -181,11 +189,21 @@ class Recorder(Listener):
         with self.deaf():
             return original(node, *args, **kwargs)
 
+    def _look_for_conversions(self) -> None:
+        frame = frames.innermost() if self.is_in_model and self._builtins else None
+        if frame and (names := numbers.named_by(frame, self._builtins)):
+            functions = (f for f in numbers.functions_behind(frame) if f not in self._converted)
+            if found := dict.fromkeys(functions, names):
+                raise Converts(found)
+
     def _of_values(self, original: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             return original(node, *args, **kwargs)
         except GuardOnDataDependentSymNode:
             condition = self._decider.decide(node) if self._decider and self.is_in_model else None
+            decision = condition and condition.decision
+            if node.pytype is not bool and (decision is None or decision.weights is None):
+                self._look_for_conversions()
             if condition is None or condition.decision is None:
                 raise
             self.note(condition)

@@ -26,7 +26,7 @@ from onnxscript_nanfix.capture import (
     tracing,
 )
 from onnxscript_nanfix.capture.calls import pytree
-from onnxscript_nanfix.capture.capturing import Capture, with_len
+from onnxscript_nanfix.capture.capturing import Capture
 from onnxscript_nanfix.capture.conditions import Condition, Kind, Point, Script, value_at
 from onnxscript_nanfix.capture.frames import Asker
 from onnxscript_nanfix.capture.patching import Wrap, patched
@@ -135,7 +135,7 @@ class Replay(Listener):
                 patches.in_place_of_torch_export(),
                 patches.for_questions(self),
                 patches.without_effects(is_taken=False),
-                with_len(self._capture.with_len),
+                patches.for_conversions(self._capture.converted),
                 # What an operator fixed late in the capture was not yet known at its start.
                 [Wrap(ShapeEnv, "replace", lambda _original, _self, expression: expression)],
             ),

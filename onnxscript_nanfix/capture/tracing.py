@@ -57,11 +57,6 @@ def truth(x: torch.Tensor) -> Any:
     return (x != 0).item()
 
 
-def length(x: Any) -> Any:
-    """`len`, which must otherwise give a plain number."""
-    return x.shape[0] if isinstance(x, torch.Tensor) and x.ndim else len(x)
-
-
 class Tracer:
     """Of one attempt to capture.
 

@@ -33,6 +33,7 @@ from onnxscript_nanfix.capture import (
     programs,
     torchlib,
     translating,
+    vision,
 )
 from onnxscript_nanfix.capture.complex_nodes import ComplexCall
 from onnxscript_nanfix.capture.inputs import Call
@@ -167,7 +168,10 @@ def _exported(
         shapes = options.pop("dynamic_shapes", None)
         names = [list(options.pop(key, None) or ()) for key in ("input_names", "output_names")]
         check_names(*names)
-        with eager.preserving(model if is_module else None):
+        with (
+            vision.with_scales_of_the_example(model, call),
+            eager.preserving(model if is_module else None),
+        ):
             found = _explored(model, call, shapes, options, settings.translator)
         if is_module:
             translating.give_example(found.decomposed[found.first], call)
@@ -192,6 +196,8 @@ def _explored(
     dynamic_shapes: Any,
     options: Mapping[str, Any],
     translator: translating.Translator,
+    *,
+    converts: bool = True,
 ) -> Exploration:
     def decompose(capture: capturing.Capture) -> translating.Decomposed:
         try:
@@ -209,14 +215,21 @@ def _explored(
     try:
         specs = call.axis_specs(model, dynamic_shapes)
         hints.require_kept(specs, call)
-        choices = capturing.Choices(specs, translates_squeeze=translator.translates_squeeze)
+        choices = capturing.Choices(
+            specs, translates_squeeze=translator.translates_squeeze, converts=converts
+        )
         first = capturing.capture(model, call, choices)
     except _upstream.UnsupportedVersionError:
         raise
     except Exception as error:
         cause = error.error if isinstance(error, capturing.Stopped) else error
         raise failures.as_the_exporters(cause, options, is_captured=False) from cause
-    agreement.require(model, first)
+    try:
+        agreement.require(model, first)
+    except agreement.Disagreement:
+        if not capturing.opens_numbers(first.converted):
+            raise
+        return _explored(model, call, dynamic_shapes, options, translator, converts=False)
     space = Space(first, call.names(model), specs)
     return Explorer(model, first, space, choices, decompose, predicates.writable).explore()
 
