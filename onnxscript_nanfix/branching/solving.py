@@ -83,15 +83,37 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _is_inexact(part: sympy.Basic) -> bool:
+    return bool(
+        (part.is_Float and not float(part).is_integer())
+        or type(part).__name__ == "FloatTrueDiv"
+        or ((part.is_Mul or part.is_Add) and not part.is_integer)
+    )
+
+
 @functools.lru_cache(4096)
 def _rounds(expression: sympy.Basic) -> bool:
     """Whether Python's floats may give another answer than exact numbers do."""
-    return any(
-        (each.is_Float and not float(each).is_integer())
-        or type(each).__name__ == "FloatTrueDiv"
-        or ((each.is_Mul or each.is_Add) and not each.is_integer)
-        for each in sympy.preorder_traversal(expression)
-    )
+    return any(map(_is_inexact, sympy.preorder_traversal(expression)))
+
+
+def _is_sealed(expression: sympy.Basic) -> bool:
+    """To a proof, an integer that comes from such floats is just some integer."""
+    return type(expression).__name__.endswith("ToInt") and _rounds(expression)
+
+
+@functools.lru_cache(4096)
+def _is_provable(expression: sympy.Basic) -> bool:
+    if _is_sealed(expression):
+        return True
+    return not _is_inexact(expression) and all(map(_is_provable, expression.args))
+
+
+def _is_never_negative(expression: sympy.Basic) -> bool:
+    name = type(expression).__name__
+    if name.endswith(("ToInt", "ToFloat", "Div")) or name in ("Add", "Mul", "Min", "Max"):
+        return all(map(_is_never_negative, expression.args))
+    return bool(expression.is_nonnegative)
 
 
 @functools.lru_cache(4096)
@@ -127,7 +149,7 @@ class Solver:
             self._solver.add(size >= 0, size <= _LONGEST_AXIS)
         self._solver.add(*(self._term(each.expression) for each in space.ties))
 
-    def _translated(self, expression: Any) -> Any:
+    def _translated(self, expression: Any, for_proof: bool = False) -> Any:
         """A function that Z3 doesn't know may have any value."""
         name, context = type(expression).__name__, self._context
         if expression in (sympy.true, sympy.false):
@@ -136,10 +158,14 @@ class Solver:
             return z3.IntVal(int(expression), context)
         if expression.is_Number and expression.is_finite:
             return z3.RealVal(str(fractions.Fraction(float(expression))), context)
+        if for_proof and _is_sealed(expression):
+            unknown = z3.Int(str(expression), context)
+            return _FUNCTIONS["Abs"](unknown) if _is_never_negative(expression) else unknown
+        operands = (self._term(each, for_proof) for each in expression.args)
         if expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
-            return _FUNCTIONS["Mul"](*[self._term(expression.base)] * int(expression.exp))
+            return _FUNCTIONS["Mul"](*[next(operands)] * int(expression.exp))
         if name in _FUNCTIONS:
-            return _FUNCTIONS[name](*map(self._term, expression.args))
+            return _FUNCTIONS[name](*operands)
         if expression.is_integer:
             return z3.Int(str(expression), context)
         return (z3.Bool if expression.is_Symbol else z3.Real)(str(expression), context)
@@ -183,7 +209,8 @@ class Solver:
             return True
 
         def exact(given: Sequence[Condition]) -> Any:
-            return self._all([each for each in given if not _rounds(each.expression)])
+            provable = (each.expression for each in given if _is_provable(each.expression))
+            return z3.And(*(self._term(each, True) for each in provable), self._context)
 
         regions = z3.Or(*map(exact, among), self._context)
         with self._assuming(exact(self._required(conditions, is_bounded)), regions):
@@ -212,6 +239,12 @@ class Solver:
             is_inside = any(_may_hold(on_sizes(region), point) for region in among)
             return is_inside and _may_hold([*required, *self._space.ties], point)
 
+        given = (each.expression for each in itertools.chain(required, *among))
+        if any(_rounds(each) and not _is_linear(each) for each in given):
+            # As where an image is scaled by a ratio of its sides. Z3 would only give up.
+            if conditions and self.is_empty(conditions, among, is_bounded=is_bounded):
+                return None
+            return next(filter(is_met, self._scanned([*required, *itertools.chain(*among)])), None)
         wished = [each for each in wished if self._takes_products or _is_linear(each.expression)]
         wishes = [self._term(each.expression) for each in wished]
         hard = {
@@ -269,7 +302,7 @@ class Solver:
 
     def _scanned(self, required: Sequence[Condition]) -> Iterator[Point]:
         start = self._space.start
-        names = sorted({name for each in required for name in each.names})
+        names = sorted({name for each in on_sizes(required) for name in each.names})
         for moved in (*([name] for name in names), names) if names else ():
             for size in sorted(_SCANNED, key=lambda n: (n == 0, abs(n - start[moved[0]]))):
                 yield {**start, **dict.fromkeys(moved, size)}

@@ -20,7 +20,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.export import ExportedProgram, _trace, exported_program
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental import proxy_tensor, symbolic_shapes
 from torch.fx.node import map_arg
 from torch.fx.traceback import NodeSource, NodeSourceAction
 
@@ -35,7 +35,7 @@ _SOURCE = "onnxscript_nanfix.source"
 
 
 class NeedsTheWhole(Exception):
-    """The program has a subgraph, state, a size that follows from values, or the like."""
+    """The program has a subgraph, state, or a tensor of another kind."""
 
 
 class Rules:
@@ -62,7 +62,7 @@ def _require_plain(node: Node) -> None:
     is_subgraph = node.op == "get_attr" or isinstance(node.target, torch._ops.HigherOrderOperator)
     tensors = steps.tensors(value_of(node))
     are_plain = all(type(x) is FakeTensor and x.layout == torch.strided for x in tensors)
-    if is_subgraph or node.meta.get("unbacked_bindings") or not are_plain:
+    if is_subgraph or not are_plain:
         raise NeedsTheWhole
 
 
@@ -118,7 +118,9 @@ class _Traced:
     results: list[Any]
 
 
-def _trace_piece(piece: Sequence[Node], inputs: Sequence[Node], rules: Rules) -> _Traced:
+def _trace_piece(
+    piece: Sequence[Node], inputs: Sequence[Node], rules: Rules, sizes: Any
+) -> _Traced:
     structures = []
 
     def run(*operands: Any) -> list[Any]:
@@ -127,6 +129,8 @@ def _trace_piece(piece: Sequence[Node], inputs: Sequence[Node], rules: Rules) ->
         for position, node in enumerate(piece):
             function, args, kwargs = map_arg(_call(node), values.__getitem__)
             values[node] = function(*args, **kwargs)
+            # A size that follows from values keeps the symbol that later nodes know it by.
+            symbolic_shapes.rebind_unbacked(sizes, node, values[node])
             for made in reversed(mode.tracer.graph.nodes):
                 if made.meta.setdefault(_SOURCE, position) != position:
                     break
@@ -143,8 +147,8 @@ def _trace_piece(piece: Sequence[Node], inputs: Sequence[Node], rules: Rules) ->
 
 
 class _Builder:
-    def __init__(self, rules: Rules) -> None:
-        self._rules, self.graph = rules, Graph()
+    def __init__(self, rules: Rules, sizes: Any) -> None:
+        self._rules, self._sizes, self.graph = rules, sizes, Graph()
         self._new: dict[Node, Any] = {}
         self._traced: dict[Hashable, _Traced] = {}
 
@@ -173,9 +177,10 @@ class _Builder:
         places = {node: place for place, node in enumerate([*inputs, *piece])}
         calls = [map_arg(_call(node), lambda each: f"%{places[each]}") for node in piece]
         key = repr(calls), *map(_described, steps.tokens([value_of(each) for each in inputs]))
-        if key not in self._traced:
-            self._traced[key] = _trace_piece(piece, inputs, self._rules)
-        self._inline(self._traced[key], piece, inputs)
+        traced = self._traced.get(key) or _trace_piece(piece, inputs, self._rules, self._sizes)
+        if not any(node.meta.get("unbacked_bindings") for node in (*piece, *traced.graph.nodes)):
+            self._traced[key] = traced
+        self._inline(traced, piece, inputs)
 
     def _inline(self, traced: _Traced, piece: Sequence[Node], inputs: Sequence[Node]) -> None:
         given = [self._new[each] for each in inputs]
@@ -194,7 +199,7 @@ class _Builder:
 
 def decomposed(program: ExportedProgram, rules: Rules) -> ExportedProgram:
     """Raises `NeedsTheWhole`. The program's tensors must still share storage as they did."""
-    nodes, builder = list(program.graph.nodes), _Builder(rules)
+    nodes = list(program.graph.nodes)
     for node in nodes:
         _require_plain(node)
     inputs = [each for each in nodes if each.op == "placeholder"]
@@ -202,6 +207,7 @@ def decomposed(program: ExportedProgram, rules: Rules) -> ExportedProgram:
     fake_mode = utils._detect_fake_mode_from_gm(program.graph_module)
     if fake_mode is None:
         raise NeedsTheWhole
+    builder = _Builder(rules, fake_mode.shape_env)
     for node in inputs:
         builder.copy(node)
     with (
@@ -218,6 +224,7 @@ def decomposed(program: ExportedProgram, rules: Rules) -> ExportedProgram:
     builder.graph.eliminate_dead_code()
     module, signature = GraphModule({}, builder.graph), copy.deepcopy(program.graph_signature)
     module.meta.update(program.graph_module.meta)
+    _trace._replace_unbacked_bindings(module)
     utils.apply_runtime_assertion_pass(module, types.SimpleNamespace())
     for spec, node in zip(signature.output_specs, module.graph.output_node().args[0], strict=True):
         if isinstance(node, Node):

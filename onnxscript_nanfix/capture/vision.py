@@ -6,6 +6,7 @@ All of this applies only if the user's code has loaded torchvision.
 from __future__ import annotations
 
 import contextlib
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -62,7 +63,17 @@ def _paste_masks_in_image(masks: Tensor, boxes: Tensor, img_shape: Any, padding:
     return _spread(columns.transpose(1, 2), top, bottom, height)[:, None]
 
 
-_REPLACEMENTS = {
+def _set_cell_anchors(self: Any, dtype: torch.dtype, device: torch.device) -> None:
+    """A traced `to()` gives a new tensor each time, which would count as a change of state."""
+    if any((each.dtype, each.device) != (dtype, device) for each in self.cell_anchors):
+        self.cell_anchors = [each.to(device, dtype) for each in self.cell_anchors]
+
+
+_REPLACEMENTS: dict[tuple[str, str], Callable[..., Any]] = {
+    (
+        "torchvision.models.detection.anchor_utils",
+        "AnchorGenerator.set_cell_anchors",
+    ): _set_cell_anchors,
     (_BOXES, "batched_nms"): _batched_nms,
     (_HEADS, "paste_masks_in_image"): _paste_masks_in_image,
 }
@@ -71,7 +82,7 @@ _REPLACEMENTS = {
 def replacements() -> dict[Any, Callable[..., Any]]:
     """By torchvision's function."""
     loaded = (key for key in _REPLACEMENTS if key[0] in sys.modules)
-    return {getattr(sys.modules[key[0]], key[1]): _REPLACEMENTS[key] for key in loaded}
+    return {operator.attrgetter(key[1])(sys.modules[key[0]]): _REPLACEMENTS[key] for key in loaded}
 
 
 @contextlib.contextmanager
