@@ -86,6 +86,8 @@ class Kind(enum.Enum):
     ROUTE = enum.auto()
     # An operator has worked out its result's shape or layout by it.
     SHAPE = enum.auto()
+    # A copy or a reshape has chosen its strides by it. torch was not told.
+    LAYOUT = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,7 +123,7 @@ class Condition:
     @property
     def is_of_python(self) -> bool:
         """Whether the model's own code made it, and not an operator."""
-        return self.kind not in (Kind.ROUTE, Kind.SHAPE)
+        return self.kind not in (Kind.ROUTE, Kind.SHAPE, Kind.LAYOUT)
 
     @property
     def names(self) -> frozenset[str]:

@@ -13,9 +13,11 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from torch._guards import TracingContext
+from torch._ops import OpOverload
 
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix._errors import root_cause
+from onnxscript_nanfix.capture.calls import packet_name
 from onnxscript_nanfix.capture.conditions import COMPARISONS
 
 PACKAGE = __name__.partition(".")[0]
@@ -32,6 +34,7 @@ _ARITHMETIC = {
 }
 _PASSING_ON = ("__torch_function__", "handle_torch_function", "_tensor_min_max")
 _MACHINERY = ("torch._", "torch.fx", "torch.utils", "torch.export", "torch.onnx", "sympy")
+_COPIES = ("copy", "copy_", "slice_scatter", "select_scatter", "reshape", "flatten", "contiguous")
 _DYNAMOS_OWN = ("torch._dynamo.utils", "torch._dynamo.variables.builder")
 
 
@@ -77,6 +80,12 @@ def asker(*, is_in_step: bool) -> Asker:
         is_operator = is_in_library(frame) and (is_in_step or module.startswith(_MACHINERY))
         return Asker.OPERATOR if is_operator else Asker.PYTHON
     return Asker.OPERATOR
+
+
+def is_in_a_copy() -> bool:
+    """Whether an operator is running whose result has the same shape and values on every route."""
+    calls = (frame for frame, _ in stack() if frame.f_code is OpOverload.__call__.__code__)
+    return any(packet_name(frame.f_locals["self"]) in _COPIES for frame in calls)
 
 
 def is_for_the_model() -> bool:

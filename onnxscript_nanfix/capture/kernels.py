@@ -20,10 +20,10 @@ aten = torch.ops.aten
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
-def without_guards(function: Any, *args: Any, **kwargs: Any) -> Any:
+def _without_guards(overload: Any, *args: Any, **kwargs: Any) -> Any:
     sizes = getattr(detect_fake_mode(args), "shape_env", None)
     with sizes.suppress_guards() if sizes else contextlib.nullcontext():
-        return function(*args, **kwargs)
+        return overload._op_dk(COMPOSITE, *args, **kwargs)
 
 
 def _max_pool1d(*args: Any, **kwargs: Any) -> Any:
@@ -58,7 +58,7 @@ def for_dynamic_axes() -> dict[Any, Callable[..., Any]]:
     if torch.__version__ >= "2.13":
         checking += [getattr(aten.gradient, name) for name in aten.gradient.overloads()]
     kernels: dict[Any, Callable[..., Any]]
-    kernels = {each: functools.partial(without_guards, each._op_dk, COMPOSITE) for each in checking}
+    kernels = {overload: functools.partial(_without_guards, overload) for overload in checking}
     kernels[aten.fake_quantize_per_tensor_affine.default] = _fake_quantize
     kernels[aten.fake_quantize_per_tensor_affine.tensor_qparams] = _fake_quantize
     kernels[aten.fake_quantize_per_channel_affine.default] = _fake_quantize_per_channel

@@ -107,8 +107,6 @@ def for_operators(*, is_dynamic: bool, squeeze: bool) -> Iterator[Patch]:
     yield Wrap(_patches, "one_layer_while_loop_lstm", kernels.lstm_layer)
     for overload, kernel in ours.items():
         yield Entries(overload.py_kernels, {kernels.COMPOSITE: kernel})
-    # A write into a slice would be one branch where the slice is whole, and another elsewhere.
-    yield Wrap(torch, "_debug_has_internal_overlap", kernels.without_guards)
     # It would take two axes for equal of which the example broadcasts one.
     yield Wrap(fake_impls, "infer_size", ranks.broadcast_as_in_example)
 

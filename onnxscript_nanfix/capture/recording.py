@@ -175,9 +175,13 @@ class Recorder(Listener):
             return self._of_values(original, node, *args, **kwargs)
         if is_number:
             self._look_for_conversions()
-        if asker is Asker.OPERATOR and not is_number:
+        if asker is Asker.OPERATOR and not is_number and not frames.is_in_a_copy():
             return original(node, *args, **kwargs)
         held = outcome(expression, answer := node.pytype(node.hint))
+        if asker is Asker.OPERATOR and not is_number:
+            if node.shape_env._maybe_evaluate_static(expression) is None:
+                self.note(Condition(held, self._source(), Kind.LAYOUT))
+            return answer
         if asker is Asker.PYTHON and not (self._tells or self.is_in_step or _is_told(held)):
             self.note(Condition(held, self._source(), Kind.BRANCH))
             return answer
