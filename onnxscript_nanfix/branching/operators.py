@@ -223,8 +223,10 @@ class Examiner:
         # torch takes every dynamic size for one above 1, and notes no condition.
         for name in space.start:
             found += [Condition(sympy.Ne(variable(name), 1)), Condition(variable(name) >= 1)]
-        routes = {each: each for each in found if each.kind is Kind.ROUTE}
-        self.conditions = [routes.get(each, each) for each in dict.fromkeys(found)]
+        # Of those that are equal, the one that torch has relied on most.
+        kinds = (Kind.LAYOUT, Kind.SHAPE, Kind.ROUTE)
+        strongest = {each: each for kind in kinds for each in found if each.kind is kind}
+        self.conditions = [strongest[each] for each in dict.fromkeys(found)]
         self.witnesses: list[tuple[Condition, Point]] = []
 
     def beyond(

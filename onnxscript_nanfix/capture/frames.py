@@ -34,7 +34,9 @@ _ARITHMETIC = {
 }
 _PASSING_ON = ("__torch_function__", "handle_torch_function", "_tensor_min_max")
 _MACHINERY = ("torch._", "torch.fx", "torch.utils", "torch.export", "torch.onnx", "sympy")
-_COPIES = ("copy", "copy_", "slice_scatter", "select_scatter", "reshape", "flatten", "contiguous")
+_COPIES = (
+    "copy copy_ slice_scatter select_scatter contiguous flatten reshape view _unsafe_view".split()
+)
 _DYNAMOS_OWN = ("torch._dynamo.utils", "torch._dynamo.variables.builder")
 
 
@@ -86,6 +88,11 @@ def is_in_a_copy() -> bool:
     """Whether an operator is running whose result has the same shape and values on every route."""
     calls = (frame for frame, _ in stack() if frame.f_code is OpOverload.__call__.__code__)
     return any(packet_name(frame.f_locals["self"]) in _COPIES for frame in calls)
+
+
+def is_assuming_a_layout() -> bool:
+    """From torch 2.14 on, a view asserts what makes its operand contiguous in the example."""
+    return any(frame.f_code.co_name == "_is_contiguous_with_hinted_checks" for frame, _ in stack())
 
 
 def is_for_the_model() -> bool:

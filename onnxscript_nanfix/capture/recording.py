@@ -60,7 +60,10 @@ class Listener:
         self.sizes: Point = {}
 
     def note(self, condition: Condition) -> None:
-        known = (each for each in self.conditions if each.is_of_python == condition.is_of_python)
+        def group(each: Condition) -> tuple[bool, bool]:
+            return each.is_of_python, each.kind is Kind.LAYOUT
+
+        known = (each for each in self.conditions if group(each) == group(condition))
         if condition.expression.free_symbols and condition not in known:
             self.conditions.append(condition)
 
@@ -179,8 +182,7 @@ class Recorder(Listener):
             return original(node, *args, **kwargs)
         held = outcome(expression, answer := node.pytype(node.hint))
         if asker is Asker.OPERATOR and not is_number:
-            if node.shape_env._maybe_evaluate_static(expression) is None:
-                self.note(Condition(held, self._source(), Kind.LAYOUT))
+            self._note_layout(node, held)
             return answer
         if asker is Asker.PYTHON and not (self._tells or self.is_in_step or _is_told(held)):
             self.note(Condition(held, self._source(), Kind.BRANCH))
@@ -192,6 +194,10 @@ class Recorder(Listener):
             self.note(Condition(held, self._source(), kind, is_number))
         with self.deaf():
             return original(node, *args, **kwargs)
+
+    def _note_layout(self, node: Any, held: sympy.Basic) -> None:
+        if node.shape_env._maybe_evaluate_static(node.expr) is None:
+            self.note(Condition(held, self._source(), Kind.LAYOUT))
 
     def _look_for_conversions(self) -> None:
         frame = frames.innermost() if self.is_in_model and self._builtins else None
@@ -228,6 +234,9 @@ class Recorder(Listener):
             self.note(Condition(held, self._source(), Kind.FIXED))
             with self.deaf():
                 return bool(node.hint) and original(node, *args, **kwargs)
+        if node.hint and frames.is_assuming_a_layout():
+            self._note_layout(node, held)
+            return True
         if not node.hint and self.is_in_model and not node.shape_env._suppress_guards_tls():
             self.unmet = expression
             self.note(Condition(held, self._source(), Kind.SHAPE))
