@@ -1,5 +1,7 @@
 """The capture of the example is what eager computes, whatever the example's tensors share."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -33,7 +35,7 @@ def test_a_collection_of_shapes_still_finds_its_tensors(file):
 
 def swallowing(x):
     try:
-        return x * float(x.sum())
+        return x * math.exp(x.sum())
     except Exception:
         return x
 

@@ -109,6 +109,16 @@ def _from_dynamic_axes(
     return call.dynamic_shapes(model, specs) if specs else None
 
 
+def _goes_by_input_names(model: torch.nn.Module, call: Call, options: Mapping[str, Any]) -> bool:
+    """Of `dynamic_shapes`. The names of the arguments go first."""
+    shapes, own = options.get("dynamic_shapes"), call.by_name(model)
+    if not isinstance(shapes, dict) or shapes.keys() <= own.keys():
+        return False
+    return shapes.keys() <= {*(options.get("input_names") or ()), *call.names(model)} and bool(
+        options.get("input_names")
+    )
+
+
 def _in_order(model: torch.nn.Module, call: Call) -> Call:
     """With `dynamic_axes`, the inputs come in the order of the signature."""
     order = [*signature_of(model).parameters, *call.kwargs]
@@ -126,7 +136,11 @@ def prepared(model: Any, call: Call, options: Mapping[str, Any]) -> tuple[Call, 
     call = with_caches(model, call).distinct()
     if not isinstance(model, torch.nn.Module) or not (call.args or call.kwargs):
         return call, options
-    if (axes := options.pop("dynamic_axes", None)) and options.get("dynamic_shapes") is None:
+    if _goes_by_input_names(model, call, options):
+        named = {name: _as_axes(spec) for name, spec in shapes.items()}
+        options["dynamic_shapes"] = _from_dynamic_axes(model, call, named, options)
+        options.pop("dynamic_axes", None)
+    elif (axes := options.pop("dynamic_axes", None)) and options.get("dynamic_shapes") is None:
         call = _in_order(model, call)
         options["dynamic_shapes"] = _from_dynamic_axes(model, call, axes, options)
     elif options.get("dynamic_shapes") is not None:

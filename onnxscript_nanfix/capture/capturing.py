@@ -18,6 +18,7 @@ from onnxscript_nanfix.capture import (
     containing,
     eager,
     frames,
+    gradients,
     hints,
     numbers,
     patches,
@@ -56,6 +57,7 @@ class Capture:
     is_given: bool = False
     # The user's functions, with the builtins that had to be replaced in each.
     converted: Mapping[Any, frozenset[str]] = dataclasses.field(default_factory=dict)
+    converts: bool = True
     is_grad_enabled: bool = dataclasses.field(default_factory=torch.is_grad_enabled)
 
 
@@ -135,7 +137,7 @@ class _Capturer:
     def __init__(self, model: torch.nn.Module, call: Call, choices: Choices) -> None:
         self._model, self._call, self._choices = model, call, choices
         self.converted = dict(choices.example.converted if choices.example else {})
-        self._specs = choices.specs
+        self._specs, self._is_below_autograd = choices.specs, False
 
     def persistently(self, *, is_strict: bool) -> Capture:
         """If the most general capture fails, torch gets to know more. The first error is raised."""
@@ -163,6 +165,8 @@ class _Capturer:
                 return self._once(static, is_strict, tells)
             except Converts as found:
                 self.converted |= found.functions
+            except gradients.NeedsToGoBelow:
+                self._is_below_autograd = True
 
     def _once(self, static: Collection[Axis], is_strict: bool, tells: bool) -> Capture:
         model, call, choices, example = (
@@ -174,7 +178,8 @@ class _Capturer:
         specs = {axis: spec for axis, spec in self._specs.items() if axis not in static}
         earlier = decisions(example.conditions) if example else None
         decider = Decider(model, call, choices.script, earlier)
-        builtins = numbers.NAMES if choices.converts else frozenset(["len"])
+        converts = (example or choices).converts
+        builtins = numbers.NAMES if converts else frozenset(["len"])
         recorder = Recorder(
             None if is_strict else decider,
             tells=tells,
@@ -182,7 +187,9 @@ class _Capturer:
             builtins=frozenset() if is_strict else builtins,
             converted=self.converted,
         )
-        tracer = tracing.Tracer(model, recorder, hints.ties(specs, call))
+        tracer = tracing.Tracer(
+            model, recorder, hints.ties(specs, call), is_below_autograd=self._is_below_autograd
+        )
         lists = [
             patches.for_operators(is_dynamic=bool(specs), squeeze=choices.translates_squeeze),
             patches.as_the_model_sees_an_export(),
@@ -200,6 +207,7 @@ class _Capturer:
         else:
             lists.append(patches.for_tracing(tracer.on_module, tracer.on_function))
             lists.append(patches.for_conversions(self.converted))
+            lists += [patches.for_gradients()] if self._is_below_autograd else []
         shapes = call.dynamic_shapes(model, hints.for_torch(specs, call)) if specs else None
         names, fixed = self._as_static(static)
         with (
@@ -213,6 +221,8 @@ class _Capturer:
             try:
                 program = _exported(model, call, shapes, is_strict)
             except (Exception, SystemExit, TooLong) as error:
+                if tracer.has_transforms and not self._is_below_autograd:
+                    raise gradients.NeedsToGoBelow from error
                 known = dict(example.symbols) if example and is_strict else tracer.symbols
                 met, is_unmet = (*fixed, *recorder.conditions), recorder.unmet is not None
                 suspects = self._suspects(recorder, known)
@@ -231,6 +241,7 @@ class _Capturer:
             (*changes, *tracer.changes),
             is_strict,
             converted={} if is_strict else dict(self.converted),
+            converts=converts,
         )
 
     def _largest_number(self) -> float:

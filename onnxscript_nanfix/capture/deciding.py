@@ -10,14 +10,17 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
-from onnxscript_nanfix.capture import frames, markers
+from onnxscript_nanfix.capture import frames, markers, steps
+from onnxscript_nanfix.capture.calls import packet_name
 from onnxscript_nanfix.capture.conditions import Condition, Decision, Script
 from onnxscript_nanfix.capture.evaluating import UNKNOWN, Evaluator
 from onnxscript_nanfix.capture.inputs import Call
+from onnxscript_nanfix.capture.programs import value_of
 
 _SYMBOLS: dict[type, Any] = {bool: torch.SymBool, int: torch.SymInt, float: torch.SymFloat}
 # A loop whose end is only guessed may have none.
 _MOST_GUESSES = 1000
+_MOST_DISTINCT = 16
 
 
 class Decider(contextlib.ExitStack):
@@ -39,6 +42,16 @@ class Decider(contextlib.ExitStack):
         self._guesses = None if earlier is None else {each.site: each.answer for each in earlier}
         self._answered: dict[Any, Condition] = {}
         self._evaluators: dict[bool, Evaluator] = {}
+
+    def count(self, symbolic: Any) -> int | None:
+        """The length of what `unique` gives is mostly small, so each is asked for as a branch."""
+        mode = get_proxy_mode()
+        nodes = mode.tracer.graph.nodes if mode and symbolic.pytype is int else ()
+        results = (value_of(each) for each in nodes if "unique" in packet_name(each.target))
+        lengths = (size for found in results for size in steps.tensors(found)[0].shape)
+        if symbolic.expr not in map(steps.expression_of, lengths):
+            return None
+        return next((n for n in range(_MOST_DISTINCT) if torch.SymInt(symbolic) == n), None)
 
     def decide(self, symbolic: Any) -> Condition | None:
         """None if there is no answer."""

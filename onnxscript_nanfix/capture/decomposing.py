@@ -25,7 +25,7 @@ from torch.fx.node import map_arg
 from torch.fx.traceback import NodeSource, NodeSourceAction
 
 from onnxscript_nanfix.capture import steps
-from onnxscript_nanfix.capture.calls import pytree, written
+from onnxscript_nanfix.capture.calls import packet_name, pytree, written
 from onnxscript_nanfix.capture.eager import storage
 from onnxscript_nanfix.capture.programs import value_of
 
@@ -114,8 +114,13 @@ def _anew(value: Any) -> Any:
 @dataclasses.dataclass(frozen=True)
 class _Traced:
     graph: Graph
-    # In its nodes, what each input and then each node of the piece has come to.
+    # In its nodes, what each input and then each of the piece's `_results` has come to.
     results: list[Any]
+
+
+def _results(piece: Sequence[Node]) -> list[Node]:
+    inside = set(piece)
+    return [node for node in piece if not inside.issuperset(node.users)]
 
 
 def _trace_piece(
@@ -134,7 +139,7 @@ def _trace_piece(
             for made in reversed(mode.tracer.graph.nodes):
                 if made.meta.setdefault(_SOURCE, position) != position:
                     break
-        leaves, structure = pytree.tree_flatten(list(values.values()))
+        leaves, structure = pytree.tree_flatten([values[x] for x in (*inputs, *_results(piece))])
         structures.append(structure)
         return leaves
 
@@ -163,7 +168,8 @@ class _Builder:
             self._new[node] = self._add(node, self._new, node, value_of(node))
 
     def _add(self, node: Node, new: Mapping[Node, Any], source: Node, value: Any) -> Node:
-        made = self.graph.call_function(*map_arg(_call(node), new.__getitem__))
+        call = map_arg(_call(node), new.__getitem__)
+        made = self.graph.create_node("call_function", *call, name=packet_name(call[0]) or None)
         origin = NodeSource(source, "", NodeSourceAction.CREATE)
         made.meta = source.meta | {"val": value, "from_node": [origin]}
         return made
@@ -176,7 +182,11 @@ class _Builder:
         inputs = [each for each in read if each not in piece]
         places = {node: place for place, node in enumerate([*inputs, *piece])}
         calls = [map_arg(_call(node), lambda each: f"%{places[each]}") for node in piece]
-        key = repr(calls), *map(_described, steps.tokens([value_of(each) for each in inputs]))
+        results = [places[each] for each in _results(piece)]
+        key = (
+            repr((calls, results)),
+            *map(_described, steps.tokens([value_of(each) for each in inputs])),
+        )
         traced = self._traced.get(key) or _trace_piece(piece, inputs, self._rules, self._sizes)
         if not any(node.meta.get("unbacked_bindings") for node in (*piece, *traced.graph.nodes)):
             self._traced[key] = traced
@@ -194,7 +204,7 @@ class _Builder:
             # As the statistics of a batch norm are, which its schema doesn't declare.
             if node.op == "placeholder" and torch.is_tensor(value_of(node)) and after is not before:
                 raise NeedsTheWhole
-        self._new |= zip([*inputs, *piece], results, strict=True)
+        self._new |= zip([*inputs, *_results(piece)], results, strict=True)
 
 
 def decomposed(program: ExportedProgram, rules: Rules) -> ExportedProgram:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._C import _functorch
 from torch.nn.parameter import is_lazy
 
 from onnxscript_nanfix.capture import assignments, containing, eager_kernels, fused, snapshots
@@ -16,7 +17,9 @@ from onnxscript_nanfix.capture.inputs import Call, has_values, to_array
 
 
 def storage(x: torch.Tensor) -> int:
-    return int(x.untyped_storage()._cdata)
+    while _functorch.is_functorch_wrapped_tensor(x):
+        x = _functorch.get_unwrapped(x)
+    return int(x.untyped_storage()._cdata) if x.layout == torch.strided else id(x)
 
 
 def copied_on_write(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -378,3 +378,57 @@ def _pad(input: Tensor, pad: Sequence[Any], mode: str = "constant", value: Any =
         return NotImplemented
     cropped = F.pad(input, [torch.sym_min(width, 0) for width in pad])
     return F.pad(cropped, [torch.sym_max(width, 0) for width in pad], mode)
+
+
+@_replaces(torch._C._nn.pad_sequence)
+def _pad_sequence(
+    sequences: Sequence[Tensor],
+    batch_first: bool = False,
+    padding_value: float = 0.0,
+    padding_side: str = "right",
+) -> Any:
+    if not _is_dynamic(*sequences) or padding_side not in ("left", "right"):
+        return NotImplemented
+    first, longest = sequences[0], functools.reduce(torch.sym_max, (x.shape[0] for x in sequences))
+
+    def padded(x: Tensor) -> Tensor:
+        torch._check((missing := longest - x.shape[0]) >= 0)
+        rest = first.shape[1:]
+        parts = x.to(first.dtype).expand(-1, *rest), first.new_full((missing, *rest), padding_value)
+        return torch.cat(parts if padding_side == "right" else parts[::-1])
+
+    return torch.stack(list(map(padded, sequences)), 0 if batch_first else 1)
+
+
+@_replaces(torch.istft, Tensor.istft)
+def _istft(*args: Any, **kwargs: Any) -> Any:
+    """The operator takes its length as a plain number, and its decomposition doesn't."""
+    length = kwargs.get("length", args[8] if len(args) > 8 else None)
+    is_open = isinstance(length, Tensor | torch.SymInt)
+    if not is_open:
+        return NotImplemented
+    names = (
+        "input",
+        "n_fft",
+        "hop_length",
+        "win_length",
+        "window",
+        "center",
+        "normalized",
+        "onesided",
+        "length",
+        "return_complex",
+    )
+    given = dict(zip(names, args, strict=False)) | kwargs
+    start = given["n_fft"] // 2 if given.get("center", True) else 0
+    whole = torch._refs.istft(**given | {"center": False, "length": None})
+    torch._check((length := _number(length)) >= 0)
+    return F.pad(whole, (-start, start + length - whole.shape[-1]))
+
+
+@_replaces(torch.unbind, Tensor.unbind)
+def _unbind(input: Tensor, dim: int = 0) -> Any:
+    """Also behind `for row in x`. Inside the operator, its length could get no answer."""
+    if not input.ndim or size_in_example(input.shape[dim]) is not None:
+        return NotImplemented
+    return tuple(input.select(dim, index) for index in range(input.shape[dim]))

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import io
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,12 +15,14 @@ import sympy
 import torch
 from torch._decomp import decomposition_table
 from torch._export import non_strict_utils, utils
+from torch._higher_order_ops.flex_attention import math_attention
 from torch._subclasses import fake_impls
 from torch.distributions import distribution
 from torch.export import _patches, _trace
 from torch.fx.experimental import _config, proxy_tensor, symbolic_shapes
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.nn import attention
 from torch.onnx._internal.exporter import _capture_strategies, _flags
 from torch.onnx._internal.fx.passes import type_promotion
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -27,6 +30,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 from onnxscript_nanfix.capture import (
     containing,
     fused,
+    gradients,
     hastening,
     inputs,
     kernels,
@@ -49,11 +53,21 @@ def as_the_model_sees_an_export() -> Iterator[Patch]:
     # Eager's fused paths have answers of their own, and torch can't capture packed sequences.
     for module, forward in (fused.FORWARDS | sequences.FORWARDS).items():
         yield Wrap(module, "forward", forward)
+    # Its own way through `flex_attention` ends in an operator that has no translation.
+    if flex := sys.modules.get("torch.nn.attention.flex_attention"):
+        yield Wrap(flex, "flex_attention_hop", lambda _, *given: math_attention(*given))
+        yield Entries(vars(flex), {"_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG": True})
     # Nor can it capture torchvision's loops over boxes.
     for function, replacement in vision.replacements().items():
         yield Body(function, replacement)
     # `min` and `max` of a quotient of sizes would be a branch.
     yield Wrap(non_strict_utils, "_tensor_min_max", numbers.extremum)
+
+
+def for_gradients() -> Iterator[Patch]:
+    yield Wrap(_trace, "make_fx", gradients.below_autograd)
+    # The backward pass of a fused attention is one operator, without a decomposition.
+    yield Within(functools.partial(attention.sdpa_kernel, attention.SDPBackend.MATH))
 
 
 def for_conversions(functions: Mapping[Any, frozenset[str]]) -> Iterator[Patch]:

@@ -210,7 +210,11 @@ class Recorder(Listener):
         try:
             return original(node, *args, **kwargs)
         except GuardOnDataDependentSymNode:
-            condition = self._decider.decide(node) if self._decider and self.is_in_model else None
+            if self._decider is None or not self.is_in_model:
+                raise
+            if (count := self._decider.count(node)) is not None:
+                return count
+            condition = self._decider.decide(node)
             decision = condition and condition.decision
             if node.pytype is not bool and (decision is None or decision.weights is None):
                 self._look_for_conversions()

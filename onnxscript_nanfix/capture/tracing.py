@@ -13,9 +13,11 @@ from onnxscript_nanfix.capture import (
     assignments,
     frames,
     functions,
+    gradients,
     markers,
     pieces,
     snapshots,
+    sparse,
     steps,
 )
 from onnxscript_nanfix.capture.calls import packet_name, pytree, written
@@ -64,11 +66,21 @@ class Tracer:
         ties: torch is told of these before the model runs.
     """
 
-    def __init__(self, model: torch.nn.Module, recorder: Recorder, ties: Sequence[Tie]) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        recorder: Recorder,
+        ties: Sequence[Tie],
+        *,
+        is_below_autograd: bool,
+    ) -> None:
         self._model, self._recorder, self._ties = model, recorder, ties
+        self._is_below_autograd = is_below_autograd
+        self._weights = {name: slot.tensor for name, slot in assignments.slots(model).items()}
         self.symbols: dict[Axis, str] = {}
         self.changes: list[str] = []
-        self.is_called = False
+        # Whether the model has been called, and whether it has used `vmap` or its kin.
+        self.is_called = self.has_transforms = False
         # The last error that one of torch's functions has raised.
         self.failure: BaseException | None = None
         # None if some of the work was not seen, as inside `torch.cond`.
@@ -76,7 +88,7 @@ class Tracer:
         self._steps: list[Step] = []
         self._measured: dict[int, torch.Tensor] = {}
         self._written: set[int] = set()
-        self._is_complete = True
+        self._is_complete = not is_below_autograd
         self._last: Any = None
 
     def on_module(self, original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -87,6 +99,8 @@ class Tracer:
         self.is_called = True
         self._begin(symbolic_sizes(leaves))
         slots = assignments.slots(self._model)
+        weights = {name: slot.tensor for name, slot in slots.items()}
+        sparse.tie(weights, self._weights)
         with snapshots.restoring(self._model) as snapshot:
             self._recorder.is_in_model = True
             try:
@@ -99,7 +113,6 @@ class Tracer:
                 self._recorder.is_in_model = False
         self.changes = [*ending.changes, *(name for name in assigned if name not in carried)]
         if self._is_complete:
-            weights = {name: slot.tensor for name, slot in slots.items()}
             seen = frozenset(self._measured), frozenset(self._written)
             self.trace = Trace(leaves, structure, weights, self._steps, ending, *seen)
         return assignments.written_back(slots, carried, outputs) if carried else outputs
@@ -135,6 +148,12 @@ class Tracer:
         args, kwargs = given
         if not self._recorder.is_in_model or self._recorder.is_in_step:
             return original(handler, function, args, kwargs)
+        if function in gradients.FUNCTIONS and not self._is_below_autograd:
+            raise gradients.NeedsToGoBelow
+        self.has_transforms |= torch._C._functorch.peek_interpreter_stack() is not None
+        if on_entries := sparse.replacement(function, args, kwargs):
+            self._is_complete = False
+            return on_entries, (), {}
         if steps.is_read(function):
             if steps.reads_sizes(function):
                 self._measured[id(args[0])] = args[0]

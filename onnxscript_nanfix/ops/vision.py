@@ -13,7 +13,7 @@ from onnxscript_nanfix.ops.unique import aten__unique2
 VISION = declare(
     "vision",
     "torchvision's nms keeps other boxes at its threshold, beside a NaN or a flipped box. "
-    "Needs export() for batched_nms above 1,000 boxes.",
+    "Needs export().",
     Witness(
         "torch.ops.onnxscript_nanfix.nms_by_class(b, s, c, 0.3)",
         {"b": [[0.0, 0, 10, 1], [0, 0, 3, 1], [3, 1, 0, 0]], "s": [2.0, 1.0, NAN], "c": [0, 0, 0]},
