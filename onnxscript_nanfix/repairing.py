@@ -23,7 +23,15 @@ from onnxscript_nanfix.files import loading, protos, readable, soundness
 from onnxscript_nanfix.files.loading import AnyModel
 from onnxscript_nanfix.formulas.marking import INSIDE_A_GUARD
 from onnxscript_nanfix.graphs.typing import share_dtypes, subgraphs
-from onnxscript_nanfix.passes import editing, guard, size_checks, templates, upgrade, validation
+from onnxscript_nanfix.passes import (
+    editing,
+    guard,
+    size_checks,
+    state,
+    templates,
+    upgrade,
+    validation,
+)
 from onnxscript_nanfix.passes.attention import heads, masks
 from onnxscript_nanfix.passes.ranges import ASSUME_FINITE, Ranges, Stored
 from onnxscript_nanfix.targets import Target, TargetLike, get_target
@@ -272,6 +280,11 @@ def repair_in_place(
     """Gives what became of each faulty node, and notes on the model as a whole."""
     _sort(model)
     before, notes = protos.without_weights(model), []
+    if not settings.target.takes_defaults and (names := state.drop_defaults(model.graph)):
+        notes.append(
+            f"Made {', '.join(map(repr, names))} required, since the target can't be fed state "
+            "that has a default. Feed the first call the values that they had in the original."
+        )
     entries = _run(model, settings)
     if settings.assume_finite and ASSUME_FINITE not in {each.key for each in model.metadata_props}:
         model.metadata_props.add(key=ASSUME_FINITE, value="true")

@@ -144,6 +144,7 @@ def test_the_checks_that_an_earlier_release_wrote():
         torch.tensor(x),
         onnx_model=model,
         inputs=map(torch.tensor, refused.values()),
+        ignore="refusals",
     )
     assert report.ok and " ".join(report.notes + report.not_examined).count("built to raise") >= 2
     # On a GPU the old check of values let anything through.

@@ -131,7 +131,8 @@ def test_a_way_of_another_rank_is_checked_and_check_says_so(file):
     exported.error(X * 0)
     assert "another rank" in exported.warnings[0]
     report = nanfix.check(exported.model, (X,), onnx_model=exported.program)
-    assert report.ok and "built to raise on values that go the other way" in str(report)
+    (finding,) = report.findings
+    assert "built to raise on values that go the other way" in finding.effect
 
 
 def switched(model, x):

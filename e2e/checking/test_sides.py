@@ -52,10 +52,32 @@ def test_a_fault_in_a_joined_model_is_placed():
     assert {each.op for each in report.findings} == {"aten.log_sigmoid.default"}
 
 
-def test_sizes_at_which_the_file_raises_are_not_examined():
-    report = check(Function(lambda x: x.squeeze(1) * 2), "export")
-    assert report.ok
-    assert any("t == 1" in each and "built to raise" in each for each in report.not_examined)
+def smoothed(x):
+    state, steps = x.new_zeros(4), []
+    for t in range(x.shape[0]):
+        steps.append(state := 0.9 * state + x[t])
+    return torch.stack(steps)
+
+
+def test_a_size_at_which_only_the_file_raises_is_a_finding():
+    model, x = Function(smoothed), torch.ones(3, 4)
+    with pytest.warns(UserWarning, match="raises at some sizes"):
+        program = nanfix.export(model, (x,), dynamic_shapes=(({0: "t"},),), verbose=False)
+    (finding,) = nanfix.check(model, x, onnx_model=program).findings
+    assert "where t != 3" in finding.effect and "test_sides.py" in finding.source
+
+    report = nanfix.check(model, x, onnx_model=program, ignore="refusals")
+    assert report.ok and report.ignored[0].startswith("refusals: a check in the file")
+    assert any("t != 3" in each and "built to raise" in each for each in report.not_examined)
+
+
+def test_a_refusal_beyond_the_users_bounds_is_none():
+    shapes = (({0: torch.export.Dim("t", min=2, max=4)},),)
+    longer = [torch.ones(9, 4)]
+    report = nanfix.check(
+        Function(smoothed), torch.ones(3, 4), dynamic_shapes=shapes, inputs=longer
+    )
+    assert report.ok and "built to raise" in str(report)
 
 
 def test_state_is_fed_back():

@@ -64,6 +64,7 @@ class Explorer:
         model: None if there is only the program.
         decompose: None if no file is to be made.
         writable: Gives conditions that a file can compute, and that imply one at a point.
+        progress: Is told of each long step, with the number and the region of its branch.
     """
 
     def __init__(
@@ -74,9 +75,11 @@ class Explorer:
         choices: Choices,
         decompose: Callable[[Capture], Decomposed] | None = None,
         writable: Callable[[Condition, Point], list[Condition]] = lambda each, _: [each],
+        progress: Callable[[str, int, Region], None] = lambda *_: None,
     ) -> None:
         self._model, self._first, self._space, self._choices = model, first, space, choices
         self._decompose, self._writable, self._solver = decompose, writable, Solver(space)
+        self._progress = progress
         self._ends: dict[Region, Leaf | Raise] = {}
         self._budget = limits.Budget(space, self._solver)
         self._sides: list[Side] = []
@@ -238,6 +241,7 @@ class Explorer:
             script=script_of(region),
             example=self._first,
         )
+        self._progress("Capturing", len(self._known) + 1, region)
         try:
             capture = capturing.capture(model, space.blank_call(point), choices)
         except Stopped as stop:
@@ -273,6 +277,7 @@ class Explorer:
     def _unfit(self, capture: Capture) -> Raise | None:
         """Decomposes it. For the example, the error is raised."""
         if self._decompose is not None and capture not in self._decomposed:
+            self._progress("Decomposing", list(self._known).index(capture) + 1, ())
             try:
                 self._decomposed[capture] = self._decompose(capture)
             except Exception as error:

@@ -45,3 +45,7 @@ def bounds(
         axis: Bounds(bound(spec, "min", 1), bound(spec, "max", math.inf))
         for axis, spec in specs.items()
     }
+
+
+def is_within(call: Call, given: Mapping[Axis, Bounds]) -> bool:
+    return all(ends.low <= call.size(axis) <= ends.high for axis, ends in given.items())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -26,9 +26,12 @@ _T = TypeVar("_T")
 _UNNAMED = re.compile(r"::|\.1$|^\d+$")
 
 
-def _match_inputs(model: ir.Model, example: Call, names: list[str]) -> dict[int, ir.Value]:
+def _match_inputs(
+    model: ir.Model, example: Call, names: list[str], buffers: Collection[str]
+) -> dict[int, ir.Value]:
     """The ONNX input for each leaf of a call that has one: by name, or else in order."""
-    wanted = [value for value in model.graph.inputs if value.const_value is None]
+    state = next_values(model).keys() & set(buffers) - set(names)
+    wanted = [x for x in model.graph.inputs if x.const_value is None and x.name not in state]
     if all(value.name in names for value in wanted):
         return {names.index(str(value.name)): value for value in wanted}
     for kinds in (torch.Tensor, torch.Tensor | int | float):
@@ -56,7 +59,7 @@ class Candidate:
             runtime,
         )
         self.opset = max(self.model.opset_imports.get("", 18), 18)
-        self.inputs = _match_inputs(self.model, example, names)
+        self.inputs = _match_inputs(self.model, example, names, buffers)
         # What reports call each leaf.
         self.labels = list(names)
         for position, value in self.inputs.items():
@@ -68,7 +71,7 @@ class Candidate:
         self.state = next_values(self.model)
         self.output_names = self._without_state([str(v.name) for v in self.model.graph.outputs])
         self.output_count = len(self.output_names)
-        # The buffers among them whose values have moved on since the export.
+        # The buffers among them that have no default, or whose values have moved on since.
         self._buffers = {
             str(value.name): array
             for value in self.model.graph.inputs

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -11,7 +12,7 @@ from typing import Any
 
 import torch
 
-from onnxscript_nanfix.capture import arguments, caches, containing, devices, eager
+from onnxscript_nanfix.capture import arguments, caches, containing, devices, eager, vision
 from onnxscript_nanfix.capture.inputs import Axis, Call
 from onnxscript_nanfix.checking import axes, edges, findings, ignoring, state, tokens
 from onnxscript_nanfix.checking.branches import PathLocator
@@ -76,8 +77,8 @@ def check(
         atol: The absolute tolerance. By default `rtol` times the output's median magnitude.
         seed: Chooses where special values are planted.
         ignore: Fixes and operators whose findings are accepted, and kinds of edge input to leave
-            out: "zeros", "magnitudes", "nan", "inf", "padding", "tokens" and "shapes". The report
-            lists them.
+            out: "zeros", "magnitudes", "nan", "inf", "padding", "tokens" and "shapes". With
+            "refusals", the file may raise its own check where eager answers. The report lists them.
         **export_options: For `export()`, such as `dynamic_shapes`, `opset_version` or `exact`.
     """
     if not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
@@ -126,10 +127,15 @@ def run_check(
     ]
 
     tally.not_examined += settings.runtime.not_examined()
-    with containing.preserving_random_state(), eager.preserving(module):
+    with (
+        containing.preserving_random_state(),
+        eager.preserving(module),
+        contextlib.ExitStack() as stack,
+    ):
         if module is model and any(each.training for each in module.modules()):
             tally.notes.append("The model was in training mode, and was checked in eval mode.")
             module.eval()
+        stack.enter_context(vision.with_scales_of_the_example(module, example))
         settings.progress("exporting" if onnx_model is None else "loading")
         if onnx_model is None:
             onnx_model = example.export(exporter.export, model, **options)
@@ -184,6 +190,8 @@ def run_check(
                 continue
             runs = run_both(module, candidate, call, tolerance)
             verdict = locator.locate(runs)
+            if runs.refusal and not call.is_extreme and axes.is_within(call, bounds):
+                tally.findings.setdefault(runs.refusal, findings.of_refusal(runs, candidate))
             if runs.skipped:
                 tally.skip(call, runs.skipped)
             elif verdict.overflow and call.kind == "magnitudes":

@@ -23,6 +23,7 @@ from onnxscript_nanfix.comparing.comparer import Mismatch
 from onnxscript_nanfix.comparing.report import Finding
 
 _QUANTIZATION = "quantization"
+REFUSAL = "a check in the file"
 
 
 def _shown(call: Call, candidate: Candidate) -> dict[str, Any]:
@@ -76,6 +77,18 @@ def _of_quantization(runs: Runs, candidate: Candidate) -> Finding:
         *(runs.call, candidate, mismatch),
         op=_QUANTIZATION,
         _remedy="diagnose() judges it as an int8 file, and lists the nodes to exclude",
+    )
+
+
+def of_refusal(runs: Runs, candidate: Candidate) -> Finding:
+    line = re.search(r", at (.+?:\d+)", str(runs.refusal))
+    return plain(
+        f"Eager answers, and the ONNX model is built to raise {runs.refusal}.",
+        *(runs.call, candidate),
+        op=REFUSAL,
+        source=line and line[1],
+        stage="capture",
+        _remedy='follow the warning of export(), or accept it with ignore=["refusals"]',
     )
 
 

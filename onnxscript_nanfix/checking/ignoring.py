@@ -1,4 +1,4 @@
-"""What `ignore=` names: fixes, operators and kinds of edge input."""
+"""What `ignore=` names: fixes, operators, kinds of edge input, and refusals."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ import torch
 
 from onnxscript_nanfix import ops
 from onnxscript_nanfix.checking.edges import KINDS
+from onnxscript_nanfix.checking.findings import REFUSAL
 from onnxscript_nanfix.comparing.report import Finding
+
+_REFUSALS = "refusals"
 
 
 def _parts(operator: str) -> list[str]:
@@ -29,16 +32,18 @@ def _is_operator(name: str) -> bool:
 
 def names(ignore: str | Iterable[str]) -> list[str]:
     given = [ignore] if isinstance(ignore, str) else list(ignore)
-    known = {*KINDS, *(fix.name for fix in ops.fixes())}
+    known = {*KINDS, _REFUSALS, *(fix.name for fix in ops.fixes())}
     for name in given:
         if not isinstance(name, str) or not (name in known or _is_operator(name)):
             raise ValueError(
-                f"Can't ignore {name!r}: it is no fix, no operator such as 'aten.add', and none of "
-                f"the kinds of input {', '.join(KINDS)}."
+                f"Can't ignore {name!r}: it is no fix, no operator such as 'aten.add', not "
+                f"{_REFUSALS!r}, and none of the kinds of input {', '.join(KINDS)}."
             )
     return given
 
 
 def covers(name: str, finding: Finding) -> bool:
+    if name == _REFUSALS:
+        return finding.op == REFUSAL
     wanted = _parts(name)
     return name == finding.fix or _parts(finding.op or "")[: len(wanted)] == wanted

@@ -29,6 +29,8 @@ class Runs:
     # What went wrong in ONNX, if it gave no outputs to compare.
     failure: str | None = None
     notes: tuple[str, ...] = ()
+    # The check at which the file raises, though eager answers.
+    refusal: str | None = None
 
 
 def _without_unspecified(
@@ -50,6 +52,10 @@ def _without_unspecified(
     ]
 
 
+def _refused(call: Call, text: str) -> Runs:
+    return Runs(call, f"Skipped, since the ONNX model is built to raise {text}", refusal=text)
+
+
 def run_both(
     model: torch.nn.Module, candidate: Candidate, call: Call, tolerance: Tolerance
 ) -> Runs:
@@ -59,15 +65,11 @@ def run_both(
     except Exception as error:
         return Runs(call, f"Skipped, since eager rejects it ({first_line(error)})")
     if refused := size_checks.refusal(candidate.model, feeds):
-        return Runs(call, f"Skipped, since the ONNX model is built to raise where {refused}")
+        return _refused(call, f"where {refused}")
 
     def refused_values() -> Runs | None:
         text = size_checks.refused_values(candidate.model, feeds, candidate.plain_runtime)
-        return (
-            Runs(call, f"Skipped, since the ONNX model is built to raise on {text}")
-            if text
-            else None
-        )
+        return _refused(call, f"on {text}") if text else None
 
     try:
         actual = candidate.run(feeds)

@@ -98,7 +98,11 @@ def warn(found: Exploration, lowered: Lowered) -> None:
         warnings.warn(
             "The model keeps state between calls, and an ONNX model can't. It has a last output "
             f"for each new value, which the next call takes as an input: feed {', '.join(pairs)}. "
-            "A buffer that is not fed has the value that it had at export.",
+            + (
+                "A buffer that is not fed has the value that it had at export."
+                if any(each.is_initializer() for each in model.graph.inputs)
+                else "The first call takes the values that they have in the model."
+            ),
             stacklevel=_TO_THE_USER,
         )
     if names := sorted(found.uncarried):

@@ -41,6 +41,7 @@ from onnxscript_nanfix.capture.patching import LOCK, patched
 from onnxscript_nanfix.exporting import advice, agreement, choice, predicates, refusals
 from onnxscript_nanfix.exporting.lowering import Lowered, Lowering
 from onnxscript_nanfix.exporting.program import Form, Program, open_weight_names
+from onnxscript_nanfix.exporting.progress import Progress
 from onnxscript_nanfix.files import saving
 from onnxscript_nanfix.formulas.attention.problem import FIRST_OPSET
 from onnxscript_nanfix.formulas.marking import MarkingTracer
@@ -163,6 +164,7 @@ def _exported(
         warnings.warn(
             "The model is in training mode. Call model.eval() unless you mean it.", stacklevel=4
         )
+    progress = Progress(options.get("verbose"))
     with refusals.naming_the_cause(model), patched(patches.for_speed()):
         call, options = arguments.arranged(model, args, options)
         shapes = options.pop("dynamic_shapes", None)
@@ -172,11 +174,13 @@ def _exported(
             vision.with_scales_of_the_example(model, call),
             eager.preserving(model if is_module else None),
         ):
-            found = _explored(model, call, shapes, options, settings.translator)
+            found = _explored(model, call, shapes, options, settings.translator, progress)
         if is_module:
             translating.give_example(found.decomposed[found.first], call)
         naming = _Naming(_names(found, *names), found.space.specs if is_module else shapes)
+        progress("Translating")
         lowered = _lowered(found, settings, options, trusts_weights=not form.has_open_weights)
+        progress("Optimizing")
         has_wide_scores = _finish(lowered, naming, settings, form)
     # An export in another thread may have switched warnings off while it explores.
     with LOCK:
@@ -196,6 +200,7 @@ def _explored(
     dynamic_shapes: Any,
     options: Mapping[str, Any],
     translator: translating.Translator,
+    progress: Progress,
     *,
     converts: bool = True,
 ) -> Exploration:
@@ -208,10 +213,15 @@ def _explored(
             own = options if capture is first else {}
             raise failures.as_the_exporters(error, own, is_captured=True) from error
 
+    def explore(module: torch.nn.Module | None, space: Space) -> Exploration:
+        told = functools.partial(progress.of_a_branch, space)
+        return Explorer(
+            module, first, space, choices, decompose, predicates.writable, told
+        ).explore()
+
     if isinstance(model, torch.export.ExportedProgram):
         (first, promised), choices = given.as_capture(model), capturing.Choices({})
-        space = Space(first, first.call.names(model), {}, promised)
-        return Explorer(None, first, space, choices, decompose, predicates.writable).explore()
+        return explore(None, Space(first, first.call.names(model), {}, promised))
     try:
         specs = call.axis_specs(model, dynamic_shapes)
         hints.require_kept(specs, call)
@@ -229,9 +239,8 @@ def _explored(
     except agreement.Disagreement:
         if not capturing.opens_numbers(first.converted):
             raise
-        return _explored(model, call, dynamic_shapes, options, translator, converts=False)
-    space = Space(first, call.names(model), specs)
-    return Explorer(model, first, space, choices, decompose, predicates.writable).explore()
+        return _explored(model, call, dynamic_shapes, options, translator, progress, converts=False)
+    return explore(model, Space(first, call.names(model), specs))
 
 
 def _lowered(
@@ -255,9 +264,9 @@ def _finish(lowered: Lowered, naming: _Naming, settings: _Settings, form: Form) 
     Gives whether a 16-bit attention holds its scores in float32.
     """
     program = lowered.program
-    carried = CarryStatePass(program.model, lowered.state)
-    weights = OpenWeights([*dict.fromkeys([*open_weight_names(program, form), *carried.buffers])])
     target = settings.target
+    carried = CarryStatePass(program.model, lowered.state, with_defaults=target.takes_defaults)
+    weights = OpenWeights([*dict.fromkeys([*open_weight_names(program, form), *carried.buffers])])
     ranges = functools.partial(Ranges, assume_finite=settings.assume_finite, stored=weights.stored)
     guards = GuardPass(target, settings.exactness, ranges)
     # ONNX's reference implementation, which folds constants, has faults of its own.

@@ -145,6 +145,11 @@ class Target:
         """Whether a size can be an operand like any other. Some runtimes keep it symbolic."""
         return {"TVM", "tract"}.isdisjoint(self.runtime.split("; "))
 
+    @property
+    def takes_defaults(self) -> bool:
+        """Whether an input that has a default can be fed. Some take it for a constant."""
+        return {"ONNX Runtime Web", "OpenVINO", "TVM", "tract"}.isdisjoint(self.runtime.split("; "))
+
     def _fault(self, op_type: str, dtype: ir.DataType | None) -> Fault:
         return Fault() if dtype is None else self.assumed.get((op_type, dtype), Fault())
 
