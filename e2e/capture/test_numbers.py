@@ -98,3 +98,27 @@ def test_unique_as_the_range_of_a_loop(file, each):
     for count in (1, 3, 12):
         exported.check(noise(30), torch.arange(30) % count * 3)
     assert "test_numbers.py" in exported.error(noise(30), torch.arange(30))
+
+
+def test_rows_that_are_only_joined_again_keep_their_number_open(file):
+    def joined(x):
+        images = list(x * 2)
+        return torch.cat(images), torch.cat(images, dim=-1), torch.stack(images, 1)
+
+    exported = file(joined, noise(2, 3, 4), axes=ROWS)
+    for count in (1, 30):
+        exported.check(noise(count, 3, 4))
+    assert not exported.warnings
+
+
+@pytest.mark.parametrize(
+    "use",
+    [len, list.pop, lambda rows: rows.pop(), lambda rows: sum([0] + rows)],  # noqa: RUF005
+)
+def test_rows_that_python_looks_at_have_a_branch_for_each_number(file, use):
+    def used(x):
+        rows = list(x)
+        return use(rows) + torch.stack(rows)
+
+    exported = file(used, noise(3, 2), axes=({0: torch.export.Dim("n", min=2, max=4)},))
+    exported.check(noise(4, 2))

@@ -72,7 +72,7 @@ class Choices:
     example: Capture | None = None
     # Whether `squeeze` has our translation, which a rule for its rank relies on.
     translates_squeeze: bool = True
-    # Whether `int` and `float` may leave a number open, as `len` does.
+    # Whether `int`, `float` and `list` may leave a number open, as `len` does.
     converts: bool = True
 
 
@@ -118,7 +118,7 @@ def capture(model: torch.nn.Module, call: Call, choices: Choices) -> Capture:
 
 
 def opens_numbers(converted: Mapping[Any, frozenset[str]]) -> bool:
-    """Code may well rely on `int` and `float` to give what they always give."""
+    """Code may well rely on `int`, `float` and `list` to give what they always give."""
     return any(
         numbers.with_open_forms(f.__code__, names - {"len"}) != f.__code__
         for f, names in converted.items()

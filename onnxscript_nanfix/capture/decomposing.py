@@ -42,7 +42,7 @@ class Rules:
     """torch's decompositions, for all operators but those that have a translation."""
 
     def __init__(self, table: Mapping[Any, Callable[..., Any]]) -> None:
-        split = exported_program._split_decomp_table_to_cia_and_python_decomp
+        split: Any = exported_program._split_decomp_table_to_cia_and_python_decomp
         self.composite, self.python = split(dict(table))
 
     def leave_alone(self, target: Any) -> bool:
@@ -99,6 +99,10 @@ def _call(node: Node) -> tuple[Any, Any, Any]:
     return node.target, node.args, node.kwargs
 
 
+def _returned(graph: Graph) -> Any:
+    return graph.output_node().args[0]
+
+
 def _holds(node: Node, memory: int) -> bool:
     return any(storage(x) == memory for x in steps.tensors(value_of(node)))
 
@@ -152,13 +156,13 @@ def _trace_piece(
     graph = proxy_tensor.make_fx(functional, rules.python)(*operands).graph
     for node in graph.nodes:
         _require_plain(node)
-    return _Traced(graph, pytree.tree_unflatten(graph.output_node().args[0], structures[0]))
+    return _Traced(graph, pytree.tree_unflatten(_returned(graph), structures[0]))
 
 
 class _Builder:
     def __init__(self, rules: Rules, sizes: Any) -> None:
         self._rules, self._sizes, self.graph = rules, sizes, Graph()
-        self._new: dict[Node, Any] = {}
+        self._new: dict[Any, Any] = {}
         self._traced: dict[Hashable, _Traced] = {}
 
     def copy(self, node: Node) -> None:
@@ -240,7 +244,7 @@ def decomposed(program: ExportedProgram, rules: Rules) -> ExportedProgram:
     module.meta.update(program.graph_module.meta)
     _trace._replace_unbacked_bindings(module)
     utils.apply_runtime_assertion_pass(module, types.SimpleNamespace())
-    for spec, node in zip(signature.output_specs, module.graph.output_node().args[0], strict=True):
+    for spec, node in zip(signature.output_specs, _returned(module.graph), strict=True):
         if isinstance(node, Node):
             spec.arg = dataclasses.replace(spec.arg, name=node.name)
     return program._update(module, signature)

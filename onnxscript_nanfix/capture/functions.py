@@ -421,7 +421,8 @@ def _istft(*args: Any, **kwargs: Any) -> Any:
     )
     given = dict(zip(names, args, strict=False)) | kwargs
     start = given["n_fft"] // 2 if given.get("center", True) else 0
-    whole = torch._refs.istft(**given | {"center": False, "length": None})
+    given.update(center=False, length=None)
+    whole = torch._refs.istft(**given)
     torch._check((length := _number(length)) >= 0)
     return F.pad(whole, (-start, start + length - whole.shape[-1]))
 

@@ -1,7 +1,7 @@
-"""Python's `len`, `int`, `float`, `min` and `max`, in forms that leave a dynamic number open.
+"""Python's `len`, `int`, `float`, `list`, `min` and `max`, in forms that leave a number open.
 
-The first three must return a plain number, so a function that calls one gets other code while it is
-captured. Its globals stay as they are, since there `int` and `float` are types too.
+The first four must read a plain number, so a function that calls one gets other code while it is
+captured. Its globals stay as they are, since there these names are types too.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from onnxscript_nanfix.capture import rows
 from onnxscript_nanfix.capture.programs import size_in_example
 
 
@@ -43,7 +44,12 @@ def _float(x: Any = 0.0, /) -> Any:
     return torch.sym_float(x) if isinstance(x, torch.SymInt | torch.SymFloat) else float(x)
 
 
-_OPEN_FORMS: dict[str, Callable[..., Any]] = {"len": _length, "int": _int, "float": _float}
+_OPEN_FORMS: dict[str, Callable[..., Any]] = {
+    "len": _length,
+    "int": _int,
+    "float": _float,
+    "list": rows.as_list,
+}
 NAMES = frozenset(_OPEN_FORMS)
 
 

@@ -84,7 +84,7 @@ def nms_by_class(boxes: Tensor, scores: Tensor, classes: Tensor, threshold: floa
     left, kept = scores.argsort(descending=True, stable=True), []
     areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
     while len(left):
-        kept.append(best := left[0].item())
+        kept.append(best := int(left[0]))
         ours, others = boxes[best], boxes[left := left[1:]]
         sides = torch.minimum(ours[2:], others[:, 2:]) - torch.maximum(ours[:2], others[:, :2])
         shared = sides.clamp(min=0).prod(1)

@@ -215,13 +215,13 @@ class Recorder(Listener):
             if (count := self._decider.count(node)) is not None:
                 return count
             condition = self._decider.decide(node)
-            decision = condition and condition.decision
+            decision = condition.decision if condition else None
             if node.pytype is not bool and (decision is None or decision.weights is None):
                 self._look_for_conversions()
-            if condition is None or condition.decision is None:
+            if condition is None or decision is None:
                 raise
             self.note(condition)
-            return condition.decision.answer
+            return decision.answer
 
     def assertion(self, original: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
         """torch takes an assertion for true, even where the sizes at hand say otherwise."""

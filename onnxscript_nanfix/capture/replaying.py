@@ -21,6 +21,7 @@ from onnxscript_nanfix.capture import (
     functions,
     patches,
     programs,
+    rows,
     snapshots,
     steps,
     tracing,
@@ -98,6 +99,7 @@ class Replay(Listener):
         return Differs()
 
     def _call(self, respond: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
+        function, args, kwargs = rows.joined(function, args, kwargs)
         if function is torch.Tensor.__bool__:
             return bool(self._call(respond, tracing.truth, args, {}))
         if steps.is_read(function):

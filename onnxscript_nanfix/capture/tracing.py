@@ -16,6 +16,7 @@ from onnxscript_nanfix.capture import (
     gradients,
     markers,
     pieces,
+    rows,
     snapshots,
     sparse,
     steps,
@@ -148,6 +149,7 @@ class Tracer:
         args, kwargs = given
         if not self._recorder.is_in_model or self._recorder.is_in_step:
             return original(handler, function, args, kwargs)
+        function, args, kwargs = rows.joined(function, args, kwargs)
         if function in gradients.FUNCTIONS and not self._is_below_autograd:
             raise gradients.NeedsToGoBelow
         self.has_transforms |= torch._C._functorch.peek_interpreter_stack() is not None
