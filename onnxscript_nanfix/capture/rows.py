@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onnxscript_nanfix.capture.calls import pytree
+
 _USES = """__len__ __iter__ __reversed__ __contains__ __getitem__ __setitem__ __delitem__ __add__
     __iadd__ __mul__ __rmul__ __imul__ __eq__ __ne__ __reduce_ex__ append extend insert pop remove
     clear copy count index reverse sort""".split()
@@ -40,6 +42,14 @@ def _after_filling(method: Callable[..., Any]) -> Callable[..., Any]:
 
 for _name in _USES:
     setattr(Rows, _name, _after_filling(getattr(list, _name)))
+
+
+pytree.register_pytree_node(
+    Rows,
+    lambda rows: (list(rows), None),
+    lambda leaves, _: list(leaves),
+    serialized_type_name=f"{__name__}.Rows",
+)
 
 
 def as_list(*args: Any) -> list[Any]:

@@ -60,6 +60,7 @@ from onnxscript_nanfix.passes.ranges import ASSUME_FINITE, Ranges
 from onnxscript_nanfix.passes.shields import ShieldPass
 from onnxscript_nanfix.passes.shortening import ShortenPass
 from onnxscript_nanfix.passes.state import CarryStatePass
+from onnxscript_nanfix.passes.visible_shapes import RestateShapesPass
 from onnxscript_nanfix.targets import DEFAULT, Target, TargetLike, get_target, kernels
 
 
@@ -289,6 +290,7 @@ def _finish(lowered: Lowered, naming: _Naming, settings: _Settings, form: Form) 
         MendDtypesPass(target),
         MendSplitsPass(target),
         ShieldPass(target),
+        *([RestateShapesPass()] if target.name == DEFAULT else []),
         common.NameFixPass(),
         UniqueNamesPass(),
         weights.restoring(drops_unused=form.is_optimized, stands_alone=form.has_open_weights),

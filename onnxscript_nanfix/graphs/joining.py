@@ -17,6 +17,7 @@ from onnxscript_nanfix.graphs.typing import flattened
 Predicate = Callable[[Sequence[ir.Value]], tuple[Sequence[ir.Node], ir.Value]]
 _Pair = tuple[ir.Value, ir.Value]
 _JOINED = "size_"
+_OPAQUE = ("Not", "And", "Or", "Less", "Greater", "LessOrEqual", "GreaterOrEqual")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -220,10 +221,17 @@ class _Joiner:
     @functools.cached_property
     def _condition(self) -> ir.Value:
         if isinstance(self._choice, Question):
-            return self._outside(self._sides[0].outputs[-1])
-        nodes, condition = self._choice(self.graph.inputs)
-        self.graph.extend(nodes)
-        return condition
+            condition = self._outside(self._sides[0].outputs[-1])
+        else:
+            nodes, condition = self._choice(self.graph.inputs)
+            self.graph.extend(nodes)
+        if (source := condition.producer()) and source.op_type in _OPAQUE:
+            return condition
+        # ONNX Runtime's `quant_pre_process` takes sizes for unequal unless their formulas are the
+        # same, and would then put one branch in the place of both.
+        self.graph.append(node := ir.node("And", [condition, condition]))
+        node.outputs[0].type, node.outputs[0].shape = condition.type, condition.shape
+        return node.outputs[0]
 
     def _is_plain_size(self, value: ir.Value) -> bool:
         """Whether it is a number that can be worked out from shapes on either path, at no risk."""
