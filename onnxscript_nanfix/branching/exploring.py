@@ -150,7 +150,7 @@ class Explorer:
         measured = set(capture.trace.measured if capture.trace else ())
         self._known[capture] = _Known(prover, fixed, measured)
         self._written |= state.written(capture.program)
-        self._budget.note_capture(met)
+        self._budget.note_capture(capture)
         return met
 
     def _discard(self, capture: Capture, end: Raise) -> Raise:

@@ -6,13 +6,11 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
-import sympy
-
 from onnxscript_nanfix.branching.solving import Solver
 from onnxscript_nanfix.branching.space import Space
 from onnxscript_nanfix.branching.tree import Raise, Region
 from onnxscript_nanfix.capture import frames
-from onnxscript_nanfix.capture.capturing import Stopped
+from onnxscript_nanfix.capture.capturing import Capture, Stopped
 from onnxscript_nanfix.capture.conditions import Condition, Kind, Point
 
 # Each capture that stays costs an export, and each replay a run of the model's Python.
@@ -20,8 +18,8 @@ MOST_BRANCHES, _MOST_CAPTURES, _MOST_FAILURES, _MOST_REPLAYS = 16, 48, 12, 2000
 _MOST_ELEMENTS = 2**28
 # A line that has raised so often is an assertion, whose other places get their checks unseen.
 _MOST_RAISED = 3
-# torch's time goes by the terms in a capture's conditions. Past so many, small sizes get a check.
-_MOST_TERMS = 10_000
+# Past so many nodes in all captures, sizes below a quarter of the example's get a check.
+_MOST_NODES = 12_000
 
 TOO_MANY = Raise(f"the model has more than {MOST_BRANCHES} branches")
 PLAIN_NUMBER = Raise("Python reads it as a plain number")
@@ -45,7 +43,7 @@ class Budget:
 
     def __init__(self, space: Space, solver: Solver) -> None:
         self._space, self._solver = space, solver
-        self._captures = self._failures = self._replays = self._terms = 0
+        self._captures = self._failures = self._replays = self._nodes = 0
         self._hopeless_lines: set[str | None] = set()
         self._raised: collections.Counter[Any] = collections.Counter()
 
@@ -53,9 +51,9 @@ class Budget:
         self._replays += 1
         return self._replays <= _MOST_REPLAYS
 
-    def note_capture(self, met: Sequence[Condition]) -> None:
+    def note_capture(self, capture: Capture) -> None:
         self._captures += 1
-        self._terms += sum(len(list(sympy.preorder_traversal(each.expression))) for each in met)
+        self._nodes += len(capture.program.graph.nodes)
 
     def note_stop(self, region: Region, point: Point, stop: Stopped) -> None:
         last = region[-1]
@@ -81,7 +79,7 @@ class Budget:
             or self._replays >= _MOST_REPLAYS
         ):
             return TOO_MANY
-        if self._terms > _MOST_TERMS and space.is_small(point):
+        if self._nodes > _MOST_NODES and space.halvings(point) > 1:
             return Raise("captures of small sizes would take too long")
         if space.elements(point) > max(_MOST_ELEMENTS, 4 * space.elements(space.start)):
             return Raise("those sizes are too large to capture")

@@ -38,7 +38,7 @@ class Side:
     def ranked(self, point: Point, space: Space) -> Side:
         """Small sizes and round ones come last. A capture of others may serve them too."""
         remainders = {x for each in self.wished for x in remainders_in(each.expression)}
-        rank = space.is_small(point), sum(not value_at(each, point) for each in remainders)
+        rank = space.halvings(point), sum(not value_at(each, point) for each in remainders)
         return dataclasses.replace(self, point=point, rank=rank)
 
 

@@ -116,8 +116,10 @@ class Space:
     def elements(self, point: Mapping[str, Any]) -> Any:
         return sum(map(math.prod, self.shapes(point).values()))
 
-    def is_small(self, point: Point) -> bool:
-        return any(2 * size < self.start[name] for name, size in point.items())
+    def halvings(self, point: Point) -> int:
+        """How often the example can be halved before it is as short as this along some axis."""
+        ratios = ((self.start[name] - 1) // max(size, 1) for name, size in point.items())
+        return max((max(ratio, 1).bit_length() - 1 for ratio in ratios), default=0)
 
     def call(self, point: Point, tensors: Mapping[int, torch.Tensor]) -> Call:
         axes = filter(self.example.is_number, self.variables)
