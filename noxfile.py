@@ -17,10 +17,14 @@ nox.options.reuse_venv = "yes"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 PINNED = ("-c", "constraints.txt")
-DEFAULT_MARKS = "not (cuda or models or slow or runtimes or zoo)"
+DEFAULT_MARKS = "not (cuda or models or slow or runtimes or vision or zoo)"
 PEERS = (
     *("onnxconverter-common", "nvidia-modelopt", "onnx-graphsurgeon", "polygraphy", "onnxslim"),
     *("nvidia-ml-py", "lief"),
+)
+VISION = (
+    *("torch==2.14.1", "torchvision==0.29.1", "timm", "diffusers", "torch-geometric"),
+    "transformers",
 )
 WEB = "onnxruntime-web@1.31.1"
 SOFTWARE_ADAPTER = {"ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"}
@@ -173,6 +177,28 @@ def zoo(session):
     """Export shrunk architectures with dynamic shapes, and run them at three shapes."""
     install(session, "transformers")
     pytest(session, "-m", "zoo", "e2e")
+
+
+def install_vision(session):
+    """torchvision needs another torch than the pinned one, so these can't share an environment."""
+    pinned = Path("constraints.txt").read_text().split("\n")
+    others = Path(session.create_tmp()) / "constraints.txt"
+    others.write_text("\n".join(each for each in pinned if not each.startswith("torch==")))
+    install(session, *VISION, pins=("-c", str(others)))
+
+
+@nox.session
+def vision(session):
+    """Export torchvision's detectors and operators, and models of timm, and run them at four sizes."""
+    install_vision(session)
+    pytest(session, "-rP", "-m", "vision", "e2e/vision")
+
+
+@nox.session(name="bench-vision")
+def bench_vision(session):
+    """Time exports with a dynamic height and width, for docs/performance.md."""
+    install_vision(session)
+    module(session, "benchmarks.exporting", *session.posargs)
 
 
 def install_runtimes(session):

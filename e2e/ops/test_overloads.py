@@ -110,8 +110,10 @@ def test_the_calls_reach_every_overload():
     # These are split up before any table is asked, unless the program keeps them whole.
     composite = ("chunk", "narrow", "upsample_bilinear2d", "upsample_bicubic2d")
     reached |= {getattr(torch.ops.aten, name).default for name in composite}
-    # They have tests of their own, in test_linalg.py and e2e/capture.
-    apart = (fix.overloads for fix in nanfix.fixes() if fix.name in ("linalg", "sequences"))
+    # They have tests of their own, in test_linalg.py, e2e/capture and e2e/vision.
+    apart = (
+        fix.overloads for fix in nanfix.fixes() if fix.name in ("linalg", "sequences", "vision")
+    )
     reached |= {torchlib.resolve_overload(name) for names in apart for name in names}
     missed = [str(each) for each in table if each not in reached and "grouped_mm" not in str(each)]
     assert not missed, " ".join(missed)

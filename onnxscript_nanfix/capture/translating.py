@@ -178,7 +178,8 @@ def _require_traces(
     has_lines = is_computed and any(node.stack_trace for node in calls)
     found = {
         "the step that picks a translation": is_dispatched or not calls,
-        "the origin of an FX node": any("from_node" in node.meta for node in calls) or not calls,
+        "the origin of an FX node": any("from_node" in x.meta for x in program.graph.nodes)
+        or not calls,
         f"the metadata {_upstream.FX_NODE}": (
             any(map(_upstream.recorded_fx_node, nodes)) or not is_computed
         ),

@@ -12,8 +12,8 @@ from onnxscript_nanfix.ops.unique import aten__unique2
 
 VISION = declare(
     "vision",
-    "torchvision's nms keeps other boxes at its threshold, beside a NaN or a flipped box. "
-    "Needs export().",
+    "torchvision's nms keeps other boxes at its threshold, beside a NaN or a flipped box, "
+    "and roi_pool doesn't export. Needs export().",
     Witness(
         "torch.ops.onnxscript_nanfix.nms_by_class(b, s, c, 0.3)",
         {"b": [[0.0, 0, 10, 1], [0, 0, 3, 1], [3, 1, 0, 0]], "s": [2.0, 1.0, NAN], "c": [0, 0, 0]},
@@ -72,3 +72,12 @@ def nms_by_class(boxes: Tensor, scores: Tensor, classes: Tensor, threshold: floa
     # They come class by class.
     flags = op.ScatterElements(order * 0, kept, kept * 0 + 1)
     return op.Gather(order, op.Squeeze(op.NonZero(flags > 0), ints(0)))
+
+
+@translates(VISION, "torchvision::roi_pool")
+def torchvision_roi_pool(
+    input: Tensor, rois: Tensor, spatial_scale: float, pooled_height: int, pooled_width: int
+) -> tuple[Tensor]:
+    """Without its second result, which serves only the gradient."""
+    shape = pooled_height, pooled_width
+    return (op.MaxRoiPool(input, rois, pooled_shape=shape, spatial_scale=spatial_scale),)

@@ -1,0 +1,1 @@
+"""torchvision and timm, as they come. `nox -s vision` installs them."""
