@@ -189,7 +189,7 @@ def install_vision(session):
 
 @nox.session
 def vision(session):
-    """Export torchvision's detectors and operators, and models of timm, and run them at four sizes."""
+    """Export torchvision's detectors and operators, and models of timm, for images of any size."""
     install_vision(session)
     pytest(session, "-rP", "-m", "vision", "e2e/vision")
 
@@ -198,7 +198,7 @@ def vision(session):
 def bench_vision(session):
     """Time exports with a dynamic height and width, for docs/performance.md."""
     install_vision(session)
-    module(session, "benchmarks.exporting", *session.posargs)
+    module(session, "benchmarks.exporting")
 
 
 def install_runtimes(session):

@@ -74,3 +74,13 @@ def test_numbers_among_the_outputs(provider):
     expected = np.int64(3), np.float32([2]), np.float32(2.5), np.True_
     for actual, wanted in zip(outputs, expected, strict=True):
         np.testing.assert_array_equal(actual, wanted, strict=True)
+
+
+def test_dynamic_shapes_may_go_by_the_input_names():
+    model, args = harness.Function(lambda x, y: x.sum() + y), (torch.ones(2, 3), torch.ones(4))
+    names = {
+        "input_names": ["rows", "other"],
+        "dynamic_shapes": {"rows": ["n", None], "other": None},
+    }
+    program = nanfix.export(model, args, verbose=False, **names)
+    assert [str(each.shape) for each in program.model.graph.inputs] == ["[n,3]", "[4]"]

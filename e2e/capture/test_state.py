@@ -188,3 +188,18 @@ def test_state_that_cant_be_carried_is_named():
         nanfix.export(model, (noise(3),), dynamic_shapes=(({0: "n"},),), verbose=False)
     (text,) = (str(each.message) for each in caught if "can't carry" in str(each.message))
     assert all(name in text for name in ("calls", "first", "helper.step"))
+
+
+@pytest.mark.parametrize("target", ["onnxruntime-web", "openvino", "tvm", "tract", "portable"])
+@pytest.mark.parametrize("door", ["export", "repair"])
+def test_state_is_required_where_a_default_could_not_be_replaced(target, door):
+    model, x = holding(running_total), noise(2, 3)
+    with pytest.warns(UserWarning, match="[Ff]irst call"):
+        file = nanfix.export(
+            model, (x,), verbose=False, target=target if door == "export" else "cuda"
+        )
+        file = (
+            nanfix.repair(file.model_proto, target=target) if door == "repair" else file.model_proto
+        )
+    assert "total" in names(file.graph.input) and "total" not in names(file.graph.initializer)
+    assert nanfix.check(model, x, onnx_model=file).ok

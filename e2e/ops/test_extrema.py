@@ -55,3 +55,21 @@ def test_max_pool_tells_the_lowest_value_from_minus_infinity(export, dtype, chan
         x = torch.full_like(exported.args[0], -INF)
         x[:, 0], x[:, 1, 3, 4] = value, value
         exported.check(x)
+
+
+@pytest.mark.parametrize("threshold", [0.3, 0.5])
+def test_suppression_at_the_threshold_and_of_improper_boxes(export, threshold):
+    """An overlap of 3 in 10 is above 0.3 once it is rounded, and one of 1 in 2 is not above 0.5."""
+
+    def kept(boxes, scores, classes):
+        return torch.ops.onnxscript_nanfix.nms_by_class(boxes, scores, classes, threshold)
+
+    widths = torch.tensor([10, 3, 5, 10, NAN, INF, -10, 0])
+    boxes = torch.stack([widths * 0, widths * 0, widths, torch.ones(8)], 1)
+    scores, classes = (
+        torch.tensor([9, 2, 2.5, 1, NAN, 3, 4, 5]),
+        torch.tensor([0, 0, 0, 1, 0, 0, 0, 0]),
+    )
+    exported = export(kept, boxes, scores, classes, door="export", dynamic=True)
+    assert exported.run()[0].tolist() == [4, 0, 7, 6, 5, *([2] if threshold == 0.5 else []), 3]
+    exported.check(boxes[:0], scores[:0], classes[:0])

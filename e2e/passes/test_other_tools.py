@@ -104,3 +104,27 @@ def test_the_guard_of_a_pool_costs_no_accuracy_and_keeps_uint8_kernels(quantized
     # Unfused, since stock's QLinearConv saturates on a processor without VNNI.
     ours, stocks = quantized("export")[1], quantized("stock", level="ORT_DISABLE_ALL")[1]
     np.testing.assert_allclose(ours, stocks, atol=y.max() / 255)
+
+
+class Positions(nn.Module):
+    """A softmax with its guard, on a grid whose size is divided and then branched on."""
+
+    def __init__(self):
+        super().__init__()
+        self.patches = nn.Conv2d(3, 4, 3, stride=2, padding=1)
+
+    def forward(self, x):
+        y = self.patches(x)
+        y = torch.cat([y, y.new_ones(y.shape[0], 1, *y.shape[2:])], 1).flatten(2)
+        y = (y @ y.mT).softmax(-1) @ y
+        return y.sin() if x.shape[2] == 8 else y * 2
+
+
+@pytest.mark.parametrize("shapes", [None, ({0: "n", 2: "h", 3: "w"},)], ids=["fixed", "dynamic"])
+def test_the_quantizers_preparation_takes_guards_and_branches(tmp_path, shapes):
+    model, x = Positions().eval(), harness.noise(2, 3, 8, 6)
+    program = harness.export_program(model, (x,), "export", dynamic_shapes=shapes)
+    quantization.quant_pre_process(program.model_proto, tmp_path / "prepared.onnx")
+    run = harness.load(onnx.load(tmp_path / "prepared.onnx"))
+    for given in [x, harness.noise(1, 3, 11, 5)] if shapes else [x]:
+        contract.assert_close(run([given])[0], contract.arrays(model(given))[0], 1e-4, 1e-4)

@@ -62,11 +62,7 @@ def _require_plain(node: Node) -> None:
     is_subgraph = node.op == "get_attr" or isinstance(node.target, torch._ops.HigherOrderOperator)
     tensors = steps.tensors(value_of(node))
     are_plain = all(type(x) is FakeTensor and x.layout == torch.strided for x in tensors)
-    # torch names the line of an assumption that it has since refuted.
-    is_refuted = node.target is torch.ops.aten._assert_scalar.default and (
-        symbolic_shapes.statically_known_false(value_of(node.args[0]))
-    )
-    if is_subgraph or is_refuted or not are_plain:
+    if is_subgraph or not are_plain:
         raise NeedsTheWhole
 
 

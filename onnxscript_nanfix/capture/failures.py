@@ -126,14 +126,18 @@ def is_eagers(error: BaseException) -> bool:
     return frames.is_refusal(error) or (is_ordinary and _known_cause(cause) is None)
 
 
+def of_an_assumption(line: str | None) -> str:
+    return (
+        f"Can't capture the model at {line or 'an unknown line'}: torch has assumed what can't "
+        "hold of a size that depends on the data, such as that it is not broadcast.\n"
+        "State that size with torch._check, or expand the tensor yourself."
+    )
+
+
 def explained(model: Any, error: BaseException) -> str | None:
     """None for an error that is not the capture's."""
     if (text := str(root_cause(error))).startswith("Runtime assertion failed"):
-        return (
-            f"Can't capture the model at {_upstream.source_line(text) or 'an unknown line'}: torch "
-            "has assumed what can't hold of a size that depends on the data, such as that it is "
-            "not broadcast.\nState that size with torch._check, or expand the tensor yourself."
-        )
+        return of_an_assumption(_upstream.source_line(text))
     if not isinstance(error, TorchExportError):
         return None
     if reason := _of_modules(model):

@@ -70,7 +70,7 @@ def note(module: torch.fx.GraphModule, count: int, *, keeps_all: bool) -> list[s
         node.meta.setdefault(HOLDS, []).append(number)
     kept: dict[Node, str | None] = {}
     for node in module.graph.nodes:
-        if node.args and isinstance(claim := node.args[0], Node) and _is_kept(node, keeps_all):
+        if node.args and isinstance(claim := node.args[0], Node) and is_kept(node, keeps_all):
             trace = node.meta.get("stack_trace") or claim.meta.get("stack_trace")
             kept.setdefault(claim, _upstream.source_line(trace))
     for number, claim in enumerate(kept, count):
@@ -78,7 +78,7 @@ def note(module: torch.fx.GraphModule, count: int, *, keeps_all: bool) -> list[s
     return list(kept.values())
 
 
-def _is_kept(node: Node, keeps_all: bool) -> bool:
+def is_kept(node: Node, keeps_all: bool) -> bool:
     claim: Any = node.args[0]
     if node.target == aten._assert_scalar.default:
         # Where two lengths differ, eager may broadcast, and torch reads one for the other.

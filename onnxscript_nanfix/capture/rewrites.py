@@ -12,9 +12,12 @@ from typing import Any
 import torch
 from torch.export.graph_signature import TensorArgument
 from torch.fx import Node
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from onnxscript_nanfix.capture import ranks
 from onnxscript_nanfix.capture.calls import argument_names, named_arguments, packet_name
+from onnxscript_nanfix.capture.conditions import in_variables
 from onnxscript_nanfix.capture.programs import is_promotion, origin, size_in_example, value_of
 
 aten = torch.ops.aten
@@ -136,6 +139,40 @@ def _bound_expanded_sizes(node: Node) -> None:
     if node.target == aten.expand.default:
         sizes: Any = node.args[1]
         node.update_arg(1, list(map(bounded, sizes)))
+
+
+def _least(size: Any) -> Any:
+    """Of a whole number that follows from the lengths of the inputs. None for anything else."""
+    if not isinstance(size, torch.SymInt):
+        return size if isinstance(size, int) else None
+    if size_in_example(size) is None:
+        return None
+    expression = in_variables(size.node.expr)
+    ends = dict.fromkeys(expression.free_symbols, ValueRanges(0, int_oo))
+    return int(low) if (low := bound_sympy(expression, ends).lower) > -(2**31) else None
+
+
+def _divide_plainly(node: Node) -> None:
+    """`//=` stands for a division of what is never negative, which shape inference can follow.
+
+    A dividend that is at times a little below 0, as `n - 3` is, is lifted first.
+    """
+    (a, b), result = node.args, value_of(node)
+    low, divisor = _least(value_of(a)), _least(value_of(b))
+    if low is None or divisor is None or divisor < 0:
+        return
+    if low >= 0:
+        node.target = operator.ifloordiv
+    elif low == -1 and isinstance(b, int) and b > 1:
+        # ONNX Runtime's symbolic inference then has the same formula as for a convolution.
+        quotient = _insert(node, operator.ifloordiv, a, b, value=result)
+        below = _insert(node, torch.sym_min, a, 0, value=torch.sym_min(value_of(a), 0))
+        node.target, node.args = operator.add, (quotient, below)
+    elif isinstance(b, int) and b:
+        steps = -(low // b)
+        lifted = _insert(node, operator.add, a, steps * b, value=value_of(a) + steps * b)
+        quotient = _insert(node, operator.ifloordiv, lifted, b, value=result + steps)
+        node.target, node.args = operator.sub, (quotient, steps)
 
 
 class LostLayout(NotImplementedError):
@@ -268,6 +305,8 @@ def rewrite(program: torch.export.ExportedProgram, overloads: Collection[Any]) -
         for node in [each for each in module.graph.nodes if each.op == "call_function"]:
             _name_default_dtype(node)
             _bound_expanded_sizes(node)
+            if node.target is operator.floordiv and operator.ifloordiv in overloads:
+                _divide_plainly(node)
             if node.target == aten.as_strided.default:
                 _stride_over_memory(node)
             for function, names in _REWRITES.items():

@@ -10,16 +10,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnxscript_nanfix.capture import containing, eager, eager_kernels, patches, programs
+from onnxscript_nanfix import _upstream
+from onnxscript_nanfix.capture import containing, eager, eager_kernels, markers, patches, programs
 from onnxscript_nanfix.capture.calls import packet_name, pytree
 from onnxscript_nanfix.capture.capturing import Capture
 from onnxscript_nanfix.capture.inputs import has_values, to_array
 from onnxscript_nanfix.capture.patching import patched, quietly
 from onnxscript_nanfix.comparing.comparer import Tolerance, compare
 
+_ASSERT = torch.ops.aten._assert_scalar.default
+
 
 class Disagreement(Exception):
     """The program is not what the model computes."""
+
+
+class WrongAssumption(BaseException):
+    """The file would raise on the example itself, at the line that this holds."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +50,12 @@ class _Result:
 
 class _WithoutAssertions(torch.fx.Interpreter):
     def run_node(self, n: torch.fx.Node) -> Any:
-        return None if packet_name(n.target).startswith("_assert_") else super().run_node(n)
+        if not packet_name(n.target).startswith("_assert_"):
+            return super().run_node(n)
+        claim: Any = n.args[0]
+        if n.target is _ASSERT and markers.is_kept(n, False) and not self.env[claim]:
+            raise WrongAssumption(_upstream.source_line(claim.stack_trace))
+        return None
 
 
 def _run(model: torch.nn.Module, capture: Capture, *, is_eager: bool) -> _Result | None:

@@ -237,7 +237,7 @@ def _explored(
         raise failures.as_the_exporters(cause, options, is_captured=False) from cause
     try:
         agreement.require(model, first)
-    except agreement.Disagreement:
+    except (agreement.Disagreement, agreement.WrongAssumption):
         if not capturing.opens_numbers(first.converted):
             raise
         return _explored(model, call, dynamic_shapes, options, translator, progress, converts=False)

@@ -53,6 +53,8 @@ def naming_the_cause(model: Any) -> Iterator[None]:
         if reason := failures.explained(model, error):
             raise Refusal(f"{reason}\n\ntorch's own report:\n{error}") from error
         raise
+    except agreement.WrongAssumption as error:
+        raise Refusal(failures.of_an_assumption(*error.args)) from None
     except agreement.Disagreement as error:
         raise Refusal(
             "Can't export the model: torch.export has captured something else than eager "

@@ -42,13 +42,8 @@ def _returned(result: Tensor) -> Tensor:
 
 
 def _lone_division(a: Range, b: Range) -> Callable[..., Tensor] | None:
-    """Shape inference follows that. What is at times a little below 0 is lifted first."""
-    if a.at_least(0) and b.at_least(0):
-        return op.Div
-    if not (b.number and b.number > 0 and a.at_least(-(2**31))):
-        return None
-    steps = math.ceil(-a.low / b.number)
-    return lambda x, y: (x + y * steps) / y - steps
+    """Shape inference follows that."""
+    return op.Div if a.at_least(0) and b.at_least(0) else None
 
 
 def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
@@ -67,6 +62,8 @@ _ARITHMETIC: dict[str, Callable[..., Tensor]] = {
     "operator::mul": op.Mul,
     "operator::truediv": lambda a, b: cast(a, DOUBLE) / cast(b, DOUBLE),
     "operator::floordiv": _floor_divide,
+    # From `capture/rewrites.py`, where neither is negative.
+    "operator::ifloordiv": op.Div,
     "operator::mod": signs.remainder,
     "operator::pow": op.Pow,
     "operator::neg": op.Neg,
