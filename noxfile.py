@@ -191,7 +191,7 @@ def install_vision(session):
 def vision(session):
     """Export torchvision's detectors and operators, and models of timm, for images of any size."""
     install_vision(session)
-    pytest(session, "-rP", "-m", "vision", "e2e/vision")
+    pytest(session, "--durations=30", "-m", "vision", "e2e/vision")
 
 
 @nox.session(name="bench-vision")

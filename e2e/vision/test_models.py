@@ -1,7 +1,6 @@
 """Whole models with random weights and a dynamic height and width, at four sizes."""
 
 import runpy
-import time
 import warnings
 from pathlib import Path
 
@@ -56,24 +55,22 @@ def settled(model, call):
 
 
 def exported(model, example, axes):
-    start = time.process_time()
     with warnings.catch_warnings(record=True) as caught, torch.no_grad():
         warnings.simplefilter("always")
         program = nanfix.export(model, (example,), dynamic_shapes=(axes,), verbose=False)
-    print(f"Exported in {time.process_time() - start:.0f} s of CPU time")
     said = [str(each.message) for each in caught if each.category is UserWarning]
     return harness.load(program.model_proto), said
 
 
-def detector(name, **options):
+def detector(name):
     torch.manual_seed(0)
-    model = torchvision.models.get_model(name, weights_backbone=None, **DETECTORS[name] | options)
+    model = torchvision.models.get_model(name, weights_backbone=None, **DETECTORS[name])
     images = torch.stack([image((160, 160), seed) for seed in range(4)])
     settled(model, lambda _: model.backbone(model.transform(list(images))[0].tensors))
     # Untrained scores differ by no more than rounding, and lie below the threshold.
     for path, weight in model.named_parameters():
         if path.endswith(("cls_score.weight", "cls_logits.weight")):
-            weight.data.normal_(std=0.1 if "retinanet" in name else 0.05)
+            weight.data.normal_(std=2 if "retinanet" in name else 0.05)
     return model
 
 
@@ -91,22 +88,15 @@ def test_a_detector(name):
     model = detector(name)
     run, said = exported(model, [image(SIZES[0])], [{1: "height", 2: "width"}])
     assert all(check_detections(run, model, image(size, size[1])) for size in SIZES)
+    # No score is above a threshold, so there is not even a proposal.
+    assert not check_detections(run, model, torch.full((3, *SIZES[2]), torch.nan))
     assert not said
 
 
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("maskrcnn_resnet50_fpn", {"rpn_score_thresh": 0.7}),
-        ("retinanet_resnet50_fpn", {"num_classes": 3}),
-    ],
-)
-def test_an_image_without_boxes(name, options):
-    model = detector(name, **options)
-    run, _ = exported(model, [image(SIZES[0])], [{1: "height", 2: "width"}])
-    assert check_detections(run, model, image(SIZES[1], 1))
-    # No score is above a threshold, so there is not even a proposal.
-    assert check_detections(run, model, torch.full((3, *SIZES[2]), torch.nan)) == 0
+def test_an_example_without_boxes():
+    model = detector("fasterrcnn_mobilenet_v3_large_320_fpn")
+    run, _ = exported(model, [torch.full((3, *SIZES[0]), torch.nan)], [{1: "height", 2: "width"}])
+    assert check_detections(run, model, image(SIZES[1]))
 
 
 @pytest.mark.parametrize("name", [*CLASSIFIERS, *OF_TIMM])

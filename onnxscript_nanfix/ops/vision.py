@@ -79,5 +79,7 @@ def torchvision_roi_pool(
     input: Tensor, rois: Tensor, spatial_scale: float, pooled_height: int, pooled_width: int
 ) -> tuple[Tensor]:
     """Without its second result, which serves only the gradient."""
-    shape = pooled_height, pooled_width
-    return (op.MaxRoiPool(input, rois, pooled_shape=shape, spatial_scale=spatial_scale),)
+    shape, lowest = (pooled_height, pooled_width), float(input.dtype.min)
+    # Eager starts from the lowest number, and passes over a NaN.
+    x = op.Where(input > lowest, input, lowest)
+    return (op.MaxRoiPool(x, rois, pooled_shape=shape, spatial_scale=spatial_scale),)
