@@ -11,7 +11,6 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from onnxscript_nanfix.graphs import aligning
-from onnxscript_nanfix.graphs.typing import flattened
 
 # Given the joined model's inputs, the nodes that compute a condition, and its value.
 Predicate = Callable[[Sequence[ir.Value]], tuple[Sequence[ir.Node], ir.Value]]
@@ -35,19 +34,17 @@ def is_joined_size(name: str) -> bool:
     return name.startswith(_JOINED)
 
 
-def _prepared(model: ir.Model) -> ir.Model:
-    copy = flattened(model)
-    used = dict(copy.graph.initializers)
+def _prepare(model: ir.Model) -> None:
+    used = dict(model.graph.initializers)
     ir.passes.Sequential(
         common.IdentityEliminationPass(),
         common.RemoveUnusedNodesPass(),
         common.CommonSubexpressionEliminationPass(),
-    )(copy)
+    )(model)
     # The user may yet replace a weight that this path doesn't read.
-    copy.graph.initializers.update(used)
-    for value in copy.graph.initializers.values():
+    model.graph.initializers.update(used)
+    for value in model.graph.initializers.values():
         value.dtype = value.dtype or value.const_value.dtype  # type: ignore[union-attr]
-    return copy
 
 
 def _like(value: ir.Value, shape: ir.Shape | None) -> ir.Value:
@@ -311,12 +308,15 @@ class _Joiner:
 def join(
     when: ir.Model, otherwise: ir.Model, choice: Predicate | Question, weights: Collection[str]
 ) -> ir.Model:
-    """A new model that is `when` where that is chosen. It has the names of that model.
+    """A model that is `when` where that is chosen, with its names. It uses up both, which must be
+    `flattened`.
 
     Args:
         weights: The names of the initializers that are the same in both.
     """
-    model, other = _prepared(when), _prepared(otherwise)
+    model, other = when, otherwise
+    _prepare(model)
+    _prepare(other)
     graph = _Joiner(model.graph, other.graph, choice, weights).join()
     graph.opset_imports.update({**other.opset_imports, **model.opset_imports})
     model.graph = graph
