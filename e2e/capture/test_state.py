@@ -203,3 +203,28 @@ def test_state_is_required_where_a_default_could_not_be_replaced(target, door):
         )
     assert "total" in names(file.graph.input) and "total" not in names(file.graph.initializer)
     assert nanfix.check(model, x, onnx_model=file).ok
+
+
+class Waiting(torch.nn.Module):
+    def __init__(self, calls, is_buffer):
+        super().__init__()
+        self.calls = calls
+        (self.register_buffer if is_buffer else self.__setattr__)("seen", torch.zeros(()))
+        self.eval()
+
+    def forward(self, x):
+        self.seen.add_(1)
+        return x + (self.seen >= self.calls)
+
+
+@pytest.mark.parametrize("is_buffer", [True, False])
+def test_check_finds_state_that_first_matters_in_a_later_call(is_buffer):
+    def report(calls):
+        file = harness.export_program(harness.Function(lambda x: x + 0), (noise(2),), "stock")
+        return nanfix.check(Waiting(calls, is_buffer), noise(2), onnx_model=file.model_proto)
+
+    (finding,) = report(3).findings
+    assert finding.input == "call 3 on the example"
+    assert "each changes seen, which the ONNX model doesn't carry" in " ".join(
+        report(99).not_examined
+    )

@@ -96,7 +96,7 @@ def test_a_detector(name):
 def test_an_example_without_boxes():
     model = detector("fasterrcnn_mobilenet_v3_large_320_fpn")
     run, _ = exported(model, [torch.full((3, *SIZES[0]), torch.nan)], [{1: "height", 2: "width"}])
-    assert check_detections(run, model, image(SIZES[1]))
+    assert check_detections(run, model, image(SIZES[1], SIZES[1][1]))
 
 
 @pytest.mark.parametrize("name", [*CLASSIFIERS, *OF_TIMM])

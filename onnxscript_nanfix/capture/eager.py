@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch._C import _functorch
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import Parameter, is_lazy
 
 from onnxscript_nanfix.capture import assignments, containing, eager_kernels, fused, snapshots
 from onnxscript_nanfix.capture.calls import pytree
@@ -84,25 +84,61 @@ def without_a_tape(model: torch.nn.Module) -> Iterator[None]:
         yield
 
 
-def run(
-    model: torch.nn.Module, call: Call, count: int, again_with: Collection[int] | None = None
-) -> list[np.ndarray]:
-    """The outputs, of which the export has `count`: it keeps a number only if that is a size.
-
-    Args:
-        again_with: Asks for those of a second call, which gets these leaves as the first left them.
-    """
-    given, call = call, call.copy()
+@contextlib.contextmanager
+def _running(model: torch.nn.Module, call: Call) -> Iterator[None]:
     fast = eager_kernels.fast_products([*call.leaves, *model.parameters()])
     with preserving(model), without_a_tape(model), fast:
-        if again_with is not None:
-            model(*call.args, **call.kwargs)
-            call = given.copy().with_leaves(call.label, {at: call.leaves[at] for at in again_with})
-        leaves = pytree.tree_leaves(model(*call.args, **call.kwargs))
-        outputs = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor | int | float)]
-        if len(outputs) != count:
-            outputs = list(filter(torch.is_tensor, outputs))
-        return [to_array(each).copy() for each in outputs]
+        yield
+
+
+def _outputs(model: torch.nn.Module, call: Call, count: int) -> list[np.ndarray]:
+    leaves = pytree.tree_leaves(model(*call.args, **call.kwargs))
+    outputs = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor | int | float)]
+    if len(outputs) != count:
+        outputs = list(filter(torch.is_tensor, outputs))
+    return [to_array(each).copy() for each in outputs]
+
+
+def run(model: torch.nn.Module, call: Call, count: int) -> list[np.ndarray]:
+    """The outputs, of which the export has `count`: it keeps a number only if that is a size."""
+    with _running(model, call):
+        return _outputs(model, call.copy(), count)
+
+
+def run_repeatedly(
+    model: torch.nn.Module, call: Call, count: int, carried: Collection[int], most: int
+) -> list[tuple[list[np.ndarray], list[str]]]:
+    """The outputs of each call and the state that it changes, until a later one changes none.
+
+    Args:
+        carried: The leaves that each call gets as the last one left them.
+    """
+    found: list[tuple[list[np.ndarray], list[str]]] = []
+    with _running(model, call):
+        last = call.copy()
+        while len(found) < 2 or (found[-1][1] and len(found) < most):
+            last = call.copy().with_leaves(call.label, {at: last.leaves[at] for at in carried})
+            snapshot = snapshots.Snapshot(model)
+            # A weight is too large to copy, and so goes by its count of writes.
+            weights = {
+                name: x._version for name, x in model.named_parameters() if not x.is_inference()
+            }
+            tensors = [(name, x) for name, x in snapshot.tensors if not isinstance(x, Parameter)]
+            before = [_contents(x) for _, x in tensors]
+            outputs = _outputs(model, last, count)
+            changed = [
+                name for (name, x), old in zip(tensors, before, strict=True) if _contents(x) != old
+            ]
+            changed += [
+                n for n, x in model.named_parameters() if n in weights and x._version != weights[n]
+            ]
+            found.append((outputs, list(dict.fromkeys([*changed, *snapshot.changes()]))))
+    return found
+
+
+def _contents(x: torch.Tensor) -> bytes | None:
+    is_plain = type(x) is torch.Tensor and x.layout == torch.strided and not x.is_quantized
+    return to_array(x).tobytes() if is_plain and has_values(x) else None
 
 
 def changes(model: torch.nn.Module, call: Call) -> tuple[list[str], list[str]]:

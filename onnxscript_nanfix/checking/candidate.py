@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -112,9 +112,12 @@ class Candidate:
     def run_unoptimized(self, feeds: Feeds) -> list[np.ndarray]:
         return self._without_state(self._loaded_plainly(feeds))
 
-    def run_twice(self, feeds: Feeds) -> list[np.ndarray]:
-        outputs = self._loaded(feeds)
-        return self.run({**feeds, **{name: outputs[n] for name, n in self.state.items()}})
+    def run_repeatedly(self, feeds: Feeds) -> Iterator[list[np.ndarray]]:
+        """With the state fed back."""
+        while True:
+            outputs = self._loaded(feeds)
+            feeds = {**feeds, **{name: outputs[n] for name, n in self.state.items()}}
+            yield self._without_state(outputs)
 
     @property
     def dynamic_axes(self) -> dict[tuple[int, int], Any]:

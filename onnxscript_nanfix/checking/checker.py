@@ -204,7 +204,7 @@ def run_check(
                 for key, finding in findings.of(runs, verdict, module, candidate, foreign):
                     tally.findings.setdefault(key, finding)
                 if call is example and not (runs.failure or runs.differences):
-                    state.check_second_call(module, candidate, runs, tolerance, tally)
+                    state.check_later_calls(module, candidate, runs, tolerance, tally)
         tally.not_examined += [*_beyond_the_bounds(candidate, bounds, tally), *sides.not_examined]
     return tally.report(str(settings.runtime), candidate.output_names)
 

@@ -70,6 +70,8 @@ class Tolerance:
     atol: float | None = None
     # A key of `BOUNDS`, between two files. Without it the dtype decides, and must be the same.
     precision: str | None = None
+    # The same for each output, by what feeds it, if that is known.
+    precisions: tuple[str, ...] = ()
     # The positions of the outputs that hold probabilities, maybe beside other numbers.
     probabilities: frozenset[int] = frozenset()
     # The default atol is rtol times a band's typical magnitude, or times this if it is larger.
@@ -87,6 +89,12 @@ class Tolerance:
     def lenient(self) -> Tolerance:
         """For the saturating functions, which runtimes approximate to an absolute error."""
         return dataclasses.replace(self, least_scale=1.0)
+
+    def at(self, position: int) -> Tolerance:
+        """For one output."""
+        if not self.precisions:
+            return self
+        return dataclasses.replace(self, precision=self.precisions[position], precisions=())
 
     def bounds(self, expected: np.ndarray) -> Bounds:
         return BOUNDS[self.precision or expected.dtype.name]
@@ -215,7 +223,9 @@ def compare_all(
 ) -> dict[int, Mismatch]:
     """The outputs that differ, by position."""
     pairs = enumerate(zip(actual, expected, strict=True))
-    found = ((position, compare(*pair, tolerance, position)) for position, pair in pairs)
+    found = (
+        (position, compare(*pair, tolerance.at(position), position)) for position, pair in pairs
+    )
     return {position: mismatch for position, mismatch in found if mismatch}
 
 
@@ -276,7 +286,7 @@ def distance_of_all(
     actual: Sequence[np.ndarray], expected: Sequence[np.ndarray], tolerance: Tolerance
 ) -> float:
     pairs = enumerate(zip(actual, expected, strict=True))
-    return max((distance(*pair, tolerance, position) for position, pair in pairs), default=0)
+    return max((distance(*pair, tolerance.at(n), n) for n, pair in pairs), default=0)
 
 
 def _is_within(
@@ -312,7 +322,7 @@ def is_rounding(
     plain, *others = roundings()
     return all(
         _is_within(
-            *(actual[n], expected[n], tolerance.allowed(expected[n], n)),
+            *(actual[n], expected[n], tolerance.at(n).allowed(expected[n], n)),
             *(plain[n], [each[n] for each in others]),
         )
         for n in wrong

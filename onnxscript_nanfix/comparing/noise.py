@@ -12,6 +12,8 @@ _RANDOM = set(
     "RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial".split()
 )
 # How many numbers there are before they repeat. A prime, so that rows don't.
+# In the names of the nodes that make the noise, which the file doesn't have.
+ADDED = "__noise"
 _PERIOD = 65521
 _WITH_RANGE = 11
 _FLOAT = ir.DataType.FLOAT
@@ -62,30 +64,51 @@ def _replace(node: ir.Node, number: int, opset: int) -> None:
         # The largest of the logits plus Gumbel noise is a draw from their softmax.
         scores = tape.op("Add", [result, tape.op("Cast", node.inputs, {"to": _FLOAT})])
         result = tape.op("Transpose", [tape.op("ArgMax", [scores], {"axis": 2, "keepdims": 0})])
-    result = tape.op("Cast", [result], {"to": output.dtype or _FLOAT}, name=node.name)
+    _hand_over(
+        node, tape, [tape.op("Cast", [result], {"to": output.dtype or _FLOAT}, name=node.name)]
+    )
+
+
+def _hand_over(node: ir.Node, tape: ir.tape.Tape, results: list[ir.Value]) -> None:
     for position, each in enumerate(tape.nodes[:-1]):
-        each.name = each.outputs[0].name = f"{output.name}__noise{position}"
+        each.name = each.outputs[0].name = f"{node.outputs[0].name}{ADDED}{position}"
     assert node.graph is not None
     ir.convenience.replace_nodes_and_values(
-        node.graph, node, [node], tape.nodes, [output], [result]
+        node.graph, node, [node], tape.nodes, node.outputs, results[: len(node.outputs)]
     )
+
+
+def _replace_dropout(node: ir.Node, number: int, opset: int) -> None:
+    tape, (x, ratio, is_training) = ir.tape.Tape(), node.inputs
+
+    def constant(value: float) -> ir.Value:
+        return tape.op("Constant", [], {"value": ir.tensor(np.float32(value))})
+
+    given = tape.op("Cast", [ratio], {"to": _FLOAT}) if ratio else constant(0.5)
+    share = tape.op("Where", [is_training, given, constant(0)])
+    kept = tape.op("Less", [share, _noise(tape, node, _table(node, number), opset)])
+    scale = tape.op("Reciprocal", [tape.op("Sub", [constant(1), share])])
+    factors = tape.op("Where", [kept, scale, constant(0)])
+    factors = tape.op("Cast", [factors], {"to": node.outputs[0].dtype or _FLOAT})
+    _hand_over(
+        node, tape, [tape.op("Dropout", [tape.op("Mul", [x, factors])], name=node.name), kept]
+    )
+
+
+def _is_random(node: ir.Node) -> bool:
+    if node.op_type != "Dropout" or len(node.inputs) < 3 or node.inputs[2] is None:
+        return not node.domain and node.op_type in _RANDOM
+    is_training = ir.convenience.get_const_tensor(node.inputs[2])
+    return not node.domain and (is_training is None or bool(is_training.numpy()))
 
 
 def seeded(model: ir.Model) -> ir.Model:
     """The model, or if it has random nodes a copy that reads their noise from tables."""
-
-    def is_random(node: ir.Node) -> bool:
-        is_training = node.op_type == "Dropout" and len(node.inputs) > 2
-        return not node.domain and (node.op_type in _RANDOM or is_training)
-
-    if not any(map(is_random, model.graph.all_nodes())):
+    if not any(map(_is_random, model.graph.all_nodes())):
         return model
-    model, number = model.clone(), 0
-    for node in list(filter(is_random, model.graph.all_nodes())):
-        if node.op_type == "Dropout":
-            node.resize_inputs(1)
-        else:
-            _replace(node, number, model.opset_imports[""])
-            number += 1
+    model = model.clone()
+    for number, node in enumerate(list(filter(_is_random, model.graph.all_nodes()))):
+        replace = _replace_dropout if node.op_type == "Dropout" else _replace
+        replace(node, number, model.opset_imports[""])
     common.NameFixPass()(model)
     return model

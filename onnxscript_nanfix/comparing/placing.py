@@ -17,7 +17,7 @@ from typing import TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from onnxscript_nanfix.comparing import comparer, pairing, subgraphs
+from onnxscript_nanfix.comparing import comparer, noise, pairing, subgraphs
 from onnxscript_nanfix.comparing.comparer import Mismatch, Tolerance
 from onnxscript_nanfix.comparing.pairing import Pairs
 from onnxscript_nanfix.comparing.sides import SATURATING, Side
@@ -45,7 +45,8 @@ def first_fused(
 
 
 def _computing(nodes: list[ir.Node]) -> list[ir.Node]:
-    return [node for node in nodes if node.op_type not in MOVING] or nodes
+    own = [node for node in nodes if noise.ADDED not in str(node.name)] or nodes
+    return [node for node in own if node.op_type not in MOVING] or own
 
 
 def _weights(node: ir.Node) -> Iterator[tuple[int, float]]:
@@ -235,7 +236,7 @@ class Search:
         )
         if fault.is_fusion or not (other and is_alike and is_control_flow(node)):
             return fault
-        tolerance = dataclasses.replace(self.tolerance, probabilities=frozenset())
+        tolerance = dataclasses.replace(self.tolerance, probabilities=frozenset(), precisions=())
         worst, planted = (0.0, None), self._planted(len(self._names))
         for sides in subgraphs.runs(self.candidate, self.reference, node, other, planted):
             actual, expected = (side.outputs() for side in sides)

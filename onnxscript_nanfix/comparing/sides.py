@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from onnxscript_nanfix.comparing import parts
 from onnxscript_nanfix.comparing.comparer import BOUNDS, Tolerance
-from onnxscript_nanfix.graphs.typing import float_dtype
+from onnxscript_nanfix.graphs.typing import float_dtype, reads, subgraphs
 from onnxscript_nanfix.runtimes import Feeds, Runtime
 
 Values = Mapping[str, Any]
@@ -125,9 +125,14 @@ class Side:
         return None if tensor is None else tensor.numpy()
 
 
+def quantizes(node: ir.Node) -> bool:
+    return any(
+        word in node.op_type for word in ("Quantize", "QLinear", "Integer", "QGemm", "NBits")
+    )
+
+
 def is_quantized(model: ir.Model) -> bool:
-    words = ("Quantize", "QLinear", "Integer", "QGemm", "NBits")
-    return any(word in node.op_type for node in model.graph.all_nodes() for word in words)
+    return any(map(quantizes, model.graph.all_nodes()))
 
 
 def _holds_probabilities(output: ir.Value) -> bool:
@@ -150,10 +155,38 @@ def with_probabilities(tolerance: Tolerance, model: ir.Model) -> Tolerance:
     return dataclasses.replace(tolerance, probabilities=frozenset(found))
 
 
-def tolerance_for(tolerance: Tolerance, *models: ir.Model) -> Tolerance:
-    """At the narrowest numbers that any of the models computes in."""
-    values = (v for model in models for node in model.graph.all_nodes() for v in node.outputs)
-    used = {dtype.numpy().name for dtype in set(map(float_dtype, values)) if dtype}
-    used |= {"int8"} if any(map(is_quantized, models)) else set()
-    precision = next((name for name in BOUNDS if name in used), "float32")
-    return with_probabilities(dataclasses.replace(tolerance, precision=precision), models[-1])
+def _narrowest(used: Collection[str]) -> str:
+    return next((name for name in BOUNDS if name in used), "float32")
+
+
+def _numbers_in(node: ir.Node) -> set[str]:
+    """Those that a node rounds to, in its subgraphs too. A constant that fits is not rounded."""
+    inner = {name for graph in subgraphs(node) for each in graph for name in _numbers_in(each)}
+    dtypes = [each.numpy() for each in map(float_dtype, node.outputs) if each]
+    given = node.inputs[0] if node.op_type == "Cast" else None
+    if given and dtypes and (tensor := ir.convenience.get_const_tensor(given)) is not None:
+        with np.errstate(all="ignore"):
+            if np.array_equal(tensor.numpy().astype(dtypes[0]), tensor.numpy()):
+                return set()
+    return inner | {each.name for each in dtypes} | ({"int8"} if quantizes(node) else set())
+
+
+def _precisions(model: ir.Model) -> list[str]:
+    """For each output, the narrowest numbers that it is computed in."""
+    used: dict[ir.Value, set[str]] = {}
+    for node in model.graph:
+        found = _numbers_in(node).union(*(used.get(each, ()) for each in reads(node)))
+        used |= dict.fromkeys(node.outputs, set() if node.op_type in ("Shape", "Size") else found)
+    return [_narrowest(used.get(each, ())) for each in model.graph.outputs]
+
+
+def tolerance_by_output(tolerance: Tolerance, *models: ir.Model) -> Tolerance:
+    """For the outputs of sorted models, each at the narrowest numbers that feed it in any."""
+    found = tuple(map(_narrowest, zip(*map(_precisions, models), strict=True)))
+    own = dataclasses.replace(tolerance, precision=_narrowest(found), precisions=found)
+    return with_probabilities(own, models[-1])
+
+
+def tolerance_for(tolerance: Tolerance, model: ir.Model) -> Tolerance:
+    """For any value of a model, at the narrowest numbers that feed an output."""
+    return dataclasses.replace(tolerance_by_output(tolerance, model), precisions=())

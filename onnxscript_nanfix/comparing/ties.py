@@ -1,13 +1,14 @@
 """Decisions that may go either way, since the reference's own scores are tied.
 
-Where the other side decides such a tie differently, the reference goes on with that decision.
+Where rounding gave the other side other scores, the reference goes on with that side's decision.
 """
 
 from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,14 +76,34 @@ class _Tie:
     near: int
 
 
+def _are_rounded_apart(node: ir.Node, operands: list[Any], others: list[Any]) -> Any:
+    """Of each decision, whether the two sides had other operands for it."""
+    if any(np.shape(a) != np.shape(b) for a, b in zip(operands, others, strict=True)):
+        return False
+    differs = [(a != b) & ((a == a) | (b == b)) for a, b in zip(operands, others, strict=True)]
+    if node.op_type not in _RANKING:
+        return functools.reduce(np.logical_or, differs)
+    axis = node.attributes.get_int("axis", _RANKING[node.op_type])
+    return np.atleast_1d(differs[0]).any(axis, keepdims=True)
+
+
 @np.errstate(all="ignore")
 def _tie(
-    node: ir.Node, operands: list[Any], actual: np.ndarray, expected: np.ndarray, drift: float
+    node: ir.Node,
+    operands: Sequence[list[Any]],
+    actual: np.ndarray,
+    expected: np.ndarray,
+    drift: float,
 ) -> _Tie | None:
+    """`operands` has the reference's, and then the other side's."""
     if actual.shape != expected.shape or not (flipped := np.asarray(actual != expected)).any():
         return None
-    wide = [each.astype(np.float64) if is_float(each) else each for each in operands]
+    wide, others = ([x.astype(np.float64) if is_float(x) else x for x in each] for each in operands)
     if (found := _gaps(node, wide, actual, expected)) is None:
+        return None
+    if (
+        flipped.reshape(found[0].shape) & ~np.asarray(_are_rounded_apart(node, wide, others))
+    ).any():
         return None
     gaps, sizes, spread = found
     near = flipped.reshape(gaps.shape) & ~(gaps <= _EPSILON * sizes)
@@ -107,24 +128,48 @@ def _deciding(candidate: Side, reference: Side, pairs: Mapping[str, str]) -> dic
     return nodes
 
 
+def _operands(
+    node: ir.Node, candidate: Side, name: str, ours: Mapping[str, str]
+) -> list[ir.Value | None]:
+    """What stands for a node's operands in the candidate, where its result has this name."""
+    own = candidate.by_name[name].producer()
+    if own is not None and own.op_type == node.op_type:
+        return list(own.inputs)
+    return [
+        x
+        if not x or ir.convenience.get_const_tensor(x)
+        else candidate.by_name.get(ours.get(str(x.name), ""))
+        for x in node.inputs
+    ]
+
+
+def _computed(values: Iterable[ir.Value | None]) -> set[str]:
+    return {str(x.name) for x in values if x and ir.convenience.get_const_tensor(x) is None}
+
+
+def _array(value: Any, seen: Mapping[str, Any]) -> np.ndarray:
+    tensor = ir.convenience.get_const_tensor(value)
+    return seen[value.name] if tensor is None else tensor.numpy()
+
+
 def _ties(
-    reference: Side, nodes: dict[str, ir.Node], decided: dict[str, Any], tolerance: Tolerance
+    reference: Side,
+    nodes: dict[str, ir.Node],
+    decided: dict[str, Any],
+    others: dict[str, list[np.ndarray]],
+    tolerance: Tolerance,
 ) -> dict[str, _Tie]:
+    """`decided` has the other side's result of each node, and `others` its operands."""
     read = {str(v.name) for node in nodes.values() for v in node.inputs if v}
     try:
         seen = reference.values({*nodes, *(read & reference.by_name.keys())}, decided)
     except Exception:
         return {}  # Those decisions don't fit this graph, and so are no ties.
-
-    def operand(value: Any) -> np.ndarray:
-        tensor = ir.convenience.get_const_tensor(value)
-        return seen[value.name] if tensor is None else tensor.numpy()
-
     ties = {}
-    for name, node in nodes.items():
-        operands = [operand(each) for each in node.inputs if each]
+    for name in others:
+        operands = [_array(each, seen) for each in nodes[name].inputs]
         drift = tolerance.bounds(operands[0]).drift if tolerance.is_default else 0
-        if tie := _tie(node, operands, decided[name], seen[name], drift):
+        if tie := _tie(nodes[name], (operands, others[name]), decided[name], seen[name], drift):
             ties[name] = tie
     return ties
 
@@ -142,14 +187,19 @@ def settled(
     if not (nodes := _deciding(*sides[0], pairs) if sides else {}):
         return [reference for _, reference in sides]
     # All inputs in one run, since loading takes longest.
-    ours = {theirs: name for name, theirs in pairs.items() if theirs in nodes}
+    ours = {theirs: name for name, theirs in pairs.items()}
     first, feeds = sides[0][0], [candidate.feeds for candidate, _ in sides]
-    stream = parts.watch(first.model, feeds, first.runtime, set(ours.values()), in_one_piece=True)
-    found = {(position, name): array for position, name, array in stream}
-    ties = [
-        _ties(reference, nodes, {name: found[n, ours[name]] for name in nodes}, tolerance)
-        for n, (_, reference) in enumerate(sides)
-    ]
+    operands = {name: _operands(node, first, ours[name], ours) for name, node in nodes.items()}
+    operands = {name: values for name, values in operands.items() if all(values)}
+    wanted = {ours[name] for name in nodes}.union(*map(_computed, operands.values()))
+    found: list[dict[str, Any]] = [{} for _ in sides]
+    for n, name, array in parts.watch(first.model, feeds, first.runtime, wanted, in_one_piece=True):
+        found[n][name] = array
+    ties = []
+    for (_, reference), seen in zip(sides, found, strict=True):
+        decided = {name: seen[ours[name]] for name in nodes}
+        others = {name: [_array(x, seen) for x in values] for name, values in operands.items()}
+        ties.append(_ties(reference, nodes, decided, others, tolerance))
     shares: dict[str, float] = collections.defaultdict(float)
     for name, tie in (item for each in ties for item in each.items()):
         shares[name] += tie.near / tie.decision.size / inputs

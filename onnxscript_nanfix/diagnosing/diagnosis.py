@@ -6,7 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,10 @@ from onnxscript_nanfix.comparing.comparer import Tolerance
 from onnxscript_nanfix.comparing.feeding import Labelled
 from onnxscript_nanfix.comparing.report import Finding, Report, listed, never_filled, shapes_text
 from onnxscript_nanfix.comparing.sides import Side
-from onnxscript_nanfix.diagnosing import excluding, findings, references, widening
+from onnxscript_nanfix.diagnosing import excluding, findings, references, switching, widening
 from onnxscript_nanfix.diagnosing.references import Reference
 from onnxscript_nanfix.diagnosing.switching import Switchable
-from onnxscript_nanfix.files import loading
+from onnxscript_nanfix.files import loading, readable
 from onnxscript_nanfix.files.loading import AnyModel
 from onnxscript_nanfix.runtimes import Runner, Runtime, hanging
 from onnxscript_nanfix.runtimes.registry import get_runtime
@@ -53,7 +53,7 @@ def _with_other_steps(side: Side) -> list[np.ndarray]:
 
 
 class Diagnosis:
-    """The model must be `prepared`."""
+    """The model must be `prepared`. `node_names` are those that its file has."""
 
     def __init__(
         self,
@@ -62,6 +62,7 @@ class Diagnosis:
         reference: ir.Model | Runtime | None,
         tolerance: Tolerance,
         progress: Callable[[str], None],
+        node_names: Collection[str],
     ) -> None:
         self._model, self._runtime, self._progress = model, runtime, progress
         self.findings: dict[str | None, Finding] = {}
@@ -71,13 +72,15 @@ class Diagnosis:
         runtimes = [runtime, reference] if isinstance(reference, Runtime) else [runtime]
         self.not_examined = [text for each in runtimes for text in each.not_examined()]
         self._switchable: Switchable | None = None
+        self._missing: list[str] = []
+        self._node_names = node_names
         is_quantized = sides.is_quantized(model)
         if isinstance(reference, Runtime):
             self.reference = Reference(model, reference, str(reference))
         elif reference is not None:
-            self.reference, left = references.of_a_file(model, reference, runtime)
-            if left:
-                self.not_examined.append(f"Outputs that only one file has: {listed(left)}.")
+            self.reference, added, self._missing = references.of_a_file(model, reference, runtime)
+            if added:
+                self.not_examined.append(f"Outputs that the reference lacks: {listed(added)}.")
             if is_quantized and not sides.is_quantized(reference):
                 self._switchable = Switchable(model, reference)
         elif is_quantized and (switchable := Switchable(model, None)).points:
@@ -86,7 +89,11 @@ class Diagnosis:
             self.not_examined.append("What the weights have lost: that takes the float original.")
         else:
             self.reference = Reference(widening.widened(model), Strict(), _WIDER)
-        self._tolerance = sides.tolerance_for(tolerance, self.reference.model, model)
+        self._tolerance = sides.tolerance_by_output(tolerance, self.reference.model, model)
+        if kinds := switching.unswitched(model):
+            self.not_examined.append(
+                f"Which nodes to exclude from quantization: there is no advice for {listed(kinds)}."
+            )
         self._pairs = functools.partial(self.reference.pairs, tolerance=self._tolerance)
 
     @property
@@ -189,7 +196,9 @@ class Diagnosis:
         worst = wrong[search.worst]
         outputs = worst.actual, worst.expected
         seen = findings.unplaced(worst.candidate, *outputs, self._tolerance, worst.label)
-        self.findings[None] = findings.of_quantization(advice, worst.candidate, seen)
+        self.findings[None] = findings.of_quantization(
+            advice, worst.candidate, seen, self._node_names
+        )
         return [case for case in cases if case not in wrong]
 
     def _without_hangs(self, inputs: Labelled) -> Labelled:
@@ -212,6 +221,8 @@ class Diagnosis:
         return left
 
     def run(self, inputs: Labelled) -> None:
+        for name in self._missing:
+            self.findings[f"output {name}"] = findings.of_a_missing_output(name, next(iter(inputs)))
         if not (inputs := self._without_hangs(inputs)):
             return
         cases, void = self._cases(inputs), []
@@ -256,12 +267,13 @@ def run_diagnosis(
     progress: Callable[[str], None],
 ) -> Report:
     """`diagnose()`, with labelled inputs and a report of its progress."""
+    names = model.meta.get(readable.NODE_NAMES) or {node.name for node in model.graph.all_nodes()}
     model = references.prepared(model)
     if isinstance(reference, ir.Model):
         reference = references.prepared(reference)
     adapter = adapting.Adapter(model)
     feeds, notes = adapter.fitted(inputs), adapter.notes
-    diagnosis = Diagnosis(model, runtime, reference, tolerance, progress)
+    diagnosis = Diagnosis(model, runtime, reference, tolerance, progress, names)
     title = diagnosis.reference.title
     if not inputs:
         notes.append("No inputs were given, so one was made up. Real ones may reach farther.")

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -76,6 +76,11 @@ def of_a_hang(stop: hanging.Stop, label: str, feeds: Any) -> Finding:
         fix="repair()",
         effect=f"{stop.text}.",
     )
+
+
+def of_a_missing_output(name: str, label: str) -> Finding:
+    effect = f"The reference has the output {name!r}, and the model doesn't."
+    return Finding(input=label, inputs={}, expected=None, actual=None, effect=effect)
 
 
 def at_the_outputs(
@@ -202,12 +207,21 @@ def unplaced(
     )
 
 
-def of_quantization(advice: Advice, candidate: Side, seen: Finding) -> Finding:
-    """`seen` has the difference of the outputs."""
+def of_quantization(
+    advice: Advice, candidate: Side, seen: Finding, names: Collection[str]
+) -> Finding:
+    """`seen` has the difference of the outputs, and `names` are those of the file's nodes."""
     dearest = next(iter(advice.costs))
     nodes = candidate.model.graph.all_nodes()
     node = next((each for each in nodes if each.name in (dearest, f"{dearest}_quant")), None)
-    fix = f"nodes_to_exclude={json.dumps(advice.excluded, ensure_ascii=False)}"
+    fix: str | None = f"nodes_to_exclude={json.dumps(advice.excluded, ensure_ascii=False)}"
+    remedy = f"{fix} for ONNX Runtime's quantizer, confirmed by trying"
+    if not all(each in names or f"{each}_quant" in names for each in advice.excluded):
+        fix = None
+        remedy = (
+            "none yet, since the quantizer excludes nodes by their names, and these have none. "
+            "Name the float model's nodes, quantize it again, and diagnose that"
+        )
     return dataclasses.replace(
         seen,
         node=dearest,
@@ -217,7 +231,7 @@ def of_quantization(advice: Advice, candidate: Side, seen: Finding) -> Finding:
         effect=f"Quantization spoils the outputs, and this node costs them most. {seen.effect}",
         costs=advice.costs,
         fix=fix,
-        _remedy=f"{fix} for ONNX Runtime's quantizer, confirmed by trying",
+        _remedy=remedy,
     )
 
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 _FLOAT = ir.DataType.FLOAT
 _UNARY = ("Sigmoid", "LeakyRelu", "GlobalAveragePool", "AveragePool", "Softmax")
 # By operator: the float one, where its operands' triples start, and where the result's scale is.
-_LAYOUTS: dict[str, tuple[str, Sequence[int], int]] = {
+LAYOUTS: dict[str, tuple[str, Sequence[int], int]] = {
     "QLinearConv": ("Conv", (0, 3), 6),
     "QLinearMatMul": ("MatMul", (0, 3), 6),
     "QLinearAdd": ("Add", (0, 3), 6),
@@ -37,7 +37,7 @@ def as_float(tape: ir.tape.Tape, value: ir.Value) -> ir.Value:
 
 
 def _spelt_out(tape: ir.tape.Tape, node: ir.Node) -> ir.Value:
-    op_type, starts, last = _LAYOUTS[node.op_type]
+    op_type, starts, last = LAYOUTS[node.op_type]
     inputs: list[Any] = [*node.inputs, *[None] * 9]
     attributes = {n: a for n, a in node.attributes.items() if n not in ("channels_last", "opset")}
     is_by_row = op_type == "Conv" or node.attributes.get_int("transB") == 1
@@ -65,6 +65,6 @@ def replace(node: ir.Node, tape: ir.tape.Tape, result: ir.Value) -> None:
 
 def spell_out(model: ir.Model) -> None:
     for node in list(model.graph.all_nodes()):
-        if node.op_type in _LAYOUTS and not node.attributes.get_int("channels_last", 0):
+        if node.op_type in LAYOUTS and not node.attributes.get_int("channels_last", 0):
             tape = ir.tape.Tape()
             replace(node, tape, _spelt_out(tape, node))

@@ -86,14 +86,19 @@ def _inputs(model: ir.Model, other: ir.Model) -> dict[str, str]:
     return dict(zip(ours, theirs, strict=True))
 
 
-def of_a_file(model: ir.Model, other: ir.Model, runtime: Runtime) -> tuple[Reference, list[str]]:
-    """Leaves both models with the outputs that correspond, in one order. Also gives the others."""
+def of_a_file(
+    model: ir.Model, other: ir.Model, runtime: Runtime
+) -> tuple[Reference, list[str], list[str]]:
+    """Leaves both models with the outputs that correspond, in one order.
+
+    Also gives those that only the model has, and those that it lacks.
+    """
     ours, theirs = ({str(v.name): v for v in each.graph.outputs} for each in (model, other))
-    shared, left = [name for name in ours if name in theirs], []
+    shared, added, missing = [name for name in ours if name in theirs], [], []
     if len(shared) == len(ours) or (shared and len(ours) != len(theirs)):
         model.graph.outputs[:] = [ours[name] for name in shared]
         other.graph.outputs[:] = [theirs[name] for name in shared]
-        left = [name for name in (*ours, *theirs) if name not in shared]
+        added, missing = ([name for name in each if name not in shared] for each in (ours, theirs))
     elif len(model.graph.outputs) != len(other.graph.outputs):
         raise ValueError(f"The model gives {list(ours)}, but the reference gives {list(theirs)}.")
-    return Reference(other, runtime, "the reference", True, _inputs(model, other)), left
+    return Reference(other, runtime, "the reference", True, _inputs(model, other)), added, missing

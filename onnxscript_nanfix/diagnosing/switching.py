@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from onnxscript_nanfix.comparing.sides import quantizes
 from onnxscript_nanfix.diagnosing import operators
 from onnxscript_nanfix.diagnosing.operators import as_float, constant, literal
 from onnxscript_nanfix.graphs.typing import MOVING, flattened
@@ -97,6 +99,13 @@ def _folded_clip(node: ir.Node, original: Mapping[str, ir.Value]) -> tuple[float
     return ends.min, ends.max if np.isclose(top, [1, 6], 1e-6, 0).any() else np.inf
 
 
+def unswitched(model: ir.Model) -> list[str]:
+    """The operators of a model whose quantization has no switch."""
+    known = {*operators.LAYOUTS, *_INTEGER_PRODUCTS}
+    kinds = {node.op_type for node in model.graph.all_nodes() if quantizes(node)}
+    return sorted(each for each in kinds - known if not each.endswith("uantizeLinear"))
+
+
 class Switchable:
     """By default `model` runs with every switch off, and with the int8 file's weights."""
 
@@ -171,7 +180,9 @@ class Switchable:
         ours, theirs = ir.convenience.create_value_mapping(self.model.graph), self._original
         for name, value in ours.items():
             stem, steps = name.removesuffix(_SUFFIX), constant(value)
-            weight, scale = constant(theirs.get(stem)), constant(ours.get(f"{stem}_scale"))
+            # It makes a MatMul of a Gemm, with a transposed weight under a new name.
+            own = theirs.get(stem) or theirs.get(re.sub(r"_Transposed(_?\d+)?$", "", stem))
+            weight, scale = constant(own), constant(ours.get(f"{stem}_scale"))
             zero = constant(ours.get(f"{stem}_zero_point"))
             if stem == name or steps is None or weight is None or scale is None or zero is None:
                 continue
@@ -306,11 +317,14 @@ def _in_steps(
     weight: np.ndarray, scale: np.ndarray, zero: np.ndarray, steps: np.ndarray
 ) -> np.ndarray | None:
     """The float weight on the grid of its quantized form, if it rounds to that."""
+    found = []
     for form in (each for each in (weight, weight.T) if each.shape == steps.shape):
         for axis in range(max(form.ndim, 1)):
             shape = [-1 if n == axis else 1 for n in range(form.ndim)]
             if scale.size in (1, *form.shape[axis : axis + 1]):
-                exact = form / scale.reshape(shape) + zero.reshape(shape)
-                if np.median(np.abs(exact - steps)) <= 0.5:
-                    return np.asarray(exact, np.float32)
-    return None
+                found.append(
+                    np.asarray(form / scale.reshape(shape) + zero.reshape(shape), np.float32)
+                )
+    # Beside an outlier most steps are 0, and so fit a square weight either way round.
+    exact = min(found, key=lambda each: np.abs(each - steps).sum(), default=None)
+    return exact if exact is not None and np.median(np.abs(exact - steps)) <= 0.5 else None

@@ -137,9 +137,7 @@ def export(
     program = _on_the_cpu_if_possible(model, args, options, settings, form)
 
     if isinstance(f, str | os.PathLike):
-        external = options.get("external_data", True)
-        save = functools.partial(program.save, **storage, external_data=external)
-        saving.save_atomically(Path(f), save)
+        program.save(f, **storage, external_data=options.get("external_data", True))
     elif f is not None:
         onnx.save(program.model_proto, f)
     return program

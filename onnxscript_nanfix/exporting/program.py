@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 import torch
 
+from onnxscript_nanfix.files import saving
 from onnxscript_nanfix.graphs.weights import has_data
 from onnxscript_nanfix.passes import naming
 from onnxscript_nanfix.passes.optimizer import OptimizePass
@@ -127,12 +130,13 @@ class Program(torch.onnx.ONNXProgram):
         state = [each for each in inputs if keep_initializers_as_inputs and each.is_initializer()]
         for value in state:
             inputs.remove(value)
+        save = functools.partial(
+            super().save,
+            include_initializers=include_initializers,
+            keep_initializers_as_inputs=keep_initializers_as_inputs,
+            external_data=external_data,
+        )
         try:
-            super().save(
-                destination,
-                include_initializers=include_initializers,
-                keep_initializers_as_inputs=keep_initializers_as_inputs,
-                external_data=external_data,
-            )
+            saving.save_atomically(Path(destination), save)
         finally:
             inputs.extend(state)

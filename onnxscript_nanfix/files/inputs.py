@@ -105,18 +105,21 @@ def _read_test_data(folder: Path) -> Any:
 
 
 def _read_folder(folder: Path) -> dict[str, Any]:
-    if any(folder.glob("input_*.pb")):
-        return {str(folder): _read_test_data(folder)}
     visible = _in_order(each for each in folder.iterdir() if not each.name.startswith("."))
-    if sets := [each for each in visible if each.match("test_data_set*") and each.is_dir()]:
-        return read_arrays(sets)
-    if arrays := [each for each in visible if each.suffix.lower() == ".npy"]:
-        return {str(folder): Folder((each.stem, read(each)) for each in arrays)}
-    if samples := [each for each in visible if each.suffix.lower() == ".npz"]:
-        return read_arrays(samples)
-    raise ValueError(
-        f"{folder} has no .npy, .npz or input_*.pb files, and no test_data_set folders."
+    found = read_arrays(
+        each
+        for each in visible
+        if (each.match("test_data_set*") if each.is_dir() else each.suffix.lower() == ".npz")
     )
+    if arrays := [each for each in visible if each.suffix.lower() == ".npy"]:
+        found[str(folder)] = Folder((each.stem, read(each)) for each in arrays)
+    if any(folder.glob("input_*.pb")):
+        found[str(folder / "input_*.pb" if arrays else folder)] = _read_test_data(folder)
+    if not found:
+        raise ValueError(
+            f"{folder} has no .npy, .npz or input_*.pb files, and no test_data_set folders."
+        )
+    return found
 
 
 def read_arrays(paths: Iterable[Path]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from onnxscript_nanfix.files import protos, readable, soundness
 AnyModel = onnx.ModelProto | ir.Model | str | os.PathLike[str]
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-_PARSE_ERRORS = (
+PARSE_ERRORS = (
     *(DecodeError, json_format.ParseError, text_format.ParseError),
     *(onnx.parser.ParseError, UnicodeDecodeError),
 )
@@ -75,7 +75,7 @@ def load_proto(path: Path) -> onnx.ModelProto:
         raise ValueError(f"{path} is not an ONNX model: it is larger than protobuf's 2 GB.")
     try:
         proto = parse(path)
-    except _PARSE_ERRORS as error:
+    except PARSE_ERRORS as error:
         raise ValueError(
             f"{path} is truncated, is not an ONNX model, or has subgraphs that nest more than "
             f"{protos.MAX_NESTING} deep."
@@ -103,7 +103,8 @@ def as_ir(model: object, path: Path | None = None) -> ir.Model:
         raise TypeError(f"onnx_model must be a model or a path, not {type(model).__name__}.")
     if path is None:
         soundness.check(model)
-    return readable.from_proto(model, "" if path is None else str(path.parent.absolute()))
+    folder = "" if path is None else str(path.parent.absolute())
+    return readable.from_proto(readable.with_names_as_text(model), folder)
 
 
 def data_files(model: onnx.ModelProto, path: Path) -> dict[str, Path]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import base64
+import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import onnx
@@ -13,6 +15,8 @@ from onnxscript_nanfix.files import protos
 
 # A map is read as a sequence whose denotation has this, and then the true type.
 _HIDDEN = "hidden:"
+# In a model's `meta`, the names that its nodes have in the file. The IR makes up any other.
+NODE_NAMES = "onnxscript_nanfix.node_names"
 
 
 def _is_unreadable(kind: onnx.TypeProto) -> bool:
@@ -59,6 +63,33 @@ def _sparse_constants(body: protos.Body) -> Iterator[onnx.AttributeProto]:
     return (each for node in body.node for each in node.attribute if each.name == "sparse_value")
 
 
+def _named(body: protos.Body) -> Iterator[Any]:
+    is_graph = isinstance(body, onnx.GraphProto)
+    ends = (body, *body.input, *body.output, *body.initializer) if is_graph else ()
+    return itertools.chain(ends, body.value_info, body.node)
+
+
+def with_names_as_text(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model, or a copy with escapes in each name that is not UTF-8, and so comes as bytes."""
+
+    def text(name: str | bytes) -> str:
+        return name.decode(errors="backslashreplace") if isinstance(name, bytes) else name
+
+    def parts(proto: onnx.ModelProto) -> list[Any]:
+        return [x for body in protos.bodies([proto.graph, *proto.functions]) for x in _named(body)]
+
+    nodes = [each for each in parts(model) if isinstance(each, onnx.NodeProto)]
+    names = [*(each.name for each in parts(model)), *(x for node in nodes for x in node.output)]
+    if not any(isinstance(each, bytes) for each in names):
+        return model
+    model = protos.copy_of(model)
+    for each in parts(model):
+        each.name = text(each.name)
+        for operands in (each.input, each.output) if isinstance(each, onnx.NodeProto) else ():
+            operands[:] = list(map(text, operands))
+    return model
+
+
 def from_proto(model: onnx.ModelProto, folder: str = "") -> ir.Model:
     """With dense tensors. `folder` is where the external data lies."""
     has_sparse = any(
@@ -77,6 +108,8 @@ def from_proto(model: onnx.ModelProto, folder: str = "") -> ir.Model:
                 body.initializer.extend(_dense(each, folder) for each in body.sparse_initializer)
                 del body.sparse_initializer[:]
     result = ir.from_proto(model)
+    bodies = protos.bodies([model.graph, *model.functions])
+    result.meta[NODE_NAMES] = {node.name for body in bodies for node in body.node}
     for graph in (result.graph, *(each.graph for each in result.functions.values())):
         if folder:
             ir.external_data.set_base_dir(graph, folder)

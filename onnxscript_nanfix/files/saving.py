@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import glob
 import itertools
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import onnx
@@ -41,10 +42,33 @@ def _data_paths(path: Path, tag: str = "") -> list[Path]:
     return [each / f"{name}{tag}.data" for each in folders]
 
 
+def _tags(word: str) -> Iterator[str]:
+    return (f".{word}{f'-{number}' * (number > 1)}" for number in itertools.count(1))
+
+
+def _is_unused(path: Path, tag: str) -> bool:
+    return not any(map(os.path.lexists, _data_paths(path, tag)))
+
+
 def unused_tag(path: Path, word: str) -> str:
     """One with which a model's data overwrites no file."""
-    tags = (f".{word}{f'-{number}' * (number > 1)}" for number in itertools.count(1))
-    return next(tag for tag in tags if not any(map(os.path.lexists, _data_paths(path, tag))))
+    return next(tag for tag in _tags(word) if _is_unused(path, tag))
+
+
+def _own_tag(path: Path) -> str:
+    """One with which it overwrites only the data of the model that it replaces."""
+
+    @functools.cache
+    def own() -> set[str]:
+        try:
+            names = loading.data_files(loading.parse(path), path)
+        except (OSError, ValueError, *loading.PARSE_ERRORS):
+            return set()
+        # After an interrupted save, the model reads a copy of its data.
+        return {os.path.normpath(each).partition(scratch.PREFIX)[0] for each in names}
+
+    tags = itertools.chain([""], _tags("weights"))
+    return next(t for t in tags if _is_unused(path, t) or _data_paths(path, t)[0].name in own())
 
 
 def refuse_overwriting(path: Path, read: Iterable[Path], *, data: bool, advice: str = "") -> None:
@@ -102,13 +126,14 @@ def save_atomically(path: Path, save: Callable[[Path], object], tag: str = "") -
     """Call `save` with a scratch path of the same name, then move what it wrote into place.
 
     Args:
-        tag: What stands before ".data" in the name of the data file.
+        tag: What stands before ".data" in the name of the data file. By default nothing
+            does, unless a file of that name belongs to another model.
     """
     with scratch.folder_in(path.resolve().parent) as folder:
         new, data = folder / path.name, folder / f"{path.name}.data"
         save(new)
         if data.exists():
-            _publish(new, data, path, tag)
+            _publish(new, data, path, tag or _own_tag(path))
         else:
             _move(new, path.resolve())
 

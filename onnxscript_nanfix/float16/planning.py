@@ -35,6 +35,8 @@ PRODUCTS = RECURRENT | set(
 # What a mask value or an epsilon may pass through unchanged, or nearly so.
 _CARRYING = MOVING | set("Where Add Sub Sum Neg Min Max Clip".split())
 _SINGULAR = {"Div": 1, "Reciprocal": 0, "Log": 0, "Sqrt": 0}
+_TAKING_SHAPES = {"Reshape", "Expand", "Slice", "Tile", "Pad", "Split", "Resize", "TopK", "Gather"}
+_FILLING, _SHRINKING = {"ConstantOfShape", "Range"}, {"Sqrt", "Log"}
 _COUNTING = {"Sin", "Cos", "Floor", "Ceil", "Round", "Range", "Resize", "Mod"}
 
 OVERFLOW = "a value comes near the largest float16"
@@ -123,6 +125,7 @@ class Plan:
         self.work = {node: work(node, seen) for node in self.nodes}
         self._weights = {node: sum(map(self._size, _operands(node))) for node in self.nodes}
         self._keep_counts()
+        self._keep_sizes()
         for node in model.graph.all_nodes():
             for value, result in flows.carried(node):
                 self.keep_state(value, result)
@@ -313,6 +316,20 @@ class Plan:
                     operands or not needed.isdisjoint(node.outputs)
                 )
                 self.keep([node] if is_own else [], COUNT)
+
+    def _keep_sizes(self) -> None:
+        """A length may well exceed 65,504, as may what follows from it, but for its root."""
+        sizes, floats = set[ir.Value](), set(self.nodes)
+        for node in _in_order(self._model.graph):
+            operands = _operands(node)[: 1 if node.op_type in _TAKING_SHAPES else None]
+            if node.op_type in ("Shape", "Size"):
+                is_static = operands[0].shape is not None and operands[0].shape.is_static()
+                sizes.update(() if is_static else node.outputs)
+            elif node.op_type not in _FILLING and not sizes.isdisjoint(operands):
+                self.keep(floats & {node}, COUNT)
+                is_own = all(each in sizes or _is_constant(each) for each in operands)
+                if is_own and node.op_type not in _SHRINKING:
+                    sizes.update(x for x in node.outputs if x.dtype != ir.DataType.BOOL)
 
     def settled(self) -> dict[ir.Node, str]:
         """With the nodes for which float16 would mean only a cast before and a cast after."""

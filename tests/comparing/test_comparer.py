@@ -52,10 +52,10 @@ def test_one_wrong_label_in_each_run(classes):
     assert [each.node for each in report.findings] == ["scores"]
 
 
-def test_a_tie_may_go_either_way():
-    model, other = classifier(), classifier()
-    other.graph.node[1].attribute.append(onnx.helper.make_attribute("select_last_index", 1))
-    report = nanfix.diagnose(other, [{"x": f32([[5, 0]])}], reference=model)
+def test_a_tie_may_go_either_way_if_rounding_has_made_it():
+    text = "g(float[1,2] x) => (int64[1,1] y) { s = Mul(x, w)  y = ArgMax<axis=1>(s) }"
+    model, other = (parsed(text, w=f32([1, last])) for last in (1, 1 + 2**-23))
+    report = nanfix.diagnose(other, [{"x": f32([[5, 5]])}], reference=model)
     assert report.ok and "A tie went the other way" in str(report)
 
 

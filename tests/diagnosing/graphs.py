@@ -13,6 +13,7 @@ ROWS, WIDTH = 6, 16
 SWAPS = {
     **{"Tanh": "Softsign", "Sigmoid": "HardSigmoid", "Relu": "Elu", "Erf": "Tanh", "Sin": "Atan"},
     **{"Add": "Sub", "Mul": "Max", "Softmax": "Hardmax"},
+    **{"Round": "Floor", "LessOrEqual": "Less"},
 }
 
 
@@ -45,7 +46,12 @@ class Builder:
         return nodes[-1].output[0]
 
     def block(self, nodes, x, depth):
-        kind = self.random.choice(["dense", "gate", "norm", "softmax", "control"])
+        kind = self.random.choice(["dense", "gate", "norm", "softmax", "control", "steps"])
+        if kind == "steps":
+            # Of the input, since after an inexact node a step may rightly go either way.
+            steps = self.op(nodes, "Round", "x")
+            is_low = self.op(nodes, "LessOrEqual", steps, self.weight(np.float32(0)))
+            return self.op(nodes, "Add", x, self.op(nodes, "Where", is_low, steps, "x"))
         if kind == "control" and depth < 2:
             return self.control(nodes, x, depth + 1)
         if kind == "norm":
@@ -110,7 +116,7 @@ def planted(model, name, kind):
         for position, node in enumerate(body.node):
             if node.name != name:
                 continue
-            if kind == "swapped" and node.op_type in SWAPS:
+            if node.op_type in SWAPS and (kind == "swapped" or node.op_type == "LessOrEqual"):
                 node.op_type = SWAPS[node.op_type]
                 return model
             op_type, value = ("Min", 0.1) if kind == "saturated" else ("Mul", 1.05)

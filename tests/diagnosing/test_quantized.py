@@ -101,3 +101,36 @@ def test_an_input_that_was_calibrated_without_negative_numbers(quantize, with_or
     int8 = quantize(model, [{"x": abs(each["x"])} for each in inputs], QuantFormat.QDQ)
     report = nanfix.diagnose(int8, inputs, reference=model if with_original else None)
     assert "first" in excluded(report)
+
+
+def linear_layers():
+    """As torch exports `nn.Linear`, with an outlier that the next layer takes back."""
+    w, last = noise(32, 32) / 6, noise(16, 32) / 6
+    w[0], last[:, 0] = w[0] * 300, last[:, 0] / 300
+    text = """g(float[8,32] x) => (float[8,16] y) { [first] a = Gemm<transB=1>(x, w, c)
+        t = Tanh(a)  [second] y = Gemm<transB=1>(t, v) }"""
+    return parsed(text, w=w, c=noise(32), v=last), [{"x": noise(8, 32)}]
+
+
+def test_a_linear_layer_whose_weight_the_quantizer_transposes(quantize):
+    model, inputs = linear_layers()
+    report = nanfix.diagnose(quantize(model, inputs, "dynamic"), inputs, reference=model)
+    assert excluded(report) == ["first_MatMul"]
+    again = quantize(model, inputs, "dynamic", nodes_to_exclude=excluded(report))
+    assert error(again, model, inputs) < 0.05
+
+
+@pytest.mark.parametrize("form", [*FORMATS, "dynamic"], ids=str)
+def test_nodes_without_names_get_no_list(quantize, form):
+    model, inputs = dense(outlier=300)
+    for node in model.graph.node:
+        node.ClearField("name")
+    report = nanfix.diagnose(quantize(model, inputs, form), inputs, reference=model)
+    assert report.findings[0].fix is None and "confirmed" not in str(report)
+
+
+def test_it_says_where_it_has_no_advice():
+    text = """g(float[2,32] x) => (float[2,4] y) {
+        y = com.microsoft.MatMulNBits<K=32, N=4, bits=4, block_size=32>(x, w, scales) }"""
+    model = parsed(text, w=np.full((4, 1, 16), 0x9A, np.uint8), scales=np.ones(4, np.float32))
+    assert any("no advice for MatMulNBits" in each for each in nanfix.diagnose(model).not_examined)

@@ -151,3 +151,75 @@ def test_branches_are_named_where_no_run_can_enter_them():
 
     report = nanfix.diagnose(model, {"x": np.ones(2, np.float32)}, runtime=runner, reference=runner)
     assert "else_branch of If 'choice'" in " ".join(report.not_examined)
+
+
+def of_rows(body, outputs="float[n,4] y", **weights):
+    return parsed(f"g(float[n,4] x) => ({outputs}) {{ {body} }}", **weights)
+
+
+@pytest.mark.parametrize(
+    ("body", "new", "old"),
+    [
+        ("[at] c = OP(x, three)  y = Where(c, x, low)", "Less", "LessOrEqual"),
+        ("[at] c = OP(x, three)  y = Where(c, x, low)", "GreaterOrEqual", "Greater"),
+        ("h = Div(x, two)  [at] y = OP(h)", "Floor", "Round"),
+        (
+            "h = Min(x, three)  [at] i = OP(h)  y = Cast<to=1>(i)",
+            "ArgMax<axis=1, select_last_index=1>",
+            "ArgMax<axis=1>",
+        ),
+    ],
+)
+def test_a_tie_excuses_nothing_on_the_same_operands(body, new, old):
+    numbers = {"two": np.float32(2), "three": np.float32(3), "low": np.float32(-99)}
+    new, old = (of_rows(body.replace("OP", op), "float[n,m] y", **numbers) for op in (new, old))
+    report = nanfix.diagnose(new, [{"x": np.float32([[1, 2, 3, 4]] * 50)}], reference=old)
+    assert [each.node for each in report.findings] == ["at"]
+
+
+def test_a_dropout_that_was_left_on():
+    def dropping(is_on):
+        return of_rows("[drop] y = Dropout(x, rate, on)", rate=np.float32(0.1), on=is_on)
+
+    inputs = [{"x": noise(50, 4)}]
+    assert [
+        x.node for x in nanfix.diagnose(dropping(True), inputs, reference=dropping(False)).findings
+    ] == ["drop"]
+    assert nanfix.diagnose(dropping(True), inputs, reference=dropping(True)).ok
+
+
+def test_an_output_that_is_missing_is_a_finding_and_an_added_one_is_not():
+    one, two = (
+        of_rows("y = Relu(x)"),
+        of_rows("y = Relu(x)  z = Neg(x)", "float[n,4] y, float[n,4] z"),
+    )
+    assert "has the output 'z', and the model doesn't" in " ".join(
+        str(nanfix.diagnose(one, reference=two)).split()
+    )
+    assert nanfix.diagnose(two, reference=one).ok
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "[at] y = Mul(x, scale)  h = Cast<to=10>(x)  z = Cast<to=1>(h)",
+        "h = Cast<to=10>(zero)  z = Cast<to=1>(h)  [at] a = Mul(x, scale)  y = Add(a, z)",
+    ],
+    ids=["of another output", "of a constant that fits"],
+)
+def test_a_float16_value_widens_only_the_tolerance_that_it_rounds_into(body):
+    outputs = f"float[n,4] y, float{'[n,4]' * ('Add' not in body)} z"
+    new, old = (of_rows(body, outputs, scale=np.float32(x), zero=np.float32(0)) for x in (1.009, 1))
+    report = nanfix.diagnose(new, [{"x": noise(9, 4)}], reference=old)
+    assert [each.node for each in report.findings] == ["at"]
+
+
+def test_names_that_are_not_utf_8(tmp_path):
+    contents = layers("[NODE] inner = Tanh(a)  t = Relu(inner)").SerializeToString()
+    path = tmp_path / "model.onnx"
+    path.write_bytes(contents.replace(b"inner", b"inn\xe9r").replace(b"NODE", b"n\xf6de"))
+    (finding,) = nanfix.diagnose(path, INPUTS, runtime=with_softsign).findings
+    assert finding.node == r"n\xf6de"
+    np.testing.assert_allclose(
+        nanfix.run(nanfix.to_float16(path, INPUTS), INPUTS), nanfix.run(path, INPUTS), atol=0.01
+    )

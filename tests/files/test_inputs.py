@@ -60,3 +60,10 @@ def test_no_pickle_runs(tmp_path, ending):
     with pytest.raises(ValueError, match="can't be read"):
         inputs.read(path)
     assert not payload.path.exists()
+
+
+def test_a_folder_of_several_kinds_gives_them_all(tmp_path):
+    np.save(tmp_path / "a.npy", np.ones(2))
+    np.savez(tmp_path / "b.npz", x=np.zeros(2))
+    found = inputs.read_arrays([tmp_path])
+    assert [list(each) for each in found.values()] == [["x"], ["a"]]

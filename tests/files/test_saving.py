@@ -95,3 +95,17 @@ def test_a_save_leaves_the_folder_of_one_that_is_still_running(tmp_path):
     with scratch.folder_in(tmp_path) as folder:
         save(tmp_path / "m.onnx", 1)
         assert folder.is_dir()
+
+
+@pytest.mark.parametrize("old", [None, b"no model"])
+def test_the_data_of_a_model_that_was_renamed_stays(tmp_path, old):
+    path, renamed = tmp_path / "model.onnx", tmp_path / "renamed.onnx"
+    save(path, 1)
+    path.rename(renamed)
+    if old:
+        path.write_bytes(old)
+    for version in (2, 3):
+        save(path, version)
+        versions = (onnxruntime.InferenceSession(x).run(None, {})[0][0] for x in (renamed, path))
+        assert list(versions) == [1, version]
+    assert len(list(tmp_path.glob("*.data"))) == 2

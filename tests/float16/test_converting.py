@@ -8,7 +8,7 @@ import onnxscript_nanfix as nanfix
 from onnxscript_nanfix.graphs.marks import GUARDED_FOR
 from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
 from onnxscript_nanfix.runtimes.strict import Strict
-from tests.models import masked, number, parse, rms, rows
+from tests.models import masked, noise, number, parse, parsed, rms, rows
 from tests.runtimes.test_strict import BODIES
 
 pytestmark = pytest.mark.filterwarnings("ignore:Nothing was converted")
@@ -130,8 +130,10 @@ def test_subgraphs_and_functions(body):
 def test_a_float16_file_has_its_guilty_nodes_widened():
     model, feeds = parse(rms(1e-3)), {"x": rows(400)}
     result = converted(model, feeds)
-    assert not nanfix.diagnose(model, [feeds]).ok
-    assert nanfix.diagnose(result, [feeds]).ok
+    x = feeds["x"].astype(np.float64)
+    right = x / np.sqrt(np.mean(x * x, 1, keepdims=True))
+    assert not np.allclose(nanfix.run(model, [feeds])[0][0], right, 1e-2)
+    np.testing.assert_allclose(nanfix.run(result, [feeds])[0][0], right, 1e-2)
     assert (dtypes(result)["first"], dtypes(result)["square"]) == ("f16", "f32")
 
 
@@ -167,3 +169,12 @@ def test_it_refuses_what_it_has_seen_fail(monkeypatch):
         nanfix.to_float16(
             with_a_product(f"{{ {number('c', 3000.0)}  a = Add(x, c)  y = Sub(a, c) }}"), [x_of(1)]
         )
+
+
+def test_a_size_that_divides_stays_wide():
+    text = """g(float[n,4] x) => (float[n,4] y) { s = Shape(x)  n = Gather(s, first)
+        f = Cast<to=1>(n)  twice = Add(f, f)  a = MatMul(x, w)  y = Div(a, twice) }"""
+    model = parsed(text, first=np.int64(0), w=np.eye(4, dtype="float32"))
+    half = nanfix.to_float16(model, [{"x": noise(50, 4)}])
+    ((y,),) = nanfix.run(half, [{"x": np.full((70_000, 4), 700, "float32")}])
+    np.testing.assert_allclose(y, 0.005, 1e-2)

@@ -26,7 +26,11 @@ BRANCHES = """g(float[2,16] x, bool c) => (float[2,16] y) { [fork] y = If(c) <
 def converted(model, inputs, **options):
     """It runs as it is, and under "strict" it is as good as the original."""
     result = nanfix.to_float16(model, inputs, **options)
-    assert nanfix.diagnose(result, inputs, reference=model).ok
+    runs = (nanfix.run(each, inputs) for each in (result, model))
+    for ours, originals in zip(*runs, strict=True):
+        for actual, expected in zip(ours, originals, strict=True):
+            actual, expected = (np.asarray(x, np.float64) for x in (actual, expected))
+            assert np.linalg.norm(actual - expected) <= 0.03 * np.linalg.norm(expected)
     assert nanfix.run(result, inputs, runtime="onnxruntime")
     return result
 
