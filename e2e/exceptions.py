@@ -36,7 +36,7 @@ def table(where):
 
 
 PAGES = {
-    "imitation": "runtimes.md",
+    "imitation": "contributing.md",
     "webgpu": "runtimes.md",
     "onnxruntime 1.20": "versions.md",
     "torch 2.11": "versions.md",

@@ -91,3 +91,14 @@ def test_the_examples_of_a_fix_and_a_guard_are_real(block):
     source = ROOT / "onnxscript_nanfix" / re.findall(r"This one is in `(.*?)`", page)[block]
     code = BLOCK.findall(page)[block][1]
     assert re.split(r"import .*\n", code)[-1].strip() in source.read_text("utf-8")
+
+
+@pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *DOCS.glob("*.md")], ids=lambda x: x.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        titles = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8")) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in titles], (
+            anchor
+        )

@@ -16,8 +16,6 @@ from onnxscript_nanfix.capture.conditions import Condition, Kind, Point
 # Each capture that stays costs an export, and each replay a run of the model's Python.
 MOST_BRANCHES, _MOST_CAPTURES, _MOST_FAILURES, _MOST_REPLAYS = 16, 48, 12, 2000
 _MOST_ELEMENTS = 2**28
-# Of one line's conditions. Several may share a branch, as in `if h % 2 or w % 2`.
-_MOST_COMBINATIONS = 2 * MOST_BRANCHES
 # A line that has raised so often is an assertion, whose other places get their checks unseen.
 _MOST_RAISED = 3
 # Past so many nodes in all captures, sizes below a quarter of the example's get a check.
@@ -90,7 +88,12 @@ class Budget:
     def gives_up_line(self, region: Region, met: Sequence[Condition]) -> bool:
         """Whether a capture there shows that the line branches in too many layers to finish."""
         line = region[-1].source
-        alike = [each.expression for each in met if each.source == line and each.is_of_python]
-        if line and self._solver.count(region, alike, _MOST_COMBINATIONS) > _MOST_COMBINATIONS:
+        alike = [each for each in met if each.source == line and each.is_of_python]
+        # Axis by axis, since two may share their branches, as in `if h % 2 or w % 2`.
+        groups = collections.defaultdict(list)
+        for each in alike:
+            groups[each.names if each.decision is None else None].append(each.expression)
+        counts = (self._solver.count(region, each, MOST_BRANCHES) for each in groups.values())
+        if line and 2 * max(counts, default=0) > MOST_BRANCHES:
             self._hopeless_lines.add(line)
         return line in self._hopeless_lines

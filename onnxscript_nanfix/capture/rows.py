@@ -15,7 +15,20 @@ _USES = """__len__ __iter__ __reversed__ __contains__ __getitem__ __setitem__ __
     clear copy count index reverse sort""".split()
 
 
-class Rows(list[Tensor]):
+def _after_filling(method: Callable[..., Any]) -> Callable[..., Any]:
+    def use(*args: Any, **kwargs: Any) -> Any:
+        for each in args:
+            if isinstance(each, Rows):
+                each.fill()
+        return method(*args, **kwargs)
+
+    return use
+
+
+_Filling: Any = type("_Filling", (list,), {n: _after_filling(getattr(list, n)) for n in _USES})
+
+
+class Rows(_Filling):
     """Empty until it is used, so that code which goes around its methods fails on the example."""
 
     # None once it is filled.
@@ -30,20 +43,6 @@ class Rows(list[Tensor]):
         return other + list(self)
 
 
-def _after_filling(method: Callable[..., Any]) -> Callable[..., Any]:
-    def use(*args: Any, **kwargs: Any) -> Any:
-        for each in args:
-            if isinstance(each, Rows):
-                each.fill()
-        return method(*args, **kwargs)
-
-    return use
-
-
-for _name in _USES:
-    setattr(Rows, _name, _after_filling(getattr(list, _name)))
-
-
 pytree.register_pytree_node(
     Rows,
     lambda rows: (list(rows), None),
@@ -52,7 +51,7 @@ pytree.register_pytree_node(
 )
 
 
-def as_list(*args: Any) -> list[Any]:
+def as_list(*args: Any) -> Any:
     x = args[0] if len(args) == 1 else None
     if not (isinstance(x, Tensor) and x.ndim and isinstance(x.shape[0], torch.SymInt)):
         return list(*args)
