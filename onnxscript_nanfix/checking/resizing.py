@@ -6,8 +6,7 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 import torch
@@ -40,6 +39,22 @@ def _evaluated(dim: ir.SymbolicDim, sizes: Mapping[str, int]) -> int | None:
     except ValueError:
         return None  # A name need not be an expression.
     return value if isinstance(value, int) else None
+
+
+def at_sizes(example: Call, plan: _Plan, hints: Sequence[str], labels: Sequence[str]) -> Call:
+    """With these lengths of its tensors' axes. A hint may say that a tensor is a mask."""
+    tensors = {}
+    for position in sorted({position for position, _ in plan}):
+        x = example.leaves[position]
+        blend = x.is_floating_point() and not mask_values(hints[position], x)
+        for axis in (axis for at, axis in plan if at == position):
+            x = resized(x, axis, plan[position, axis], blend=blend)
+        if blend and x.numel() and (x == x.flatten()[0]).all():
+            # An example of zeros would show no difference between any two branches.
+            x = torch.rand(x.shape, generator=torch.Generator().manual_seed(position)).to(x)
+        tensors[position] = x
+    label = shapes_text(((labels[n], x.shape) for n, x in tensors.items()), "of shape ")
+    return example.with_leaves(label, tensors)
 
 
 class Resizer:
@@ -132,18 +147,13 @@ class Resizer:
         return any(self._is_sum(a, b) or self._is_sum(b, a) for a in group for b in others)
 
     def _call(self, plan: _Plan, *, indices_below: int = 0) -> Call:
-        leaves: dict[int, Any] = dict(enumerate(self._example.leaves))
-        for (position, axis), size in plan.items():
-            x = self._example.leaves[position]
-            blend = x.is_floating_point() and not mask_values(self._candidate.hints[position], x)
-            leaves[position] = resized(leaves[position], axis, size, blend=blend)
-        for position, x in leaves.items() if indices_below else ():
-            if torch.is_tensor(x) and x.dtype in (torch.int32, torch.int64):
-                leaves[position] = x.fmod(indices_below)
-        changed = dict.fromkeys(position for position, _ in sorted(plan))
-        shapes = ((self._candidate.labels[i], leaves[i].shape) for i in changed)
-        label = shapes_text(shapes, "of shape ")
-        return dataclasses.replace(self._example.with_leaves(label, leaves), kind="shapes")
+        call = at_sizes(self._example, plan, self._candidate.hints, self._candidate.labels)
+        given = enumerate(call.leaves) if indices_below else ()
+        indices = {
+            n: x for n, x in given if getattr(x, "dtype", None) in (torch.int32, torch.int64)
+        }
+        call = call.with_leaves(call.label, {n: x.fmod(indices_below) for n, x in indices.items()})
+        return dataclasses.replace(call, kind="shapes")
 
     def _accepted(
         self, group: list[Axis], size: int, accepts: Callable[[Call], bool]

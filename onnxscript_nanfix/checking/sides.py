@@ -17,9 +17,9 @@ from onnxscript_nanfix.branching.space import Space
 from onnxscript_nanfix.capture import capturing, programs, steps
 from onnxscript_nanfix.capture.calls import packet_name
 from onnxscript_nanfix.capture.conditions import Condition, Point, on_sizes, variable
-from onnxscript_nanfix.capture.inputs import Axis, Call, mask_values, resized
+from onnxscript_nanfix.capture.inputs import Axis, Call
 from onnxscript_nanfix.capture.patching import quietly
-from onnxscript_nanfix.comparing.report import shapes_text
+from onnxscript_nanfix.checking.resizing import at_sizes
 from onnxscript_nanfix.exporting import wording
 
 # A branch that has not been seen may take memory by the square of a length.
@@ -122,19 +122,13 @@ class Sides:
         return is_short and self._work_at(point) <= most_work
 
     def _call(self, point: Point) -> Call:
-        tensors, shapes = {}, []
-        for position, shape in self._space.shapes(point).items():
-            x = old = self._space.example.leaves[position]
-            blend = x.is_floating_point() and not mask_values(self._names[position], x)
-            for axis, size in enumerate(shape):
-                x = x if x.shape[axis] == size else resized(x, axis, size, blend=blend)
-            if blend and x.numel() and (x == x.flatten()[0]).all():
-                # An example of zeros would show no difference between any two branches.
-                x = torch.rand(shape, generator=torch.Generator().manual_seed(position)).to(x)
-            tensors[position] = x
-            shapes += [(self._labels[position], x.shape)] if x.shape != old.shape else []
-        sizes = ", ".join(f"{self._space.labels[name]} = {size}" for name, size in point.items())
-        label, call = shapes_text(shapes, "of shape ") or sizes, self._space.call(point, tensors)
+        space, example = self._space, self._space.example
+        plan = {axis: space.size(axis, point) for axis in space.variables}
+        plan = {a: n for a, n in plan.items() if n != example.size(a) and not example.is_number(a)}
+        resized = at_sizes(example, plan, self._names, self._labels)
+        sizes = ", ".join(f"{space.labels[name]} = {size}" for name, size in point.items())
+        tensors = {position: resized.leaves[position] for position, _ in plan}
+        label, call = resized.label or sizes, space.call(point, tensors)
         return dataclasses.replace(call, label=label, kind="shapes", is_extreme=0 in point.values())
 
     def _leave_out(self, condition: Condition, reason: str) -> None:
