@@ -196,7 +196,7 @@ def test_state_is_required_where_a_default_could_not_be_replaced(target, door):
     model, x = holding(running_total), noise(2, 3)
     with pytest.warns(UserWarning, match="[Ff]irst call"):
         file = nanfix.export(
-            model, (x,), verbose=False, target=target if door == "export" else "cuda"
+            model, (x,), verbose=False, target=target if door == "export" else "onnxruntime"
         )
         file = (
             nanfix.repair(file.model_proto, target=target) if door == "repair" else file.model_proto
