@@ -191,7 +191,8 @@ def run_check(
             runs = run_both(module, candidate, call, tolerance)
             verdict = locator.locate(runs)
             if runs.refusal and not call.is_extreme and axes.is_within(call, bounds):
-                tally.findings.setdefault(runs.refusal, findings.of_refusal(runs, candidate))
+                refusal = findings.of_refusal(runs, candidate)
+                tally.findings.setdefault((refusal.op, refusal.source or runs.refusal), refusal)
             if runs.skipped:
                 tally.skip(call, runs.skipped)
             elif verdict.overflow and call.kind == "magnitudes":
