@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import onnx_ir as ir
+import torch
 from torch.export import ExportedProgram
 
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix._errors import first_line
-from onnxscript_nanfix.capture import capturing, given
+from onnxscript_nanfix.capture import capturing, eager, given
 from onnxscript_nanfix.capture.inputs import Call
 from onnxscript_nanfix.capture.patching import quietly
 from onnxscript_nanfix.capture.translating import Translator
@@ -76,16 +78,29 @@ class Programs:
             return (
                 "the ONNX model has no export metadata, which ties its nodes to torch's operators"
             )
-        opset = max(self.onnx_model.opset_imports.get("", 18), 18)
-        # What the table translates is not decomposed, so it must be the table that was used.
-        ours = translation_table()
         if isinstance(capture := self._captured, str):
             return capture
-        for table, rewritten in (({}, None), (ours, ours), (ours, None)):
-            program = Translator(table, opset, rewritten).decompose(capture).program
+        for program in self._decompositions(capture):
             if recorded <= {_upstream.parse_fx_node(n.format_node()) for n in program.graph.nodes}:
                 return program
         return (
             "the ONNX model's export metadata doesn't correspond to this model as exported here; "
             "it may come from other code, another torch or a translation table of its own"
         )
+
+    def _decompositions(self, capture: capturing.Capture) -> Iterator[ExportedProgram]:
+        opset = max(self.onnx_model.opset_imports.get("", 18), 18)
+        # What the table translates is not decomposed, so it must be the table that was used.
+        ours = translation_table()
+        for table, rewritten in (({}, None), (ours, ours), (ours, None)):
+            yield Translator(table, opset, rewritten).decompose(capture).program
+        # With dynamic axes, the numbers in torch's names count its own arithmetic on sizes too.
+        options = {"dynamic_shapes": self.dynamic_shapes(), "opset_version": opset}
+        for table in ({}, ours) if capture.symbols else ():
+            try:
+                with quietly(), eager.preserving(self.model):
+                    own = {"optimize": False, "custom_translation_table": table, **options}
+                    exported = self.example.export(torch.onnx.export, self.model, **own)
+            except torch.onnx.OnnxExporterError:
+                continue
+            yield exported.exported_program

@@ -50,7 +50,9 @@ def _restate_shape(node: ir.Node, axes: list[int]) -> None:
     flat = build.op("Reshape", result.dtype, result, build.op("Sign", INT64, build.constant([-1])))
     restated = build.op("Reshape", result.dtype, flat, shape, allowzero=1)
     restated.shape = result.shape
-    for new in build.nodes:
+    for number, new in enumerate(build.nodes):
+        # By its name, a comparison knows that a value lies inside a guard.
+        new.outputs[0].name = f"{result.name}_restated{number}"
         new.metadata_props.update(node.metadata_props)
     node.graph.insert_after(node, build.nodes)
     for reader, position in readers:
