@@ -108,3 +108,26 @@ def test_through_attention_and_a_norm(file):
     layer = nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", norm_first=True)
     exported = file(Holding(gradient, layer), noise(5, 2, 8), axes=ROWS)
     exported.check(noise(7, 2, 8))
+
+
+STEPS = {
+    "losses": lambda x: (
+        F.cross_entropy(x, x.argmin(1))
+        + F.cross_entropy(x.T[None, :, None], x.argmin(1)[None, None])
+    ),
+    "distances": lambda x: sum(torch.cdist(x, x[:3], p) for p in (0.5, 1, 2, 3, torch.inf)),
+    "padding": lambda x: F.pad(x[None], (2, 1, 0, 3), mode="replicate"),
+    # Each reads the statistics that its forward pass has saved.
+    "norms": lambda x: (
+        F.instance_norm(x.T[None]).sin()
+        + F.group_norm(x.T[None], 1).sin()
+        + F.rms_norm(x, [3]).T.sin()
+        + F.batch_norm(x, None, None, training=True).T.sin()
+    ),
+}
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_backward_passes_that_read_more_than_the_result(file, step):
+    exported = file(lambda x: gradient(STEPS[step], x) / 100, noise(5, 3), axes=ROWS)
+    exported.check(noise(8, 3))

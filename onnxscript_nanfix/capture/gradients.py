@@ -7,6 +7,7 @@ traced below it. Its backward operators have decompositions in torch, but for th
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -126,6 +127,25 @@ def _adaptive_avg_pool_backward(grad: Tensor, x: Tensor, *, count: int) -> Tenso
     return grad
 
 
+def _replication_pad_backward(grad: Tensor, x: Tensor, padding: Sequence[Any]) -> Tensor:
+    for number, before in enumerate(padding[::2], 1):
+        places = torch.arange(grad.shape[-number], device=x.device) - before
+        blank = grad.new_zeros(*grad.shape[:-number], *x.shape[-number:])
+        grad = blank.index_add(-number, places.clamp(0, x.shape[-number] - 1), grad)
+    return grad
+
+
+def _cdist_backward(grad: Tensor, x1: Tensor, x2: Tensor, p: float, distances: Tensor) -> Tensor:
+    """Where two points coincide, eager takes the slope for 0."""
+    offsets, distances = x1[..., None, :] - x2[..., None, :, :], distances[..., None]
+    if p in (0, 1, math.inf):
+        slopes = offsets.sign() * (offsets.abs() == distances if p == math.inf else p)
+    else:
+        slopes = offsets.sign() * (offsets.abs() / distances) ** (p - 1)
+        slopes = slopes.masked_fill((distances == 0) | (offsets == 0), 0)
+    return (slopes * grad[..., None]).sum(-2)
+
+
 def _decompositions() -> dict[Any, Callable[..., Any]]:
     found: dict[Any, Callable[..., Any]] = {
         aten.convolution_backward.default: _convolution_backward
@@ -139,5 +159,12 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
         for count in (2, 3):
             overload = getattr(aten, name.format(count)).default
             found[overload] = functools.partial(function, count=count)
+    for count in (1, 2, 3):
+        found[getattr(aten, f"replication_pad{count}d_backward").default] = (
+            _replication_pad_backward
+        )
+    found[aten._cdist_backward.default] = _cdist_backward
     # The exporter would pass over torch's own for these, since they have kernels too.
-    return found | get_decompositions([aten.silu_backward, aten.mish_backward])
+    found |= get_decompositions([aten.silu_backward, aten.mish_backward])
+    # Their translations don't compute the total weight, which only a backward pass reads.
+    return found | get_decompositions([aten.nll_loss_forward, aten.nll_loss2d_forward])
