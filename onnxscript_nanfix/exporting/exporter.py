@@ -169,16 +169,27 @@ def _exported(
         shapes = options.pop("dynamic_shapes", None)
         names = [list(options.pop(key, None) or ()) for key in ("input_names", "output_names")]
         check_names(*names)
-        with (
-            vision.with_scales_of_the_example(model, call),
-            eager.preserving(model if is_module else None),
-        ):
-            found = _explored(model, call, shapes, options, settings.translator, progress)
-        if is_module:
-            translating.give_example(found.decomposed[found.first], call)
-        naming = _Naming(_names(found, *names), found.space.specs if is_module else shapes)
-        progress("Translating")
-        lowered = _lowered(found, settings, options, trusts_weights=not form.has_open_weights)
+        for converts in (True, False):
+            with (
+                vision.with_scales_of_the_example(model, call),
+                eager.preserving(model if is_module else None),
+            ):
+                found = _explored(
+                    model, call, shapes, options, settings.translator, progress, converts=converts
+                )
+            if is_module:
+                translating.give_example(found.decomposed[found.first], call)
+            naming = _Naming(_names(found, *names), found.space.specs if is_module else shapes)
+            progress("Translating")
+            try:
+                lowered = _lowered(
+                    found, settings, options, trusts_weights=not form.has_open_weights
+                )
+                break
+            except translating.Untranslatable:
+                # What becomes an attribute, such as a slope or an epsilon, can't stay open.
+                if not capturing.opens_numbers(found.first.converted):
+                    raise
         progress("Optimizing")
         has_wide_scores = _finish(lowered, naming, settings, form)
     # An export in another thread may have switched warnings off while it explores.
@@ -201,7 +212,7 @@ def _explored(
     translator: translating.Translator,
     progress: Progress,
     *,
-    converts: bool = True,
+    converts: bool,
 ) -> Exploration:
     def decompose(capture: capturing.Capture) -> translating.Decomposed:
         try:
