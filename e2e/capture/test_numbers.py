@@ -124,9 +124,10 @@ def test_rows_that_python_looks_at_have_a_branch_for_each_number(file, use):
     exported.check(noise(4, 2))
 
 
-def test_a_number_that_becomes_an_attribute_has_a_branch_for_each_size(file):
+@pytest.mark.parametrize("number", [lambda n: float(n), lambda n: math.sqrt(n)])
+def test_a_number_that_becomes_an_attribute_has_a_branch_for_each_size(file, number):
     def leaky(x):
-        return F.leaky_relu(x, 1 / float(x.shape[0]))
+        return F.leaky_relu(x, 1 / number(x.shape[0]))
 
     exported = file(leaky, noise(3, 2), axes=({0: torch.export.Dim("n", min=2, max=4)},))
     for rows in (2, 3, 4):

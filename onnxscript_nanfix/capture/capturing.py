@@ -72,7 +72,7 @@ class Choices:
     example: Capture | None = None
     # Whether `squeeze` has our translation, which a rule for its rank relies on.
     translates_squeeze: bool = True
-    # Whether `int`, `float` and `list` may leave a number open, as `len` does.
+    # Whether Dynamo, or `int`, `float` and `list`, may leave a number open, as `len` does.
     converts: bool = True
 
 
@@ -107,7 +107,7 @@ def capture(model: torch.nn.Module, call: Call, choices: Choices) -> Capture:
                 return capture(model, call, dataclasses.replace(choices, converts=False))
             return capturer.persistently(is_strict=True)
         raise
-    if choices.example is None and (count := _numbers_read(found, choices)):
+    if choices.example is None and choices.converts and (count := _numbers_read(found, choices)):
         # Dynamo keeps `math.sqrt(n)` open.
         with contextlib.suppress(Stopped), quietly():
             other = capturer.persistently(is_strict=True)

@@ -188,7 +188,8 @@ def _exported(
                 break
             except translating.Untranslatable:
                 # What becomes an attribute, such as a slope or an epsilon, can't stay open.
-                if not capturing.opens_numbers(found.first.converted):
+                is_open = found.first.is_strict or capturing.opens_numbers(found.first.converted)
+                if not (converts and is_module and is_open):
                     raise
         progress("Optimizing")
         has_wide_scores = _finish(lowered, naming, settings, form)
