@@ -58,6 +58,10 @@ _CALLS = {
     "threshold": ["F.threshold(x, 0.25, 0.5)"],
     "unique": ["torch.unique(x)"],
     "variance": ["x.var(-1)", "torch.var_mean(x, 1)"],
+    "vision": [
+        "torch.ops.onnxscript_nanfix.nms_by_class("
+        "x[0, :, :4].sort().values, y[0, :, 0], (y[1, :, 0] > 0).long(), 0.3)"
+    ],
 }
 _ELEMENTWISE = {function.fix for function in FUNCTIONS.values()}
 OTHERS = {fix.name: fix for fix in nanfix.fixes() if fix.name not in _ELEMENTWISE}
@@ -65,7 +69,8 @@ OTHERS = {fix.name: fix for fix in nanfix.fixes() if fix.name not in _ELEMENTWIS
 
 def dtypes_of(name):
     # Long sums are mended by accumulating in float64, so a float64 sum stays as it is.
-    return ("float32",) if name == "long_sums" else ("float32", "float64")
+    # ONNX suppresses only boxes of float32.
+    return ("float32",) if name in ("long_sums", "vision") else ("float32", "float64")
 
 
 def worst_error(name, dtype, provider, door="export"):

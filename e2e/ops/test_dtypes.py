@@ -49,7 +49,8 @@ def test_truncating_division_in_float16(export, count):
 def in_bfloat16(source, door, **fixes):
     args = noise(2, 4, 4).bfloat16(), noise(2, 4, 4).bfloat16()
     model = export_program(Function(expressions([source], "x y")), args, door, fixes).model
-    operands = ((node.op_type, node.inputs[node.op_type == "Where"]) for node in model.graph)
+    nodes = (node for node in model.graph if node.op_type != "Constant")
+    operands = ((node.op_type, node.inputs[node.op_type == "Where"]) for node in nodes)
     return {
         op_type for op_type, x in operands if x.dtype is not None and x.dtype.name == "BFLOAT16"
     }
