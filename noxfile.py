@@ -125,6 +125,17 @@ def harm(session):
 
 
 @nox.session
+def samples(session):
+    """Run a fixed sample of each long session that needs no download."""
+    install(session, "transformers")
+    pytest(session, "--one-in", "8", "-m", "slow or thorough", "tests", "e2e")
+    pytest(session, "--one-in", "8", "-m", "zoo", "e2e")
+    imitated = ("--provider", "CUDAExecutionProvider", "--imitated", "--target", "cuda")
+    pytest(session, "--one-in", "8", *imitated, "e2e")
+    module(session, "e2e.programs", "--count", "100", "--seed", "0")
+
+
+@nox.session
 def audit(session):
     """Audit every OpInfo operator, stock beside fixed, and write docs/conformance.md."""
     install(session)
