@@ -59,7 +59,7 @@ def test_the_readme_shows_what_the_example_prints(capsys):
 
 def test_ci_runs_the_readmes_command():
     commands = [line for line in (ROOT / ".ci/run").read_text().splitlines() if "nox" in line]
-    assert commands[0] in README and commands[1].endswith("-s harm")
+    assert commands[0] in README and commands[1].endswith("-s harm samples")
 
 
 def test_the_table_of_fixes_is_current():
