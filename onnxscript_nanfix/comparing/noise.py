@@ -11,9 +11,9 @@ from onnx_ir.passes import common
 _RANDOM = set(
     "RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial".split()
 )
-# How many numbers there are before they repeat. A prime, so that rows don't.
 # In the names of the nodes that make the noise, which the file doesn't have.
 ADDED = "__noise"
+# How many numbers there are before they repeat. A prime, so that rows don't.
 _PERIOD = 65521
 _WITH_RANGE = 11
 _FLOAT = ir.DataType.FLOAT
