@@ -12,7 +12,12 @@ from e2e import pages
 from e2e.audit import judge, known_differences, samples
 from e2e.audit.runner import Job, Runner, versions
 
-VERDICTS = ("agrees", "differs", "fails")
+VERDICTS = {
+    "agrees": "Agree",
+    "refuses": "Refuse a size",
+    "differs": "Give another answer",
+    "fails": "Fail to export, load or run",
+}
 DOORS = ["export", "table"]
 # The switches of ATen, oneDNN and MKL. The last two have nothing below SSE4.
 KERNELS = {
@@ -50,9 +55,10 @@ def problems(pairs, results, door, target):
     for name, dtype in pairs:
         fixed = results[Job(name, dtype, door)]
         stock = results.get(Job(name, dtype, "stock"))
+        is_wrong = judge.verdict(fixed) in ("differs", "fails")
         if fixed["unguarded"]:
             yield f"unguarded: {name}, {dtype}: {fixed['unguarded']}"
-        elif stock and judge.verdict(stock) == "agrees" and judge.verdict(fixed) != "agrees":
+        elif stock and judge.verdict(stock) == "agrees" and is_wrong:
             yield f"harmed: {name}, {dtype}: {judge.harms(stock, fixed)}"
         elif stock and (
             harms := known_differences.unexplained(name, dtype, judge.harms(stock, fixed))
@@ -82,7 +88,7 @@ def write_page(pairs, results):
         for dtype in samples.DTYPES
         for door, label in (("stock", "stock"), ("export", "`export()`"), ("table", "the table"))
     ]
-    header = ["dtype", "Exporter", "Agree", "Give another answer", "Fail to export, load or run"]
+    header = ["dtype", "Exporter", *VERDICTS.values()]
     setup = f"With {versions()}, on {pages.hardware()}."
     pages.write_section("conformance.md", "totals", f"{pages.table(header, rows)}\n\n{setup}")
 
@@ -109,6 +115,15 @@ def write_page(pairs, results):
     pages.write_section(
         "conformance.md", "unspecified", pages.table(["Evidence", "Cases", "Operators"], rows)
     )
+
+    rows = [
+        [f"`{job.name}`", len(result["refuses"]), len(judge.harms(stock, result, ["refuses"]))]
+        for job, result in results.items()
+        if job.door == "export" and result["refuses"]
+        for stock in [results[job._replace(door="stock")]]
+    ]
+    header = ["Operator", "Cases", "Of which the stock export is right"]
+    pages.write_section("conformance.md", "refusals", pages.table(header, sorted(rows)))
 
     failing = collections.defaultdict(list)
     for name, dtype in pairs:

@@ -119,7 +119,7 @@ def _cause(error):
 
 def empty_result():
     counts = {"compared": 0, "dynamic axes": 0}
-    return counts | {"differs": {}, "unspecified": {}, "fails": {}, "unguarded": []}
+    return counts | {"differs": {}, "unspecified": {}, "refuses": {}, "fails": {}, "unguarded": []}
 
 
 def _dynamic_shapes(args):
@@ -184,7 +184,7 @@ def _judge_together(samples, door, target, provider, dynamic):
                     if harness.is_size_check(error):
                         if len(samples) > 1:
                             raise  # The other samples may have used up the paths.
-                        found = "unspecified", "The file raises its own check at this size"
+                        found = "refuses", _cause(error)
             result["compared"] += 1
             if found:
                 result[found[0]][f"sample {number}, {label}"] = found[1]
@@ -215,15 +215,17 @@ def judge(name, dtype, door, target, provider):
             result["compared"] += part["compared"]
             result["dynamic axes"] += part["dynamic axes"]
             result["unguarded"] += part["unguarded"]
-            result["differs"] |= part["differs"]
-            result["unspecified"] |= part["unspecified"]
+            for kind in ("differs", "unspecified", "refuses"):
+                result[kind] |= part[kind]
     return result
 
 
 def verdict(result):
     if result["differs"]:
         return "differs"
-    return "agrees" if result["compared"] and not result["fails"] else "fails"
+    if result["fails"] or not result["compared"]:
+        return "fails"
+    return "refuses" if result["refuses"] else "agrees"
 
 
 def lost_axes(stock, fixed):
@@ -232,11 +234,12 @@ def lost_axes(stock, fixed):
     return max(stock["dynamic axes"] - fixed["dynamic axes"], 0) if is_right else 0
 
 
-def harms(stock, fixed):
+def harms(stock, fixed, kinds=("differs", "fails")):
     """The cases that the stock export gets right and ours doesn't."""
     return {
         case: problem
-        for case, problem in (fixed["differs"] | fixed["fails"]).items()
+        for kind in kinds
+        for case, problem in fixed[kind].items()
         if stock["compared"]
         and case not in stock["differs"]
         and case.partition(",")[0] not in stock["fails"]

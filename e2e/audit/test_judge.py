@@ -79,6 +79,16 @@ def test_an_axis_that_only_we_fix_is_harm():
     assert not judge.lost_axes(stock | {"differs": {"one longer": "wrong"}}, ours)
 
 
+def test_a_size_at_which_the_file_raises_is_a_refusal_and_no_agreement(monkeypatch):
+    sample = Sample(torch.squeeze, ((torch.ones(3, 4),), {}))
+    monkeypatch.setattr(judge, "samples_of", lambda *_: [sample])
+    with torch.no_grad():
+        result = judge.judge("squeeze", "dynamic", "export", "onnxruntime", "CPUExecutionProvider")
+    assert judge.verdict(result) == "refuses"
+    assert result["refuses"] and not result["unspecified"]
+    assert judge.verdict(result | {"differs": {"one longer": "wrong"}}) == "differs"
+
+
 def test_an_axis_is_shown_to_be_dynamic_by_a_length_other_than_1():
     assert judge.varied_axes([torch.ones(5, 5, 5)], [torch.ones(5, 1, 6)]) == {(0, 2)}
 
