@@ -5,6 +5,7 @@ import itertools
 import ml_dtypes
 import numpy as np
 import onnx.parser
+import onnx_ir as ir
 import pytest
 
 import onnxscript_nanfix as nanfix
@@ -17,6 +18,11 @@ from onnxscript_nanfix.runtimes.onnxruntime import OnnxRuntime
 from onnxscript_nanfix.targets import get_target
 
 CUDA = get_target("cuda")
+# The provider has no kernel for these, and doesn't load the bare witness either.
+ONLY_IMITATED = {
+    (op_type, ir.DataType.BFLOAT16)
+    for op_type in ("ConvTranspose", "InstanceNormalization", "QuantizeLinear")
+}
 RANDOM = np.random.default_rng(0)
 
 
@@ -44,8 +50,9 @@ def test_the_target_is_the_measurement_with_what_the_imitation_adds():
 
 @pytest.mark.parametrize("name", ["onnxruntime", pytest.param("cuda", marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("op_type", sorted({op_type for op_type, _ in CUDA.faults}))
-def test_each_witness_is_right_after_repair(cuda, op_type, name):
-    for key in (key for key in CUDA.faults if key[0] == op_type and key not in CUDA.untested):
+def test_each_witness_is_right_after_repair(cuda, provider, op_type, name):
+    absent = {*CUDA.untested, *(ONLY_IMITATED if provider == imitation.CUDA else ())}
+    for key in (key for key in CUDA.faults if key[0] == op_type and key not in absent):
         for probe in probes(*key):
             # A sum's last digits are cured only where they can be seen.
             drifts = "digits" in costly(*key) and probe.witness.symptom is None
@@ -183,10 +190,12 @@ def test_a_power_of_integers(cuda, exponent):
     assert cuda(model, {"x": x, "e": e})[0].tolist() == [3, -32, 1, 0, -1]
 
 
-def test_the_last_index_of_a_tie_of_infinities(cuda):
-    _, model = repaired("""g(bfloat16[n, 2] x) => (int64[2] a, int64[2] b) {
-        a = ArgMax<keepdims = 0>(x)  b = ArgMax<keepdims = 0, select_last_index = 1>(x) }""")
-    found = cuda(model, {"x": np.full((3, 2), -INF, ml_dtypes.bfloat16)})
+def test_the_last_index_of_a_tie_of_infinities(cuda, provider):
+    # The provider leaves the last index to the CPU, which has no bfloat16 kernel.
+    dtype = np.dtype(np.float16 if provider == imitation.CUDA else ml_dtypes.bfloat16)
+    _, model = repaired(f"""g({dtype}[n, 2] x) => (int64[2] a, int64[2] b) {{
+        a = ArgMax<keepdims = 0>(x)  b = ArgMax<keepdims = 0, select_last_index = 1>(x) }}""")
+    found = cuda(model, {"x": np.full((3, 2), -INF, dtype)})
     assert [each.tolist() for each in found] == [[0, 0], [2, 2]]
 
 

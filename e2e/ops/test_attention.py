@@ -108,10 +108,15 @@ def test_a_row_of_infinitely_low_scores_is_zero(export):
     export(F.scaled_dot_product_attention, q, k.abs(), v, keep).check(**CLOSE)
 
 
-def test_opset_23_keeps_its_attention_node(export):
+def test_opset_23_has_a_float32_attention_node_where_keys_and_values_are_bounded(export):
+    def bounded(q, k, v, keep):
+        return F.scaled_dot_product_attention(q, k.tanh(), v.tanh(), keep)
+
     options = {"opset_version": 23, "fixes": {"target": "onnxruntime"}}
+    assert "Attention" in export(bounded, *inputs(torch.float32), **options).op_types
+    # CUDA's fused kernel would make NaN of an infinity.
     exported = export(F.scaled_dot_product_attention, *inputs(torch.float32), **options)
-    assert "Attention" in exported.op_types
+    assert "Attention" not in exported.op_types
 
 
 class Padded(torch.nn.Module):

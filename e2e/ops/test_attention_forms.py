@@ -129,11 +129,9 @@ def loaded(model, example, way, provider, **options):
 def cases():
     every = itertools.product(WAYS, (HALF, FLOAT), ("---", "x--", "xyy", "xxx"), MASKS, (1, 2))
     for number, (way, dtype, normed, mask, groups) in enumerate(every):
-        # CUDA's fused float32 kernel makes NaN of an infinity: see docs/runtimes.md.
-        if (way, dtype, normed[1]) != ("default on cuda", FLOAT, "-"):
-            marks = [pytest.mark.thorough] * bool(number % 11) + [NEEDS_OPSET_23] * (way != "plain")
-            name = f"{way}-{str(dtype)[6:]}-{normed}-{mask}-{groups}"
-            yield pytest.param(way, dtype, normed, mask, groups, marks=marks, id=name)
+        marks = [pytest.mark.thorough] * bool(number % 11) + [NEEDS_OPSET_23] * (way != "plain")
+        name = f"{way}-{str(dtype)[6:]}-{normed}-{mask}-{groups}"
+        yield pytest.param(way, dtype, normed, mask, groups, marks=marks, id=name)
 
 
 @pytest.mark.filterwarnings("ignore:.*axis name", "ignore:The 16-bit attention")

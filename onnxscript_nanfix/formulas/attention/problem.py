@@ -128,7 +128,7 @@ class Problem:
         if opset < FIRST_OPSET or not self._fits_a_node():
             return False
         bounds, options = self.bounds, self.options
-        if is_for_cuda and self._splits_floats() and (bounds.k.inf or bounds.v.inf):
+        if self._splits_floats() and (bounds.k.inf or bounds.v.inf):
             return False
         is_tame = bounds.has_finite_scores(self.wide_dtype if is_for_cuda else self.q.dtype)
         if options.is_causal and not (is_for_cuda and options.skips_later_keys):
