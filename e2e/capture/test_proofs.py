@@ -146,7 +146,10 @@ def test_two_sides_in_another_mode_are_not_alike(file):
         with torch.autocast("cpu", torch.float16, enabled=bool(len(x) > 4)):
             return model.layer(x).float()
 
-    assert file(Holding(forward, layer=nn.Linear(2, 2)), noise(3, 2), axes=ROWS).count("If")
+    # These products are exact in TF32, which a GPU keeps on for a model with halves.
+    layer = nn.Linear(2, 2, bias=False)
+    layer.weight.data = torch.tensor([[0.5, -2], [3, 0.25]])
+    assert file(Holding(forward, layer=layer), noise(3, 2).half().float(), axes=ROWS).count("If")
 
 
 def test_a_bound_hides_no_size_that_python_reads(file):

@@ -191,3 +191,16 @@ def test_the_report_says_what_was_examined_and_what_was_not():
     assert report["shapes"] == ["args_0 [4, 3], args_1 [2]"]
     for text in ("eager rejects it", "no dynamic axis", "Other values of args_1"):
         assert text in " ".join(report["not_examined"])
+
+
+def test_two_operators_that_do_harm_only_together_are_both_named():
+    def spread(x):
+        highest = x.amax(1)
+        scaled = x * 2
+        return highest - scaled.amin(1)
+
+    x = torch.tensor([[1, 2, float("nan"), 3]])
+    stock = torch.onnx.export(Function(spread), (x,), verbose=False)
+    findings = nanfix.check(Function(spread), x, onnx_model=stock).findings
+    assert [each.op for each in findings] == ["aten.amax.default", "aten.amin.default"]
+    assert len({each.source for each in findings}) == 2

@@ -20,7 +20,7 @@ from onnxscript_nanfix.capture.programs import is_promotion, onnx_dtype, user_ou
 from onnxscript_nanfix.checking.candidate import Candidate
 from onnxscript_nanfix.checking.capturing import Unplaceable
 from onnxscript_nanfix.checking.program import Run, is_tensor
-from onnxscript_nanfix.comparing import placing
+from onnxscript_nanfix.comparing import searching
 
 
 def _dtype(node: Node) -> ir.DataType:
@@ -65,7 +65,7 @@ class CutGraph:
         return {node: values[name] for name, node in self._nodes.items()}
 
     def first_fused(self, call: Call, is_right: Callable[[list[np.ndarray]], bool]) -> Node | None:
-        name = placing.first_fused(list(self._nodes), self._candidate.side(call), is_right)
+        name = searching.first_fused(list(self._nodes), self._candidate.side(call), is_right)
         return self._nodes[name] if name else None
 
 

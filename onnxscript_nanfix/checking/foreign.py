@@ -93,7 +93,7 @@ class ForeignLocator:
             return None
         pair = functools.partial(reference.pairs, tolerance=tolerance)
         pairs, outputs = self._paired(reference, tolerance), (runs.actual, expected)
-        fault = placing.Search(side, other, pairs, tolerance, pair, *outputs).fault()
+        fault = placing.Comparison(side, other, pairs, tolerance, pair, *outputs).fault()
         if fault is None:
             return None
         if fault.node.name not in self._found:

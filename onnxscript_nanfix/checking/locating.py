@@ -1,7 +1,6 @@
-"""Find the operators that made an error in a model's outputs.
+"""Put eager and its export to the search for a guilty node, stage by stage.
 
-An operator is guilty if, on eager's inputs, it errs by more than rounding, and if that error
-alone, put into an eager run, spoils the outputs.
+An operator's own error is what the file makes of eager's inputs to it.
 """
 
 from __future__ import annotations
@@ -39,6 +38,7 @@ from onnxscript_nanfix.comparing.comparer import (
     own_rounding,
     zero_of_other_sign,
 )
+from onnxscript_nanfix.comparing.searching import Error, Search
 
 _GRAVITY = ("dtype", "shape", "special", "value", "zero")
 _SATURATING = {"sigmoid", "silu", "glu", "gelu", "tanh", "mish", "hardsigmoid", "hardswish"}
@@ -105,6 +105,11 @@ def _planting(values: Mapping[Node, np.ndarray]) -> Callable[[Node, Any], Any]:
         return torch.empty_like(value).copy_(planted)
 
     return plant
+
+
+def _error(group: Sequence[Suspect]) -> Error[Node]:
+    values, first = {each.nodes[-1]: each.actual for each in group}, group[0]
+    return Error(values, first.mismatch.kind, not _SATURATING.isdisjoint(map(_name, first.nodes)))
 
 
 def _is_a_tie(node: Node, actual: np.ndarray, run: Run) -> bool:
@@ -247,23 +252,26 @@ class Locator:
         new = [group for key, group in groups.items() if key not in self._convicted]
         # The gravest of a group speaks for it.
         new = [sorted(group, key=lambda s: _GRAVITY.index(s.mismatch.kind)) for group in new]
-        guilty = [group[0] for group in new if self._spoils_outputs(group, rounding)]
+        speakers = {_error(group): group[0] for group in new}
+        # Another dtype or shape can't be put into a run.
+        errors = [each for each in speakers if each.kind not in ("dtype", "shape")]
+        found = speakers.keys() - errors
+        if errors:
+            search = self._search(speakers[errors[0]], rounding)
+            found.update(search.guilty_alone(errors))
+            if not found and len(new) == len(groups):
+                found.update(search.guilty_together(errors))
+        guilty = [suspect for error, suspect in speakers.items() if error in found]
         self._convicted.update(suspect.key for suspect in guilty)
         return None if self._convicted.isdisjoint(groups) else Verdict(guilty)
 
-    def _spoils_outputs(self, group: list[Suspect], rounding: Rounding) -> bool:
-        first = group[0]
-        if first.mismatch.kind in ("dtype", "shape"):
-            return True
-        program = self._programs.captured if first.stage else self._programs.decomposed
-        wrong_values = {suspect.nodes[-1]: suspect.actual for suspect in group}
-        tolerance = self._tolerance
-        if first.mismatch.kind == "value" and _SATURATING.intersection(map(_name, first.nodes)):
-            tolerance = tolerance.lenient
-        try:
-            outputs = Run(program, rounding.call, _planting(wrong_values)).outputs
-        except Unplaceable:
-            return True  # Such as an index out of range.
-        if not compare_all(outputs, first.run.outputs, tolerance):
-            return False
-        return first.mismatch.kind == "special" or not rounding.explains(outputs, first.run.outputs)
+    def _search(self, suspect: Suspect, rounding: Rounding) -> Search[Node]:
+        """In the program that a suspect is from."""
+        program = self._programs.captured if suspect.stage else self._programs.decomposed
+        expected = suspect.run.outputs
+        return Search(
+            lambda values: Run(program, rounding.call, _planting(values)).outputs,
+            expected,
+            self._tolerance,
+            functools.partial(rounding.explains, expected=expected),
+        )

@@ -1,18 +1,15 @@
-"""Find the node at which a candidate departs from its reference.
+"""Put two ONNX graphs to the search for a guilty node, and follow it into subgraphs.
 
-A node's own error is what remains when the reference computes it from the candidate's values. An
-error matters if the reference, going on from the candidate's values there, ends with wrong outputs.
+A node's own error is what remains when the reference computes it from the candidate's values.
 """
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -20,28 +17,15 @@ import onnx_ir as ir
 from onnxscript_nanfix.comparing import comparer, noise, pairing, subgraphs
 from onnxscript_nanfix.comparing.comparer import Mismatch, Tolerance
 from onnxscript_nanfix.comparing.pairing import Pairs
+from onnxscript_nanfix.comparing.searching import Error, Search, first_fused
 from onnxscript_nanfix.comparing.sides import SATURATING, Side
 from onnxscript_nanfix.graphs.typing import MOVING, float_dtype, is_control_flow
 
-_T = TypeVar("_T")
 _POINTWISE = set("Add Sub Mul Div Neg Abs Sqrt Reciprocal Relu Clip Max Min Where".split())
 _APPROXIMATED = {*SATURATING, "Tanh", "Erf", "Gelu", "Mish", "HardSwish"}
 # How many nodes are tried alone, where the outputs differ only slightly.
 _MOST_TRIED_ALONE = 8
 _LONGEST_FUSION = 5
-
-
-def first(items: Sequence[_T], holds: Callable[[Sequence[_T]], bool]) -> int:
-    """The position of the first item such that a test holds of all up to it, or else the length."""
-    return bisect.bisect_left(range(len(items)), True, key=lambda last: holds(items[: last + 1]))
-
-
-def first_fused(
-    names: Sequence[str], side: Side, is_right: Callable[[list[np.ndarray]], bool]
-) -> str | None:
-    """The value inside a faulty fusion: a runtime's optimizer leaves alone what is an output."""
-    found = first(names, lambda exposed: is_right(side.outputs(exposed=exposed)))
-    return names[found] if found < len(names) else None
 
 
 def _computing(nodes: list[ir.Node]) -> list[ir.Node]:
@@ -102,7 +86,7 @@ class Fault:
 
 
 @dataclasses.dataclass
-class Search:
+class Comparison:
     candidate: Side
     reference: Side
     pairs: Pairs
@@ -115,29 +99,22 @@ class Search:
     def __post_init__(self) -> None:
         self._distance = self._distance_of(self.actual)
         ours, theirs = self.candidate.trace, self.reference.trace
-        self._names = [name for name in ours if self.pairs.get(name) in theirs]
-        self._distances = {0: 0.0}
+        self._trace = {name: x for name, x in ours.items() if self.pairs.get(name) in theirs}
+        self._search = Search(self._outputs_with, self.expected, self.tolerance)
 
     def _distance_of(self, outputs: list[np.ndarray]) -> float:
         return comparer.distance_of_all(outputs, self.expected, self.tolerance)
 
-    def _planted(self, count: int) -> dict[str, np.ndarray]:
-        return {self.pairs[name]: self.candidate.trace[name] for name in self._names[:count]}
+    def _paired(self, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {self.pairs[name]: value for name, value in values.items()}
 
-    def _distance_after(self, count: int) -> float:
-        """That of the outputs, if the reference takes over after so many values."""
-        if count not in self._distances:
-            try:
-                outputs = self.reference.outputs(self._planted(count))
-                self._distances[count] = self._distance_of(outputs)
-            except Exception:  # Such as an index out of range.
-                self._distances[count] = math.inf
-        return self._distances[count]
+    def _outputs_with(self, values: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        return self.reference.outputs(self._paired(values))
 
     @functools.cached_property
     def _replayed(self) -> dict[str, np.ndarray]:
         """What the reference makes of the candidate's operands, for each value."""
-        planted = self._planted(len(self._names))
+        planted = self._paired(self._trace)
         try:
             return self.reference.values(planted, planted)
         except Exception:
@@ -164,13 +141,10 @@ class Search:
         return comparer.compare(actual, expected, allowed)
 
     def _fault(self, name: str, *, is_fusion: bool = False) -> Fault:
-        own = None if is_fusion or name not in self._names else self._own_error(name)
+        own = None if is_fusion or name not in self._trace else self._own_error(name)
         value = self.candidate.by_name[name]
         right = self._replayed[self.pairs[name]] if own else None
         return Fault(self.candidate, self.reference, self.pairs, value, own, right, is_fusion)
-
-    def _suspects(self) -> Iterator[int]:
-        return (n for n, name in enumerate(self._names) if self._own_error(name))
 
     def _in_a_fusion(self) -> Fault | None:
         def is_right(outputs: list[np.ndarray]) -> bool:
@@ -181,49 +155,34 @@ class Search:
         name = first_fused(list(self.candidate.trace), self.candidate, is_right)
         return self._fault(name, is_fusion=True) if name else None
 
-    def _matters_alone(self, name: str) -> bool:
-        actual, other = self.candidate.trace[name], self.pairs[name]
-        replayed, usual = self._replayed[other], self.reference.trace[other]
-        tolerance = self.tolerance
-        if self.candidate.by_name[name].producer().op_type in _APPROXIMATED:  # type: ignore[union-attr]
-            tolerance = tolerance.lenient
-        if actual.shape == usual.shape and comparer.is_float(usual):
-            with np.errstate(all="ignore"):
-                error = actual.astype(usual.dtype) - replayed
-                actual = np.where(np.isfinite(error), usual + error, actual)
-        outputs = self.reference.outputs({other: actual})
-        return bool(comparer.compare_all(outputs, self.expected, tolerance))
+    def _gross_errors(self) -> Iterator[Error[str]]:
+        """Of the nodes that err by more than the outputs may."""
+        tolerance = Tolerance(precision=self.tolerance.precision)
+        for name, actual in self._trace.items():
+            if not (own := self._own_error(name)):
+                continue
+            other, node = self.pairs[name], self.candidate.by_name[name].producer()
+            replayed, usual = self._replayed[other], self.reference.trace[other]
+            if comparer.distance(actual, replayed, tolerance) <= 1:
+                continue
+            if actual.shape == usual.shape and comparer.is_float(usual):
+                # Without what the value has inherited.
+                with np.errstate(all="ignore"):
+                    error = actual.astype(usual.dtype) - replayed
+                    actual = np.where(np.isfinite(error), usual + error, actual)
+            assert node is not None
+            yield Error({name: actual}, own.kind, node.op_type in _APPROXIMATED)
 
     def _of_a_slight_difference(self) -> Fault | None:
-        """It is rounding, unless one node errs by more than the outputs may."""
-        tolerance, tried = Tolerance(precision=self.tolerance.precision), 0
-        for name in (self._names[position] for position in self._suspects()):
-            actual, replayed = self.candidate.trace[name], self._replayed[self.pairs[name]]
-            if comparer.distance(actual, replayed, tolerance) > 1:
-                if self._matters_alone(name):
-                    return self._fault(name)
-                if (tried := tried + 1) == _MOST_TRIED_ALONE:
-                    break
-        return None
+        """It is rounding, unless one node is guilty."""
+        errors = itertools.islice(self._gross_errors(), _MOST_TRIED_ALONE)
+        guilty = next(self._search.guilty_alone(errors), None)
+        return self._fault(*guilty.values) if guilty else None
 
     def _of_a_clear_difference(self) -> Fault | None:
-        is_special = math.isinf(self._distance)
-
-        def spoils(position: int, bound: float) -> bool:
-            found = self._distance_after(position + 1)
-            return math.isinf(found) if is_special else found > bound
-
-        suspects = list(self._suspects())
-        found = first(suspects, lambda positions: spoils(positions[-1], 1))
-        if found < len(suspects):
-            position = suspects[found]
-            # Unless rounding before it has done most of that.
-            if not spoils(position - 1, max(1, self._distance_after(position + 1) / 2)):
-                return self._fault(self._names[position])
-        bound = max(1, self._distance / 2)
-        position = first(range(len(self._names)), lambda positions: spoils(positions[-1], bound))
-        if position < len(self._names):
-            return self._fault(self._names[position])
+        suspects = set(filter(self._own_error, self._trace))
+        if (name := self._search.onset(self._trace, suspects, self._distance)) is not None:
+            return self._fault(name)
         wrong = next(iter(comparer.compare_all(self.actual, self.expected, self.tolerance)))
         output = self.candidate.model.graph.outputs[wrong]
         return self._fault(str(output.name)) if output.producer() else None
@@ -237,7 +196,7 @@ class Search:
         if fault.is_fusion or not (other and is_alike and is_control_flow(node)):
             return fault
         tolerance = dataclasses.replace(self.tolerance, probabilities=frozenset(), precisions=())
-        worst, planted = (0.0, None), self._planted(len(self._names))
+        worst, planted = (0.0, None), self._paired(self._trace)
         for sides in subgraphs.runs(self.candidate, self.reference, node, other, planted):
             actual, expected = (side.outputs() for side in sides)
             if len(actual) != len(expected):
@@ -249,7 +208,9 @@ class Search:
         if worst[1] is None:
             return fault
         sides, actual, expected = worst[1]
-        inner = Search(*sides, self.pair(*sides), tolerance, self.pair, actual, expected).fault()
+        inner = Comparison(
+            *sides, self.pair(*sides), tolerance, self.pair, actual, expected
+        ).fault()
         return dataclasses.replace(inner, within=(node, *inner.within)) if inner else fault
 
     def fault(self) -> Fault | None:

@@ -163,7 +163,7 @@ class Diagnosis:
         self._progress(f"looking for the node, on {case.label}")
         outputs, tolerance = (case.actual, case.expected), self._tolerance
         pairs = self._pairs(case.candidate, case.reference)
-        search = placing.Search(
+        search = placing.Comparison(
             case.candidate, case.reference, pairs, tolerance, self._pairs, *outputs
         )
         if (fault := search.fault()) is None:

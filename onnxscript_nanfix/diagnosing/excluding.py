@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from onnxscript_nanfix.comparing import comparer, placing
+from onnxscript_nanfix.comparing import comparer, searching
 from onnxscript_nanfix.comparing.comparer import Tolerance
 from onnxscript_nanfix.comparing.sides import as_array
 from onnxscript_nanfix.diagnosing.switching import Point, Switchable
@@ -91,7 +91,7 @@ class Search:
         aim = max(_AIM, floor)
         costs = self._costs(self._model.points, self._distance((), self._order[0]))
         order = self._by_gain(costs)
-        excluded = order[: placing.first(order, lambda nodes: self._restores(nodes, aim)) + 1]
+        excluded = order[: searching.first(order, lambda nodes: self._restores(nodes, aim)) + 1]
         for name in reversed(excluded[:-1]):
             rest = [each for each in excluded if each != name]
             excluded = rest if self._restores(rest, aim) else excluded

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from onnxscript_nanfix._errors import first_line
-from onnxscript_nanfix.comparing import feeding, parts, placing
+from onnxscript_nanfix.comparing import feeding, parts, searching
 from onnxscript_nanfix.float16.planning import NO_FORM, Plan
 from onnxscript_nanfix.graphs.weights import size_of_weights
 from onnxscript_nanfix.runtimes import Feeds
@@ -45,7 +45,7 @@ def make_loadable(
     while fails(nodes := plan.narrow_nodes()):
         if fails([]):
             return False
-        guilty = nodes[placing.first(nodes[:-1], fails)]
+        guilty = nodes[searching.first(nodes[:-1], fails)]
         alike = [node for node in nodes if node.op_type == guilty.op_type]
         plan.keep(alike if len(alike) > _FEW else [guilty], NO_FORM)
     return True

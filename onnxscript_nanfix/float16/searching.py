@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnxscript_nanfix.comparing import placing
+from onnxscript_nanfix.comparing import searching
 from onnxscript_nanfix.float16.planning import PRODUCTS, Plan, is_table
 from onnxscript_nanfix.float16.verifying import Result, Verifier
 from onnxscript_nanfix.graphs.typing import MOVING, float_dtype
@@ -34,7 +34,7 @@ def _widen_one_step(plan: Plan, verifier: Verifier, seen: Result) -> bool:
         found = verifier.trial(narrow)
         return found.is_dire if seen.is_dire else found.distance >= seen.distance / 2
 
-    last = placing.first(nodes[:-1], is_as_bad)
+    last = searching.first(nodes[:-1], is_as_bad)
     values = list(filter(float_dtype, nodes[last].outputs))
     step = {nodes[last], *(use.node for value in values for use in value.uses())}
     rest = [node for node in nodes if node not in step]
