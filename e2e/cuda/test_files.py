@@ -199,6 +199,18 @@ def test_the_last_index_of_a_tie_of_infinities(cuda, provider):
     assert [each.tolist() for each in found] == [[0, 0], [2, 2]]
 
 
+@pytest.mark.parametrize("zero", [-100, 100, None], ids=["below", "above", "given"])
+@pytest.mark.parametrize("operand", ["x", "h"], ids=["input", "computed"])
+def test_quantizing_saturates_at_both_ends(cuda, operand, zero):
+    given, stored = (", int8 z", "") if zero is None else ("", f", int8 z = {{{zero}}}")
+    _, model = repaired(f"""g(float[5] x{given}) => (int8[5] y) <float s = {{2}}{stored}>
+        {{ h = Add(x, x)  y = QuantizeLinear({operand}, s, z) }}""")
+    for z in [zero] if zero else [-100, 100]:
+        feeds = {"x": np.float32([-INF, -1e30, 0, 1e30, INF])}
+        feeds |= {} if zero else {"z": np.array(z, np.int8)}
+        assert cuda(model, feeds)[0].tolist() == [-128, -128, z, 127, 127]
+
+
 def test_the_lowest_finite_value_in_a_long_top_k(cuda):
     _, model = repaired(
         """g(bool[300] hidden) => (float[3] y, int64[3] i)

@@ -89,8 +89,8 @@ def quantized(tmp_path):
 def test_int8_kernels(quantized):
     kernels, y = quantized("stock")
     assert kernels["QLinearConv"] == 2
-    # On CUDA, QuantizeLinear wraps a large input around, so the first one needs a Clip.
-    clipped = kernels + collections.Counter(Clip=1)
+    # On CUDA, QuantizeLinear wraps a large input around, so the first one needs a bound.
+    clipped = kernels + collections.Counter(Clip=1, Min=1)
     for target in ("onnxruntime", "portable"):
         np.testing.assert_equal(quantized("stock", repair_for=target), (clipped, y))
     np.testing.assert_equal(quantized("export", {"assume_finite": True}), (kernels, y))

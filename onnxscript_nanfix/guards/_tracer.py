@@ -100,3 +100,8 @@ ABOVE_HALF_THE_LIMIT = 3e38
 def can_be_far_below(x: ir.Value) -> bool:
     source = x.producer()
     return x.meta.get(can_be_far_below.__name__, source is None or source.op_type != "Relu")
+
+
+def is_an_input(x: ir.Value) -> bool:
+    """Whether it is an input of the graph, or stands in for one."""
+    return x.meta.get(is_an_input.__name__, x.is_graph_input())

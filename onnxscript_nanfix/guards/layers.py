@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxscript_nanfix.formulas.basics import INF, NAN, along, cast, ints, select, sliced, widened
 from onnxscript_nanfix.formulas.tracing import FLOAT, HALVES, Tensor, immune, op, whole_numbers_of
 from onnxscript_nanfix.guards._declaration import Witness, X, guard
+from onnxscript_nanfix.guards._tracer import is_an_input
 
 # A quarter of one and three quarters of the other cancel.
 _CANCELLING = Witness(
@@ -105,6 +106,11 @@ def bounded(x: Tensor, scale: Tensor, zero: Tensor | None = None, **attributes: 
     with immune("Clip Max Min", "nan bound"):
         if scale.shape in ([], [1]):
             end = op.Reshape(end, ints())
-            return _quantized(op.Clip(x, -end, end), scale, zero, attributes)
+            clipped = op.Clip(x, -end, end)
+            if is_an_input(x):
+                # ONNX Runtime 1.20 fails to load a Clip between an input and a QuantizeLinear.
+                with immune("Min", "inf"):
+                    clipped = op.Min(clipped, end)
+            return _quantized(clipped, scale, zero, attributes)
         end = along(x, attributes.get("axis", 1), end)
         return _quantized(op.Min(op.Max(x, -end), end), scale, zero, attributes)

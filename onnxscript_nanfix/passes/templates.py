@@ -21,7 +21,12 @@ from onnxscript_nanfix.formulas.tracing import (
     whole_numbers_of,
 )
 from onnxscript_nanfix.guards._declaration import possible
-from onnxscript_nanfix.guards._tracer import FAR_BELOW, GuardingTracer, can_be_far_below
+from onnxscript_nanfix.guards._tracer import (
+    FAR_BELOW,
+    GuardingTracer,
+    can_be_far_below,
+    is_an_input,
+)
 from onnxscript_nanfix.passes.ranges import Ranges
 from onnxscript_nanfix.targets import Target
 
@@ -76,6 +81,7 @@ class Operand:
     # Such as axes.
     whole_numbers: tuple[int, ...] | None
     can_be_far_below: bool
+    is_an_input: bool
 
     @classmethod
     def of(cls, value: ir.Value, ranges: Ranges | None) -> Operand:
@@ -92,6 +98,7 @@ class Operand:
             number,
             None if whole is None else tuple(whole),
             can_be_far_below(value) and not is_above,
+            is_an_input(value),
         )
 
     def tensor(self) -> Tensor:
@@ -103,6 +110,7 @@ class Operand:
             x.const_value = ir.tensor(np.array(self.whole_numbers, np.int64))
         x.meta[NUMBER] = self.number and float(self.number)
         x.meta[can_be_far_below.__name__] = self.can_be_far_below
+        x.meta[is_an_input.__name__] = self.is_an_input
         return x
 
 
