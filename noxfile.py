@@ -318,7 +318,6 @@ def bench(session):
         "float16",
         "int8",
         "decoding",
-        "gpu",
         "runtimes",
     )
     if "runtimes" in parts:

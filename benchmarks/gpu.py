@@ -1,11 +1,13 @@
 """float16 on a GPU, over the stock export: timed if there is a GPU, and otherwise estimated.
 
-Given names such as `bert` or `zoo/t5`, it prints only their rows, and where the time goes.
+Only times are written into the docs. Given names such as `bert` or `zoo/t5`, it prints only
+their rows, and where the time goes.
 """
 
 import collections
-import functools
+import contextlib
 import statistics
+import subprocess
 import sys
 import tempfile
 import warnings
@@ -14,6 +16,7 @@ from pathlib import Path
 import onnx_ir as ir
 import onnxruntime
 import torch
+import transformers
 from torch.utils import _pytree as pytree
 
 import onnxscript_nanfix as nanfix
@@ -46,7 +49,7 @@ def has_gpu():
     return CUDA in onnxruntime.get_available_providers()
 
 
-def _timed(model, args):
+def _runner(model, args):
     """With the inputs and the outputs on the device."""
     with tempfile.TemporaryDirectory() as folder:
         ir.save(model, path := Path(folder, "model.onnx"), external_data="model.data")
@@ -59,12 +62,19 @@ def _timed(model, args):
     for output in session.get_outputs():
         binding.bind_output(output.name, "cuda")
 
-    def run():
+    def run(_alive=values):
         session.run_with_iobinding(binding)
         binding.synchronize_outputs()
 
-    seconds = timing.interleaved({"all": run}, ROUNDS)["all"]
-    return collections.Counter(all=statistics.median(seconds) * 1000)
+    return run
+
+
+def timed(models, args):
+    runs = {name: _runner(model, args) for name, model in models.items()}
+    return {
+        name: collections.Counter(all=statistics.median(seconds) * 1000)
+        for name, seconds in timing.interleaved(runs, ROUNDS).items()
+    }
 
 
 def _estimated(model, args):
@@ -88,30 +98,38 @@ def _converted(subject):
 
 
 @torch.no_grad()
+def made(subject, variant):
+    """The model, or None if it can't be exported."""
+    if variant == CONVERTED:
+        return _converted(subject)
+    door = "stock" if variant == "Stock" else "export"
+    with contextlib.suppress(torch.onnx.OnnxExporterError):
+        return _exported(subject, HALF, door, VARIANTS.get(variant))
+    return None
+
+
+def variants_of(subject, columns):
+    is_converted = "BERT, 16x512" in subject.rows
+    return ["Stock", *(name for name in columns if name != CONVERTED or is_converted)]
+
+
 def measure(subject, variants):
-    """By row and by variant, the milliseconds of each operator. Stock may give no model."""
-    makers = {"Stock": functools.partial(_exported, subject, HALF, "stock")}
-    for name in variants:
-        export = functools.partial(_exported, subject, HALF, "export", VARIANTS.get(name))
-        makers[name] = functools.partial(_converted, subject) if name == CONVERTED else export
-    found = collections.defaultdict(dict)
-    for name, make in makers.items():
-        try:
-            model = make()
-        except torch.onnx.OnnxExporterError:
-            if name != "Stock":
-                raise
-            continue
-        for row, sizes in subject.rows.items():
-            found[row][name] = (_timed if has_gpu() else _estimated)(
-                model, subject.inputs(HALF, *sizes)
-            )
-    return found
+    """By row and by variant, the milliseconds of each operator, or None without a model."""
+    models = {name: model for name in variants if (model := made(subject, name)) is not None}
+    for row, sizes in subject.rows.items():
+        args = subject.inputs(HALF, *sizes)
+        if has_gpu():
+            times = timed(models, args)
+        else:
+            times = {name: _estimated(model, args) for name, model in models.items()}
+        yield row, dict.fromkeys(variants) | times
 
 
 def _cell(times, name, goal):
     if name not in times:
         return ""
+    if times[name] is None:
+        return "fails"
     if not times[name]:
         return "not estimated"
     if not times.get("Stock"):
@@ -122,34 +140,52 @@ def _cell(times, name, goal):
     return f"{ratio:.2f} ({'goal' if round(ratio, 2) <= goal else 'misses'} {goal:.2f})"
 
 
+def cells_of(row, times, columns):
+    goals = dict(zip([*VARIANTS, CONVERTED], GOALS.get(row, [None] * 4), strict=True))
+    stock = f"{times['Stock'].total():.2f}" if times["Stock"] else "fails"
+    return [row, stock, *(_cell(times, name, goals[name]) for name in columns)]
+
+
 def rows_of(subject, columns, *, explains):
-    is_converted = "BERT, 16x512" in subject.rows
-    variants = [name for name in columns if name != CONVERTED or is_converted]
-    for row, times in measure(subject, variants).items():
-        goals = dict(zip([*VARIANTS, CONVERTED], GOALS.get(row, [None] * 4), strict=True))
-        stock = f"{times['Stock'].total():.2f}" if times.get("Stock") else "fails"
-        cells = [row, stock, *(_cell(times, name, goals[name]) for name in columns)]
+    for row, times in measure(subject, variants_of(subject, columns)):
+        cells = cells_of(row, times, columns)
         print(*cells, sep="  ", flush=True)
         for name, parts in times.items() if explains else ():
-            print(f"  {name}:", *(f"{op} {ms:.3f}" for op, ms in parts.most_common(12)), sep="  ")
+            costliest = parts.most_common(12) if parts else ()
+            print(f"  {name}:", *(f"{op} {ms:.3f}" for op, ms in costliest), sep="  ")
         yield cells
+
+
+TABLES = {
+    "gpu": (gpu_models.SUBJECTS, [*VARIANTS, CONVERTED]),
+    "gpu zoo": (gpu_models.ZOO, [name for name in VARIANTS if "finite" not in name]),
+}
+
+
+def write(section, rows, device):
+    table = pages.table(["Model", "Stock, ms", *TABLES[section][1]], rows)
+    pages.write_section("performance.md", section, f"{table}\n\nTimed on {device}.")
+
+
+def device():
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader", "--id=0"]
+    name = subprocess.check_output(query, text=True).strip()
+    versions = (
+        f"{each.__name__} {each.__version__}" for each in (onnxruntime, torch, transformers)
+    )
+    return f"{name}, with {', '.join(versions)}"
 
 
 def main(only):
     harness.speed_up_exports()
     warnings.simplefilter("ignore")
-    how = "Timed on a GPU." if has_gpu() else "**These are estimates. No GPU has run these files.**"
-    tables = {
-        "gpu": (gpu_models.SUBJECTS, [*VARIANTS, CONVERTED]),
-        "gpu zoo": (gpu_models.ZOO, [name for name in VARIANTS if "finite" not in name]),
-    }
-    for section, (subjects, columns) in tables.items():
+    for section, (subjects, columns) in TABLES.items():
         prefix = "zoo/" if subjects is gpu_models.ZOO else ""
         chosen = [make for name, make in subjects.items() if not only or prefix + name in only]
         rows = [row for make in chosen for row in rows_of(make(), columns, explains=bool(only))]
-        if not only:
-            table = pages.table(["Model", "Stock, ms", *columns], rows)
-            pages.write_section("performance.md", section, f"{how}\n\n{table}")
+        # An estimate never replaces a time.
+        if has_gpu() and not only:
+            write(section, rows, device())
 
 
 if __name__ == "__main__":
