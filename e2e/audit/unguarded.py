@@ -28,7 +28,8 @@ def unguarded(proto, target):
         symptoms -= set(node.metadata_props.get(GUARDED_AGAINST, "").split())
         if node.op_type == "Mul":
             factors = filter(None, map(ir.convenience.get_const_tensor, operands))
-            symptoms = symptoms and any(not each.shape and each.numpy() == 0 for each in factors)
+            if not any(not each.shape and each.numpy() == 0 for each in factors):
+                symptoms = set()
         elif node.op_type == "Clip" and len(operands) == 3:
             symptoms -= {"inf"}
         elif node.op_type == "Cast" and node.outputs[0].dtype != ir.DataType.BOOL:

@@ -101,3 +101,15 @@ def test_zero_to_a_power(export):
     powers = torch.tensor([0j, 1j, -1, -0.5, -1 + 3j, 1 + 1j])
     function = expressions(["x ** y", "0 ** y", "x ** -1.5"], "x y")
     export(function, torch.zeros_like(powers), powers, door="export").check()
+
+
+def test_a_length_that_two_bounds_pin_stays_dynamic(export):
+    """A transform to 8 asks if the length is less, and then if it is more."""
+
+    def function(x):
+        z = torch.complex(x, x.flip(1))
+        return torch.fft.fft2(z, s=(5, 8)), torch.fft.irfftn(z), torch.fft.rfft2(x, s=(4, 9))
+
+    exported = export(function, noise(3, 30), door="export", dynamic_shapes=(({1: "n"},),))
+    for length in (2, 7, 8, 9, 10, 30):
+        exported.check(noise(3, length), ulp=SPECTRA_ULP, scale=32)

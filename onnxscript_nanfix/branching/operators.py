@@ -21,13 +21,21 @@ from onnxscript_nanfix.branching.space import Space
 from onnxscript_nanfix.branching.tree import Region
 from onnxscript_nanfix.capture import pieces, state, steps
 from onnxscript_nanfix.capture.capturing import Capture
-from onnxscript_nanfix.capture.conditions import Condition, Kind, Point, names_in, variable
+from onnxscript_nanfix.capture.conditions import (
+    Condition,
+    Kind,
+    Point,
+    names_in,
+    on_sizes,
+    variable,
+)
 from onnxscript_nanfix.capture.eager import storage
 from onnxscript_nanfix.capture.steps import Layout, Step
 from onnxscript_nanfix.capture.translating import Decomposed
 
 # By its operand's strides, each of these gives a view or a copy, which a write tells apart.
 _MAY_COPY = ("reshape", "reshape_as", "flatten", "ravel", "contiguous")
+_BOUNDS = (sympy.LessThan, sympy.StrictLessThan, sympy.GreaterThan, sympy.StrictGreaterThan)
 
 
 class Verdict(enum.Enum):
@@ -193,6 +201,21 @@ def _kinds_of_sizes(condition: Condition) -> Iterator[list[Condition]]:
         yield from ([*longer, Condition(order)] for order in (a < b, a > b))
 
 
+def _implied_routes(met: Sequence[Condition], point: Point, solver: Solver) -> Iterator[Condition]:
+    """An equality is a route also where it is put as two bounds, as in `n >= 8` and `n <= 8`."""
+    told = [each for each in on_sizes(met) if each.kind not in (Kind.BRANCH, Kind.LAYOUT)]
+    told += [Condition(variable(name) > 1) for name, size in point.items() if size > 1]
+    for each in met:
+        bound = each.expression
+        if each.kind is Kind.SHAPE and isinstance(bound, _BOUNDS):
+            is_strict = isinstance(bound, sympy.StrictLessThan | sympy.StrictGreaterThan)
+            tight = Condition(
+                sympy.Eq(bound.lts + int(is_strict), bound.gts), each.source, Kind.ROUTE
+            )
+            if tight.holds(point) and solver.is_empty([*told, ~tight], is_bounded=False):
+                yield tight
+
+
 class Examiner:
     """Of one capture, and of its decomposition if there is one.
 
@@ -219,7 +242,9 @@ class Examiner:
             self._captured = follow(steps.of_program(capture.program), None, written)
         self._decomposed = decomposed and follow(steps.of_program(decomposed.program), (), ())
         met = [*capture.conditions, *(decomposed.conditions if decomposed else ())]
-        found = [each for each in space.conditions(met, self._symbols) if not each.is_of_python]
+        met = space.conditions(met, self._symbols)
+        found = list(_implied_routes(met, space.point_of(capture.call), solver))
+        found += [each for each in met if not each.is_of_python]
         # torch takes every dynamic size for one above 1, and notes no condition.
         for name in space.start:
             found += [Condition(sympy.Ne(variable(name), 1)), Condition(variable(name) >= 1)]
