@@ -1,6 +1,5 @@
 """100 planted faults are placed at their node, and 100 sound pairs give no finding."""
 
-
 import numpy as np
 import onnx.reference
 import pytest
