@@ -60,12 +60,12 @@ class ShortenPass(ir.passes.InPlacePass):
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         ranges, opset = self._ranges_of(model.graph), model.opset_imports.get("", 0)
-        successors: dict[ir.Value, Any] = {}
+        graphs, successors = set(model.graphs()), dict[ir.Value, Any]()
         for node in list(model.graph.all_nodes()):
             if len(node.outputs) == 1 and (shortcut := node.outputs[0].meta.get(SHORTCUT)):
                 operands = [successors.get(each, each) for each in shortcut.operands]
-                # An earlier step of the export may have replaced an operand.
-                if all(each.graph is not None or number_of(each) is not None for each in operands):
+                # An earlier step may have replaced an operand, or copied it out of a function.
+                if all(each.graph in graphs or number_of(each) is not None for each in operands):
                     shortcut = dataclasses.replace(shortcut, operands=operands)
                     successors[node.outputs[0]] = _take(shortcut, node, opset, ranges)
         return ir.passes.PassResult(model, any(old is not new for old, new in successors.items()))
