@@ -14,6 +14,8 @@ CALLS = [
     "F.cross_entropy(x[:2], i)",
     "F.cross_entropy(x[:2], i, label_smoothing=0.1, ignore_index=3)",
     "F.nll_loss(x[:2], i, ignore_index=-2)",
+    "F.one_hot(i, 3)",
+    "F.one_hot(i)",
     "x.index_select(1, i)",
     "x.gather(0, i[None])",
     "x.scatter(0, i[None], 1.0)",
@@ -32,6 +34,19 @@ def test_a_negative_index_raises(call):
         function(x, torch.tensor([0, -1]))
     with pytest.raises(Exception, match=r"(?i)ind(ex|ice)|range"):
         exported.run(x, torch.tensor([0, -1]))
+
+
+@pytest.mark.parametrize(
+    ("count", "door"), [("3", "table"), ("3", "export"), ("x.shape[0]", "export")]
+)
+@pytest.mark.parametrize("beyond", [-1, 3])
+def test_one_hot_of_a_class_out_of_range_raises(count, door, beyond):
+    x, function = noise(3, 2), expressions([f"F.one_hot(i, {count})"], "x i")
+    classes = torch.tensor([0, 2, 1, 1])
+    exported = Exported(function, x, classes, provider=CPU, door=door, dynamic=True)
+    exported.check(ulp=0)
+    with pytest.raises(Exception, match=r"(?i)ind(ex|ice)|range"):
+        exported.run(x, torch.tensor([0, beyond, 1, 1]))
 
 
 def test_the_ignored_class_may_be_negative(export):

@@ -167,7 +167,9 @@ def _one_hot(input: Tensor, num_classes: Any = -1) -> Any:
     elif torch.is_tensor(num_classes) and input.numel():
         num_classes = torch.where(num_classes == -1, input.max() + 1, num_classes)
     torch._check((count := _number(num_classes)) >= 0)
-    return (input[..., None] == torch.arange(count, device=input.device)).long()
+    classes = torch.arange(count, device=input.device)
+    # The lookup rejects a class that is out of range.
+    return (F.embedding(input, classes[:, None]) == classes).long()
 
 
 @_replaces(torch.linspace)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import onnx_ir as ir
+
 from onnxscript_nanfix.formulas import scans
 from onnxscript_nanfix.formulas.basics import arange, cast, ints, size_of, sliced, vector
 from onnxscript_nanfix.formulas.tracing import BOOL, INT64, Tensor, op
@@ -14,7 +16,7 @@ from onnxscript_nanfix.ops._operands import at_least_1d, in_rank_of, rank, stati
 GATHER = declare(
     "gather",
     "masked_select, put and nonzero_static don't export, nor does gather with an empty index. "
-    "A negative index that eager rejects counts from the end.",
+    "A negative index that eager rejects counts from the end, and one_hot takes any class.",
     Witness("x.masked_select(x > 1)", {"x": [1.0, 2.0, 3.0]}),
     ulp=1,
     cases=(
@@ -23,6 +25,7 @@ GATHER = declare(
             "F.embedding(y.argsort(-1), x.flatten()[:, None])",
             "x.index_select(-1, y.argmax(-1).flatten())",
         ),
+        "F.one_hot(y.argsort(-1), 64)",
         "x.put(torch.tensor([0, -1]), y.flatten()[:2], accumulate=True)",
         "x.flatten()[:3].repeat_interleave(torch.tensor([2, 0, 1]), output_size=3)",
         *(
@@ -55,6 +58,17 @@ def aten_embedding(weight: Tensor, indices: Tensor, *args: Any, **kwargs: Any) -
 @translates(GATHER, "index_select")
 def aten_index_select(self: Tensor, dim: int, index: Tensor) -> Tensor:
     return stock("aten::index_select")(self, dim, unwrapped(index, self, dim))
+
+
+@translates(GATHER, "one_hot")
+def aten_one_hot(self: Tensor, num_classes: Any = -1) -> Tensor:
+    """Each class is looked up first, so that the runtime rejects one that is out of range."""
+    if isinstance(num_classes, int) and num_classes == -1:
+        num_classes = op.ReduceMax(self, keepdims=False) + 1
+    classes = arange(vector(num_classes))
+    classes.shape = ir.Shape([num_classes if isinstance(num_classes, int) else None])
+    known = op.Gather(classes, unwrapped(self, classes, 0))
+    return cast(op.Equal(op.Unsqueeze(known, ints(-1)), classes), INT64)
 
 
 @translates(GATHER, "masked_select")
