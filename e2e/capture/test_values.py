@@ -7,6 +7,7 @@ import numpy as np
 import onnxscript
 import pytest
 import torch
+from torch._higher_order_ops import while_loop
 
 import onnxscript_nanfix as nanfix
 from e2e import harness
@@ -285,6 +286,31 @@ def test_the_models_own_assertions_are_kept(file, function, line):
     exported = file(function, T([0, 1]))
     exported.check(T([4, -9]))
     assert line_of(function, line) in exported.error(T([9, 1])) and not exported.warnings
+
+
+def in_a_cond(body):
+    return lambda x: torch.cond(x[1] > 0, body, torch.neg, (x,))
+
+
+def in_two_conds(body):
+    return lambda x: torch.cond(x[1] > 0, in_a_cond(body), torch.neg, (x,))
+
+
+def in_a_loop(body):
+    def step(count, x):
+        return count - 1, body(x)
+
+    return lambda x: while_loop(lambda count, _: count > 0, step, (x[1].clone(), x))[1]
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+@pytest.mark.parametrize("around", [in_a_cond, in_two_conds, in_a_loop])
+@pytest.mark.parametrize("body", [checking_an_item, asserting_later])
+def test_an_assertion_in_a_subgraph_is_checked_when_that_runs(file, around, body, dtype):
+    exported = file(around(body), T([0, 1], dtype=dtype))
+    exported.check(T([4, 1], dtype=dtype))
+    exported.check(T([9, 0], dtype=dtype))
+    assert "fail what is assumed" in exported.error(T([9, 1], dtype=dtype))
 
 
 def test_a_squeeze_of_a_length_that_follows_from_values(file):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -26,6 +27,8 @@ _ORIGINAL_NAME = "pkg.torch.onnx.original_node_name"
 _ASSERT = aten._assert_async.msg
 # In the metadata of a node, the numbers of the decisions that hold if it is true.
 HOLDS = "onnxscript_nanfix.holds"
+# In the metadata of a node in a subgraph, the line that asserts it.
+_ASSERTED_AT = "onnxscript_nanfix.asserted_at"
 
 
 def _assert(holds: Any, message: str, *, is_negated: bool = False) -> None:
@@ -68,14 +71,29 @@ def note(module: torch.fx.GraphModule, count: int, *, keeps_all: bool) -> list[s
     """
     for number, node in _asserted(module).items():
         node.meta.setdefault(HOLDS, []).append(number)
-    kept: dict[Node, str | None] = {}
-    for node in module.graph.nodes:
-        if node.args and isinstance(claim := node.args[0], Node) and is_kept(node, keeps_all):
-            trace = node.meta.get("stack_trace") or claim.meta.get("stack_trace")
-            kept.setdefault(claim, _upstream.source_line(trace))
+    for graph in _subgraphs(module).values():
+        # Dynamo has traced these, and an assertion of the model's looks like an operator's.
+        for claim, line in _claims(graph, keeps_all=True).items():
+            claim.meta[_ASSERTED_AT] = line
+    kept = _claims(module.graph, keeps_all=keeps_all)
     for number, claim in enumerate(kept, count):
         claim.meta.setdefault(HOLDS, []).append(number)
     return list(kept.values())
+
+
+def _subgraphs(module: torch.fx.GraphModule) -> dict[str, torch.fx.Graph]:
+    """Those of `cond` and the loops, by the names of the functions that they become."""
+    found: Any = module.named_modules(remove_duplicate=False)
+    return {name.replace(".", "__"): each.graph for name, each in found if name}
+
+
+def _claims(graph: torch.fx.Graph, *, keeps_all: bool) -> dict[Node, str | None]:
+    kept: dict[Node, str | None] = {}
+    for node in graph.nodes:
+        if node.args and isinstance(claim := node.args[0], Node) and is_kept(node, keeps_all):
+            trace = node.meta.get("stack_trace") or claim.meta.get("stack_trace")
+            kept.setdefault(claim, _upstream.source_line(trace))
+    return kept
 
 
 def is_kept(node: Node, keeps_all: bool) -> bool:
@@ -142,15 +160,33 @@ def conditions(program: ExportedProgram) -> list[Node]:
 def add_outputs(model: ir.Model, program: ExportedProgram) -> None:
     """A last output for each of the `conditions`, so that no pass drops it."""
     if nodes := conditions(program):
-        graph, build, truth = model.graph, Builder(), ir.DataType.BOOL
-        values = {value.name: value for node in graph for value in node.outputs}
-        values |= {value.name: value for value in graph.inputs}
-        values |= {x.metadata_props.get(_ORIGINAL_NAME): x for x in graph.initializers.values()}
-        for number, node in enumerate(nodes):
-            holds = build.op("Identity", values[node.name].dtype, values[node.name])
-            if getattr(value_of(node), "ndim", 0):
-                holds = build.op("Squeeze", holds.dtype, holds)
-            holds = build.cast(holds, truth)
-            holds.name, holds.shape = f"holds_{number}", ir.Shape([])
-            graph.outputs.append(holds)
-        graph.extend(build.nodes)
+        for number, holds in enumerate(_truths(model.graph, nodes)):
+            holds.name = f"holds_{number}"
+            model.graph.outputs.append(holds)
+
+
+def inner_assertions(
+    model: ir.Model, program: ExportedProgram
+) -> Iterator[tuple[ir.Graph, dict[ir.Value, str | None]]]:
+    """For each subgraph that has any: whether each of its assertions holds, and its line."""
+    functions = {function.name: function.graph for function in model.functions.values()}
+    for name, graph in _subgraphs(program.graph_module).items():
+        if claims := [node for node in graph.nodes if _ASSERTED_AT in node.meta]:
+            lines = (claim.meta[_ASSERTED_AT] for claim in claims)
+            yield functions[name], dict(zip(_truths(functions[name], claims), lines, strict=True))
+
+
+def _truths(graph: ir.Graph, nodes: Sequence[Node]) -> list[ir.Value]:
+    """Adds a boolean scalar for each node to its translation."""
+    build, truths = Builder(), []
+    values = {value.name: value for node in graph for value in node.outputs}
+    values |= {value.name: value for value in graph.inputs}
+    values |= {x.metadata_props.get(_ORIGINAL_NAME): x for x in graph.initializers.values()}
+    for node in nodes:
+        holds = build.op("Identity", values[node.name].dtype, values[node.name])
+        if getattr(value_of(node), "ndim", 0):
+            holds = build.op("Squeeze", holds.dtype, holds)
+        truths.append(build.cast(holds, ir.DataType.BOOL))
+        truths[-1].shape = ir.Shape([])
+    graph.extend(build.nodes)
+    return truths

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 from torch.onnx._internal.exporter import _core, _decomp, _dispatching, _fx_passes, _registration
@@ -122,9 +123,16 @@ class Translator:
         return Decomposed(capture, program, tuple(recorder.conditions), tuple(noted[0]))
 
     def translate(
-        self, decomposed: Decomposed, carried: Sequence[str], options: Mapping[str, Any]
+        self,
+        decomposed: Decomposed,
+        carried: Sequence[str],
+        options: Mapping[str, Any],
+        enforce: Callable[[ir.Graph, Mapping[ir.Value, str | None]], None],
     ) -> torch.onnx.ONNXProgram:
-        """After the model's outputs come the new values of its state, and then its markers."""
+        """After the model's outputs come the new values of its state, and then its markers.
+
+        `enforce` gets each subgraph that has assertions, with their truths and lines.
+        """
         registry, program, nodes = self._registry, decomposed.program, list[torch.fx.Node]()
 
         def convert(original: Any, _: ExportedProgram, **rest: Any) -> Any:
@@ -133,6 +141,8 @@ class Translator:
             if carried:
                 state.arrange_outputs(converted.model, program, carried)
             markers.add_outputs(converted.model, program)
+            for graph, lines in markers.inner_assertions(converted.model, program):
+                enforce(graph, lines)
             return converted
 
         def dispatch(original: Any, node: torch.fx.Node, registry: Any) -> Any:

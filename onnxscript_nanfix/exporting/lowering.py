@@ -27,7 +27,7 @@ from onnxscript_nanfix.graphs.building import Builder
 from onnxscript_nanfix.graphs.typing import declare_size, flattened
 from onnxscript_nanfix.passes import naming
 from onnxscript_nanfix.passes.postponing import PostponePass
-from onnxscript_nanfix.passes.size_checks import CheckSizesPass
+from onnxscript_nanfix.passes.size_checks import CheckSizesPass, add_checks
 
 BOOL = ir.DataType.BOOL
 _QUIET = {"verbose": False}
@@ -102,13 +102,17 @@ class Lowering:
         self, captures: Sequence[Capture], translator: translating.Translator, options: Any
     ) -> dict[Capture, Raise]:
         """Gives what takes the place of each capture that can't be in the file."""
-        decomposed, failed = self._found.decomposed, {}
-        first = translator.translate(decomposed[self._first], self._state, options)
+
+        def translate(by: translating.Translator, capture: Capture, options: Any = _QUIET) -> Any:
+            decomposed = self._found.decomposed[capture]
+            return by.translate(decomposed, self._state, options, _add_inner_checks)
+
+        first, failed = translate(translator, self._first, options), {}
         self._programs[self._first], wanted = first, _signature(first, self._markers(self._first))
         with quietly():
             for capture in captures[1:]:
                 try:
-                    program = translator.translate(decomposed[capture], self._state, _QUIET)
+                    program = translate(translator, capture)
                 except (translating.Untranslatable, torch.onnx.OnnxExporterError) as error:
                     failed[capture] = tree.untranslatable(error)
                     continue
@@ -120,7 +124,7 @@ class Lowering:
             opsets = {each: x.model.opset_imports[""] for each, x in self._programs.items()}
             newer = dataclasses.replace(translator, opset=max(opsets.values()))
             for capture in (each for each, opset in opsets.items() if opset != newer.opset):
-                self._programs[capture] = newer.translate(decomposed[capture], self._state, _QUIET)
+                self._programs[capture] = translate(newer, capture)
         return failed
 
     def lower(self) -> Lowered:
@@ -307,6 +311,14 @@ class Lowering:
                 dim.value is None or joining.is_joined_size(dim.value)
             ):
                 declare_size(value, axis, name)
+
+
+def _add_inner_checks(graph: ir.Graph, lines: Mapping[ir.Value, str | None]) -> None:
+    """An assertion in `cond` or in a loop's body is checked there, whenever that runs."""
+    build = Builder()
+    failures = [build.op("Not", BOOL, holds) for holds in lines]
+    graph.extend(build.nodes)
+    add_checks(graph, failures, list(map(wording.of_an_assertion, lines.values())))
 
 
 def _without_refusals(part: Tree) -> Tree | None:

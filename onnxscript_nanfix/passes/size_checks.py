@@ -81,12 +81,36 @@ def with_split(check: ir.Node) -> list[ir.Node]:
     return build.nodes
 
 
-class CheckSizesPass(ir.passes.InPlacePass):
-    """Each check gathers a 1, from beyond its tensor if the sizes are refused.
+def add_checks(graph: ir.Graph, refusals: Sequence[ir.Value], texts: Sequence[str]) -> None:
+    """Each check gathers a 1, from beyond its tensor if its refusal is true.
 
     A GPU's gather doesn't raise, so each also splits a 1 off a tensor that is then too short. The
     outputs are multiplied by both, so no optimizer can drop them. Where neither raises, the factor
     is NaN.
+    """
+    build = Builder()
+    one, pieces = build.constant([1]), []
+    for is_refused, text in zip(refusals, texts, strict=True):
+        message = f"<<This model was not exported for {text}>>"
+        index = build.op("Cast", INT64, is_refused, to=INT64)
+        index = build.op("Reshape", INT64, index, build.constant([1]))
+        one = build.op("GatherElements", INT64, one, index)
+        build.nodes[-1].name = message
+        pieces.append(one_or_raise(build, index, f"{message}{_SECOND}"))
+    # The gathers stay on the host, and reach the device only as the length of a range. A copy
+    # would rule out CUDA graphs.
+    is_refused = functools.reduce(functools.partial(build.op, "Or", BOOL), refusals)
+    missed = build.op("Sub", INT64, build.constant([1]), one)
+    fails = build.op("Max", INT64, missed, build.cast(is_refused, INT64))
+    one = build.op("ReduceSum", INT64, steps_unless(build, fails))
+    for piece in pieces:
+        one = build.op("Mul", INT64, one, piece)
+    _scale_outputs(build, graph.outputs, build.op("Reshape", INT64, one, build.constant([])))
+    graph.extend(build.nodes)
+
+
+class CheckSizesPass(ir.passes.InPlacePass):
+    """Gives the main graph its checks.
 
     Args:
         refused: Writes, from the model's inputs, the nodes and the truth of each check of sizes.
@@ -107,29 +131,13 @@ class CheckSizesPass(ir.passes.InPlacePass):
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         if not (self._texts or self._computed):
             return ir.passes.PassResult(model, False)
-        graph, build = model.graph, Builder()
+        graph = model.graph
         for (position, axis), name in self._axes.items():
             declare_size(graph.inputs[position], axis, name)
-        (nodes, refusals), one, pieces = self._refused(graph.inputs), build.constant([1]), []
+        nodes, refusals = self._refused(graph.inputs)
         graph.extend(nodes)
         refusals += reversed([graph.outputs.pop() for _ in self._computed])
-        for is_refused, text in zip(refusals, [*self._texts, *self._computed], strict=True):
-            message = f"<<This model was not exported for {text}>>"
-            index = build.op("Cast", INT64, is_refused, to=INT64)
-            index = build.op("Reshape", INT64, index, build.constant([1]))
-            one = build.op("GatherElements", INT64, one, index)
-            build.nodes[-1].name = message
-            pieces.append(one_or_raise(build, index, f"{message}{_SECOND}"))
-        # The gathers stay on the host, and reach the device only as the length of a range. A copy
-        # would rule out CUDA graphs.
-        is_refused = functools.reduce(functools.partial(build.op, "Or", BOOL), refusals)
-        missed = build.op("Sub", INT64, build.constant([1]), one)
-        fails = build.op("Max", INT64, missed, build.cast(is_refused, INT64))
-        one = build.op("ReduceSum", INT64, steps_unless(build, fails))
-        for piece in pieces:
-            one = build.op("Mul", INT64, one, piece)
-        _scale_outputs(build, graph.outputs, build.op("Reshape", INT64, one, build.constant([])))
-        graph.extend(build.nodes)
+        add_checks(graph, refusals, [*self._texts, *self._computed])
         return ir.passes.PassResult(model, True)
 
 
