@@ -3,6 +3,7 @@
 import pytest
 import torch
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime
+from torch.utils import _pytree as pytree
 
 import onnxscript_nanfix as nanfix
 from e2e.harness import witness_of
@@ -20,6 +21,26 @@ def export_witness(export, fix, **options):
 def test_right_with_the_fix_alone(export, fix):
     door = "export" if "Needs export()" in fix.summary else "table"
     export_witness(export, fix, door=door, fixes={"only": [fix.name]}).check(ulp=fix.budget_ulp)
+
+
+@pytest.mark.thorough
+def test_right_in_a_subgraph(export, fix):
+    function, inputs = witness_of(fix)
+
+    def body(*operands):
+        return tuple(each.clone() for each in pytree.tree_leaves(function(*operands)))
+
+    def branching(condition, *operands):
+        # Dynamo, which `torch.cond` calls first, can't trace the witness's `eval`.
+        return torch.ops.higher_order.cond(condition, body, body, operands)
+
+    options = {"door": "export", "fixes": {"exact": fix.exact}}
+    if fix.name == "sequences":
+        # A function that the capture replaces is out of its reach there.
+        with pytest.raises(torch.onnx.OnnxExporterError, match="ctc_loss"):
+            export(branching, torch.tensor(True), *inputs, **options)
+    else:
+        export(branching, torch.tensor(True), *inputs, **options).check(ulp=fix.budget_ulp)
 
 
 @pytest.mark.upstream

@@ -34,15 +34,6 @@ def test_one_that_reaches_it_keeps_the_long_form(export, source):
     export(expressions([source]), torch.tensor([-1e-45, 1e-9, 0.5]), door="export").check(ulp=4)
 
 
-@pytest.mark.parametrize("body", [lambda x: (x.abs() + 1).log1p(), lambda x: (x > 0).sum() * x])
-def test_a_formula_in_a_subgraph_keeps_its_own_operands(export, body):
-    def function(x, y):
-        return body(x) + torch.cond(x[0] > 0, body, torch.neg, (y,))
-
-    x, y = torch.tensor([1.0, 2, 3]), torch.tensor([5.0, -7, 1e-9])
-    export(function, x, y, door="export").check(ulp=4)
-
-
 class Attending(torch.nn.Module):
     def __init__(self, make_mask, merges):
         super().__init__()

@@ -141,12 +141,6 @@ def _squeeze(input: Tensor, dim: Any = None, *more: int) -> Any:
     return input
 
 
-@_replaces(torch._weight_norm)
-def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Any:
-    """Of a vector, torch's decomposition takes the norm over no axis for one over all."""
-    return v * (g / v.abs()) if v.ndim == 1 and dim == 0 else NotImplemented
-
-
 @_replaces(Tensor.__int__)
 def _int(x: Tensor) -> Any:
     return int(x.long()) if x.is_floating_point() else NotImplemented

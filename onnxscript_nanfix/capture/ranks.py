@@ -13,6 +13,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._decomp import decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._refs import squeeze as squeeze_keeping_dynamic_axes
@@ -43,6 +44,14 @@ def _nll_loss(x: Any, y: Any, weight: Any = None, reduction: int = 1, index: Any
     return aten.nll_loss_forward(x, y, weight, reduction, index)[0]
 
 
+def _weight_norm(v: Any, g: Any, dim: int = 0) -> Any:
+    """Of a vector, torch's rule takes the norm over no axis for one over all."""
+    if v.ndim != 1 or dim:
+        return decompositions._weight_norm_interface(v, g, dim)
+    result, norm = decompositions._weight_norm_interface(v[:, None], g.reshape(-1, 1))
+    return result[:, 0], norm[:, 0]
+
+
 def broadcast_as_in_example(original: Any, a: Sequence[Any], b: Sequence[Any]) -> Any:
     """torch takes two dynamic axes that meet for equal, even if the example has 1 in just one."""
     for pair in zip(reversed(a), reversed(b), strict=False):
@@ -57,7 +66,10 @@ def rules(*, squeeze: bool) -> dict[Any, Callable[..., Any]]:
 
     The rule for `squeeze` serves for shapes only, so that operator must have a translation.
     """
-    corrected: dict[Any, Callable[..., Any]] = {aten.nll_loss.default: _nll_loss}
+    corrected: dict[Any, Callable[..., Any]] = {
+        aten.nll_loss.default: _nll_loss,
+        aten._weight_norm_interface.default: _weight_norm,
+    }
     if squeeze:
         corrected |= dict.fromkeys((aten.squeeze.dim, aten.squeeze.dims), _squeezed)
         # With no axis named, the node drops what is 1 at run time, and a batch is mostly longer.

@@ -143,6 +143,7 @@ class Translator:
             markers.add_outputs(converted.model, program)
             for graph, lines in markers.inner_assertions(converted.model, program):
                 enforce(graph, lines)
+            _date_control_flow(converted.model)
             return converted
 
         def dispatch(original: Any, node: torch.fx.Node, registry: Any) -> Any:
@@ -176,6 +177,14 @@ class Translator:
             translated.release()
         _declare_specialized_axes(translated, program)
         return translated
+
+
+def _date_control_flow(model: ir.Model) -> None:
+    """The version converter skips the subgraphs of a node that claims the wanted opset already."""
+    for graph in (model.graph, *(each.graph for each in model.functions.values())):
+        for node in graph.all_nodes():
+            if node.op_type in ("If", "Loop", "Scan"):
+                node.version = None
 
 
 def _require_traces(

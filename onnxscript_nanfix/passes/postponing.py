@@ -23,11 +23,11 @@ class PostponePass(ir.passes.InPlacePass):
     """Takes the nodes that `or_later` has offered, before the captures are joined."""
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
-        modified = False
+        graphs, modified = set(model.graphs()), False
         for node in model.graph.all_nodes():
             offer = node.outputs[0].meta.pop(POSTPONED, None) if node.outputs else None
-            # The exporter may have replaced an operand.
-            if offer is not None and all(each.graph is not None for each in offer.operands):
+            # The exporter may have replaced an operand, or copied it out of a function.
+            if offer is not None and all(each.graph in graphs for each in offer.operands):
                 _become(node, offer)
                 modified = True
         if modified:
