@@ -40,3 +40,19 @@ def test_a_body_computes_on_its_own_operands(file, name, around):
 
     x, y = (noise(1, 2, 4, 4, seed=seed) for seed in (0, 1))
     file(function, x, y).check(y, x)
+
+
+@pytest.mark.parametrize(
+    "size",
+    [
+        lambda x: x.numel(),
+        lambda x: x.repeat(2, 1, 1).numel(),
+        lambda x: torch.cat([x[0, 0], x[0, :, 0], x[:, 0, 0]]).numel(),
+    ],
+)
+@pytest.mark.parametrize("around", [in_a_cond, in_a_loop])
+def test_the_number_of_elements_in_a_body(export, size, around):
+    def function(x):
+        return around(lambda x: x * size(x), x)
+
+    export(function, noise(2, 4, 6), door="export", dynamic=True).check(noise(3, 5, 7))

@@ -141,6 +141,13 @@ def _bound_expanded_sizes(node: Node) -> None:
         node.update_arg(1, list(map(bounded, sizes)))
 
 
+def _multiply_in_pairs(node: Node) -> None:
+    """In a subgraph, torch gives one `mul` all the factors of `numel()`, and only two are read."""
+    while len(node.args) > 2:
+        a, b, *rest = node.args
+        node.args = _insert(node, operator.mul, a, b, value=value_of(a) * value_of(b)), *rest
+
+
 def _least(size: Any) -> Any:
     """Of a whole number that follows from the lengths of the inputs. None for anything else."""
     if not isinstance(size, torch.SymInt):
@@ -305,6 +312,8 @@ def rewrite(program: torch.export.ExportedProgram, overloads: Collection[Any]) -
         for node in [each for each in module.graph.nodes if each.op == "call_function"]:
             _name_default_dtype(node)
             _bound_expanded_sizes(node)
+            if node.target is operator.mul:
+                _multiply_in_pairs(node)
             if node.target is operator.floordiv and operator.ifloordiv in overloads:
                 _divide_plainly(node)
             if node.target == aten.as_strided.default:
