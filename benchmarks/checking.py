@@ -47,6 +47,20 @@ def check_layers(count):
     return elapsed
 
 
+def check_our_export(name):
+    times = []
+    for dtype in (torch.float32, torch.float16):
+        model, args, shapes = pretrained.with_dynamic_shapes(name, dtype)
+        elapsed, report = seconds(nanfix.check, model, args, dynamic_shapes=shapes)
+        assert report.ok, str(report)
+        times.append(elapsed)
+    single, half = times
+    return [
+        f"`check()` of our export of {name.rpartition('/')[2]}, with dynamic axes",
+        f"{single:.0f} s, and {half / single:.1f} times that in float16 (goal 3)",
+    ]
+
+
 def main():
     logging.disable(logging.WARNING)
     peak, output = timing.peak_megabytes("from benchmarks.checking import *\ncheck_minilm()")
@@ -66,6 +80,7 @@ def main():
             [f"`check()` on {count} layers", f"{check_layers(count):.1f} s"]
             for count in (10, 30, 100)
         ),
+        *map(check_our_export, (pretrained.MINILM, pretrained.GPT2)),
     ]
     pages.write_section("performance.md", "checking", pages.table(["Run", "Time"], rows))
 

@@ -200,6 +200,21 @@ def large(folder):
     return f"A model of 2.4 GB converts in {seconds} s, and the process peaks at {peak} MB."
 
 
+def many_nodes(folder):
+    path, random = folder / "deep.onnx", np.random.default_rng(0)
+    step = "a{n} = MatMul(v{n}, w{n}) b{n} = Add(a{n}, v0) t{n} = Tanh(b{n}) v{m} = Add(t{n}, v0)"
+    steps = " ".join(step.format(n=n, m=n + 1) for n in range(2500))
+    graph = f"g(float[2,8] v0) => (float[2,8] v2500) {{ {steps} }}"
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 18]> {graph}')
+    for n in range(2500):
+        matrix = random.standard_normal((8, 8), "float32") / 4
+        model.graph.initializer.append(onnx.numpy_helper.from_array(matrix, f"w{n}"))
+    onnx.save(model, path)
+    np.savez(f"{path}.seen.npz", v0=random.standard_normal((2, 8), "float32"))
+    seconds, _ = convert("`float16`", path, folder / "half.onnx")
+    return f"One of 10,000 nodes takes {seconds} s (goal 30)."
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--exports", type=Path, help="a folder that keeps the float32 exports")
@@ -213,7 +228,7 @@ def main():
             for converter in CONVERTERS:
                 rows.append([name, converter, *row(converter, source)])
                 print(*rows[-1], sep="  ", flush=True)
-        size = f"{whole_language_model(Path(scratch))} {large(Path(scratch))}"
+        size = " ".join(each(Path(scratch)) for each in (whole_language_model, large, many_nodes))
     header = [
         "Model",
         "Converter",

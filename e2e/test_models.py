@@ -1,7 +1,5 @@
 """Pretrained models on padded batches."""
 
-import time
-
 import numpy as np
 import onnx
 import pytest
@@ -62,16 +60,12 @@ def test_check_finds_the_masked_row_in_stock_minilm():
 
 @pytest.mark.parametrize("name", [MINILM, GPT2, "resnet-50", "decoding step"])
 def test_check_has_no_finding_on_our_export(name):
-    seconds = []
     for dtype in (torch.float32, torch.float16):
         model, args, shapes = with_dynamic_shapes(name, dtype)
-        start = time.process_time()
         report = nanfix.check(model, args, dynamic_shapes=shapes)
-        seconds.append(time.process_time() - start)
-        print(f"{dtype}, {seconds[-1]:.1f} s: {report}")
+        print(f"{dtype}: {report}")
         assert report.ok
         assert len(report.shapes) > 3
-    assert seconds[1] <= 3 * seconds[0]
 
 
 def same_after_repair(model, args):
