@@ -101,6 +101,7 @@ def for_operators(*, is_dynamic: bool, squeeze: bool) -> Iterator[Patch]:
     yield Within(functools.partial(_config.patch, backed_size_oblivious=True))  # type: ignore[attr-defined]
     # torch has the ranks of `nll_loss` and `squeeze` wrong.
     yield Entries(decomposition_table, ranks.rules(squeeze=squeeze))
+    yield Entries(fake_impls.op_implementations_dict, {aten.bincount.default: ranks.bincount})
     # It writes its assumptions into the graph, and has no node for some of their arithmetic.
     for name, function in leniency.SIZE_ARITHMETIC.items():
         yield Wrap(PythonReferenceAnalysis, name, functools.partial(leniency.as_node, function))

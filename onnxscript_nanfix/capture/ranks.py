@@ -17,6 +17,7 @@ from torch._decomp import decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._refs import squeeze as squeeze_keeping_dynamic_axes
+from torch._subclasses import fake_impls
 from torch.fx import Node
 from torch.fx.experimental import _config
 from torch.utils._pytree import tree_map
@@ -50,6 +51,15 @@ def _weight_norm(v: Any, g: Any, dim: int = 0) -> Any:
         return decompositions._weight_norm_interface(v, g, dim)
     result, norm = decompositions._weight_norm_interface(v[:, None], g.reshape(-1, 1))
     return result[:, 0], norm[:, 0]
+
+
+def bincount(mode: Any, overload: Any, x: Any, weights: Any = None, minlength: Any = 0) -> Any:
+    """Torch 2.11 takes the sums of weights for integers."""
+    counts = fake_impls.bincount(mode, overload, x, weights, minlength)
+    if weights is None:
+        return counts
+    dtype = torch.float32 if weights.dtype == torch.float32 else torch.float64
+    return counts.new_empty(counts.shape, dtype=dtype)
 
 
 def broadcast_as_in_example(original: Any, a: Sequence[Any], b: Sequence[Any]) -> Any:
