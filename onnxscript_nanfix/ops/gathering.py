@@ -25,7 +25,7 @@ GATHER = declare(
             "F.embedding(y.argsort(-1), x.flatten()[:, None])",
             "x.index_select(-1, y.argmax(-1).flatten())",
         ),
-        "F.one_hot(y.argsort(-1), 64)",
+        "F.one_hot((y > 0).long(), 3)",
         "x.put(torch.tensor([0, -1]), y.flatten()[:2], accumulate=True)",
         "x.flatten()[:3].repeat_interleave(torch.tensor([2, 0, 1]), output_size=3)",
         *(
