@@ -44,6 +44,10 @@ def as_node(function: Callable[..., Any], original: Any, *args: Any) -> Any:
     return proxies[0].tracer.create_proxy("call_function", function, operands, {})
 
 
+def listed_by_rows(_: Any, x: torch.Tensor) -> Any:
+    return [row.tolist() for row in x] if x.ndim else x.item()
+
+
 def compile_anew(original: Any, function: Any = None, *args: Any, **kwargs: Any) -> Any:
     if str(getattr(function, "__module__", None)).startswith("torch._higher_order_ops"):
         torch._dynamo.reset_code(function.__code__)

@@ -16,7 +16,7 @@ import torch
 from torch._decomp import decomposition_table
 from torch._export import non_strict_utils, utils
 from torch._higher_order_ops.flex_attention import math_attention
-from torch._subclasses import fake_impls
+from torch._subclasses import FakeTensor, fake_impls
 from torch.distributions import distribution
 from torch.export import _patches, _trace
 from torch.fx.experimental import _config, proxy_tensor, symbolic_shapes
@@ -172,6 +172,8 @@ def for_tracing(on_module: Callable[..., Any], on_function: Callable[..., Any]) 
     yield Wrap(torch.nn.Module, "_call_impl", on_module)
     # To see each of torch's functions that it calls, and to replace some.
     yield Wrap(non_strict_utils._NonStrictTorchFunctionHandler, "_override", on_function)
+    # A newer torch asks for its length inside an operator, where that can get no answer.
+    yield Wrap(FakeTensor, "tolist", leniency.listed_by_rows)
     # torch misses an assignment to a submodule's buffer, and mixes up two that swap values.
     yield Wrap(_trace, "register_buffer_assignment_hook", _removed_at_once)
 

@@ -99,8 +99,8 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return product if bias is None else product + bias
 
 
-def _dense(x: Tensor) -> Tensor:
-    return matrix.dense() if (matrix := _matrix(x)) else x
+def _dense(x: Tensor, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    return (matrix.dense() if (matrix := _matrix(x)) else x).to(dtype=dtype)
 
 
 def _transposed(x: Tensor, *axes: int) -> Tensor:
