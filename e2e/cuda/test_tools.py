@@ -149,7 +149,7 @@ class Recurrent(nn.Module):
 
 def moved(model):
     model = copy.deepcopy(model)
-    weights = {name: OnAGpu(x.detach()) for name, x in model.layer.named_parameters()}
+    weights = {name: nn.Parameter(OnAGpu(x.detach())) for name, x in model.layer.named_parameters()}
     model.layer._parameters.update(weights)
     model.layer._flat_weights = list(weights.values())
     model.layer._flat_weight_refs = [None] * len(weights)

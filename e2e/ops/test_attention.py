@@ -113,7 +113,8 @@ def test_opset_23_has_a_float32_attention_node_where_keys_and_values_are_bounded
         return F.scaled_dot_product_attention(q, k.tanh(), v.tanh(), keep)
 
     options = {"opset_version": 23, "fixes": {"target": "onnxruntime"}}
-    assert "Attention" in export(bounded, *inputs(torch.float32), **options).op_types
+    exported = export(bounded, *inputs(torch.float32), door="export", **options)
+    assert "Attention" in exported.op_types
     # CUDA's fused kernel would make NaN of an infinity.
     exported = export(F.scaled_dot_product_attention, *inputs(torch.float32), **options)
     assert "Attention" not in exported.op_types
