@@ -132,3 +132,18 @@ def test_a_number_that_becomes_an_attribute_has_a_branch_for_each_size(file, num
     exported = file(leaky, noise(3, 2), axes=({0: torch.export.Dim("n", min=2, max=4)},))
     for rows in (2, 3, 4):
         exported.check(-noise(rows, 2).abs())
+
+
+def test_equal_at_dynamic_sizes(export):
+    x = noise(5, 5)
+    exported = export(lambda a, b: a + torch.equal(a, b), x, x.clone(), door="export", dynamic=True)
+    for a, b in [(x, x), (x, x + 1), (x[:3], x[:3]), (x[:3], x), (x, x[:, :1]), (x[:0], x[:0])]:
+        exported.check(a.clone(), b.clone())
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("function", [torch.cov, torch.corrcoef])
+def test_the_covariance_of_one_variable_is_a_scalar(export, function, rows):
+    exported = export(function, noise(rows, 4), door="export", dynamic=True)
+    for count in (1, 2, 3):
+        exported.check(noise(count, 5), ulp=16, scale=1)

@@ -102,7 +102,16 @@ def _with_positive_steps(index: Any) -> Any:
 
 @_replaces(torch.equal, Tensor.equal)
 def _equal(input: Tensor, other: Tensor) -> Any:
-    return input.shape == other.shape and (input == other).all().item()
+    if input.ndim != other.ndim or not _is_dynamic(input, other):
+        return input.shape == other.shape and (input == other).all().item()
+    # A branch on sizes in here would pass for an operator's, whose sides give the same values.
+    surplus: Any = 0
+    for axis, (a, b) in enumerate(zip(input.shape, other.shape, strict=True)):
+        surplus += torch.sym_max(a, b) - torch.sym_min(a, b)
+        shared = torch.arange(torch.sym_min(a, b), device=input.device)
+        input, other = input.index_select(axis, shared), other.index_select(axis, shared)
+    is_alike = torch.scalar_tensor(surplus, dtype=torch.int64, device=input.device) == 0
+    return ((input == other).all() & is_alike).item()
 
 
 @_replaces(torch.allclose, Tensor.allclose)
@@ -239,8 +248,9 @@ def _narrow(input: Tensor, dim: int, start: Any, length: Any) -> Any:
     return input.index_select(dim, first + torch.arange(count, device=input.device))
 
 
-@_replaces(torch.cov, Tensor.cov)
-def _cov(input: Tensor, *, correction: int = 1, fweights: Any = None, aweights: Any = None) -> Any:
+def _covariances(
+    input: Tensor, *, correction: int = 1, fweights: Any = None, aweights: Any = None
+) -> Any:
     x = input if input.ndim == 2 else input.reshape(1, -1)
     factors = [each for each in (fweights, aweights) if each is not None]
     weights = functools.reduce(operator.mul, factors) if factors else None
@@ -257,18 +267,22 @@ def _cov(input: Tensor, *, correction: int = 1, fweights: Any = None, aweights: 
         if aweights is not None and correction
         else correction
     )
-    result = (centred @ weighted(centred).T.conj()) / (total - lost).clamp(min=0)
-    return result.reshape(()) if x.shape[0] == 1 else result
+    return (centred @ weighted(centred).T.conj()) / (total - lost).clamp(min=0)
+
+
+@_replaces(torch.cov, Tensor.cov)
+def _cov(input: Tensor, **options: Any) -> Any:
+    return _covariances(input, **options).squeeze()
 
 
 @_replaces(torch.corrcoef, Tensor.corrcoef)
 def _corrcoef(input: Tensor) -> Any:
-    covariance = _cov(input)
-    if not covariance.ndim:
-        return covariance / covariance
+    covariance = _covariances(input)
+    if not _is_dynamic(covariance) and covariance.shape[0] == 1:
+        return (covariance / covariance).squeeze()
     deviation = covariance.diagonal().sqrt()
     result = covariance / deviation[:, None] / deviation
-    return NotImplemented if input.is_complex() else result.clamp(-1, 1)
+    return NotImplemented if input.is_complex() else result.clamp(-1, 1).squeeze()
 
 
 @_replaces(torch.combinations)
