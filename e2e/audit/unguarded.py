@@ -12,6 +12,8 @@ from onnxscript_nanfix.targets import Target, get_target
 
 # These show only on some shapes or attributes, which their guards declare.
 _OF_SOME_SHAPES = {"empty", "long_ties", "mask", "pairs", "single", "stray", "wraps"}
+# So do these in one operator: a batch of one has another kernel, and so has a cubic resize.
+_OF_SOME_FORMS = {"InstanceNormalization": {"finite"}, "Resize": {"digits"}}
 
 
 def _is_gone(node, proto):
@@ -38,11 +40,9 @@ def unguarded(proto, target):
             reduction = node.attributes.get_string("reduction", "none")
             harmless = {"none": symptoms, "add": {"nan", "hang"}, "mul": {"nan"}}
             symptoms -= harmless.get(reduction, set())
-        if symptoms & _OF_SOME_SHAPES:
+        if limited := symptoms & (_OF_SOME_SHAPES | _OF_SOME_FORMS.get(node.op_type, set())):
             described = [Operand.of(each, None) if each else None for each in node.inputs]
-            symptoms = symptoms - _OF_SOME_SHAPES | shown(
-                node, described, symptoms & _OF_SOME_SHAPES
-            )
+            symptoms = symptoms - limited | shown(node, described, limited)
         if symptoms and symptoms - needs.ruled_out(node, ranges, Target("fuses nothing")):
             # The pass predicts which norms the runtime fuses. Here the runtime is asked.
             is_fused = (

@@ -160,6 +160,34 @@ def test_a_dynamic_axis_that_the_example_squeezes(export, door):
         exported.run(noise(2, 5, 4, 1))
 
 
+@pytest.mark.parametrize("door", ["table", "export"])
+def test_a_whole_reduction_after_squeeze_has_dropped_the_batch(export, door):
+    names = "sum nansum mean prod max min amax amin aminmax var std norm count_nonzero".split()
+    calls = [f"x.squeeze().{name}()" for name in names]
+    shapes = (({0: "batch"},),)
+    exported = export(expressions(calls), noise(3, 1, 4), door=door, dynamic_shapes=shapes)
+    for batch in (1, 2, 5):
+        exported.check(noise(batch, 1, 4), ulp=16, scale=1)
+
+
+def test_squeeze_copy_of_a_dynamic_axis(export):
+    calls = expressions(["torch.squeeze_copy(x, 0)", "torch.squeeze_copy(x, (0, 2)).amax(-1)"])
+    with pytest.warns(UserWarning, match="another rank"):
+        exported = export(calls, noise(1, 3, 1), door="export", dynamic=True)
+    exported.check(noise(1, 5, 1))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_same_padding_for_a_kernel_of_dynamic_lengths(export):
+    calls = ["F.conv2d(x, w, padding='same', dilation=(1, 3))"]
+    calls += ["F.conv1d(x[0, :, 0], w[:, :, 0], padding='same', dilation=2)"]
+    shapes = (({2: FREE, 3: FREE}, {2: FREE, 3: FREE}),)
+    example = noise(2, 3, 8, 9), noise(4, 3, 2, 3)
+    exported = export(expressions(calls, "x w"), *example, door="export", dynamic_shapes=shapes)
+    for lengths in ((2, 3), (3, 4), (1, 1), (5, 2)):
+        exported.check(noise(2, 3, 6, 11), noise(4, 3, *lengths), ulp=16, scale=4)
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_padding_after_a_transpose(export, dynamic):

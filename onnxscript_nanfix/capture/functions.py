@@ -150,6 +150,15 @@ def _squeeze(input: Tensor, dim: Any = None, *more: int) -> Any:
     return input
 
 
+@_replaces(torch.squeeze_copy)
+def _squeeze_copy(input: Tensor, dim: Any = None) -> Any:
+    """torch's rule for it keeps a dynamic axis of 1, and that for `squeeze` is corrected."""
+    if dim is None:
+        return NotImplemented
+    squeezed = _squeeze(input, dim)
+    return (input.squeeze(dim) if squeezed is NotImplemented else squeezed).clone()
+
+
 @_replaces(Tensor.__int__)
 def _int(x: Tensor) -> Any:
     return int(x.long()) if x.is_floating_point() else NotImplemented
@@ -378,6 +387,29 @@ def _convolution(*args: Any, **_: Any) -> Any:
     return (
         torch.convolution(*args[:9]) if len(args) >= 9 and _is_dynamic(args[0]) else NotImplemented
     )
+
+
+@_replaces(F.conv1d, F.conv2d, F.conv3d)
+def _conv(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Any:
+    """The "same" padding follows from the kernel's lengths, and Conv takes plain numbers."""
+    lengths = weight.shape[2:]
+    if padding != "same" or all(isinstance(each, int) for each in lengths):
+        return NotImplemented
+    gaps = [dilation] if isinstance(dilation, int) else list(dilation)
+    widths: list[Any] = []
+    for length, gap in zip(lengths, itertools.cycle(gaps)):
+        total = gap * (length - 1)
+        widths = [total // 2, total - total // 2, *widths]
+    convolve = (F.conv1d, F.conv2d, F.conv3d)[len(lengths) - 1]
+    return convolve(F.pad(input, widths), weight, bias, stride, 0, dilation, groups)
 
 
 @_replaces(F.pad)

@@ -20,7 +20,7 @@ from torch._refs import squeeze as squeeze_keeping_dynamic_axes
 from torch._subclasses import fake_impls
 from torch.fx import Node
 from torch.fx.experimental import _config
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from onnxscript_nanfix import _upstream
 from onnxscript_nanfix.capture.calls import packet_name
@@ -96,6 +96,16 @@ def is_rank_read(node: Node) -> bool:
         or (torch.Tag.pointwise in getattr(user.target, "tags", ()) and not is_rank_read(user))
         for user in node.users
     )
+
+
+def is_reduced_whole(node: Node) -> bool:
+    return not any(each.ndim for each in tree_leaves(value_of(node)))
+
+
+def has_open_ranks(graph: torch.fx.Graph) -> bool:
+    """Whether a `squeeze()` meets a dynamic axis, and so may drop more than torch has recorded."""
+    squeezes = graph.find_nodes(op="call_function", target=aten.squeeze.default)
+    return any(not isinstance(size, int) for each in squeezes for size in value_of(each).shape)
 
 
 def of_squeezes(program: torch.export.ExportedProgram) -> Iterator[Condition]:

@@ -234,6 +234,18 @@ def _mean_of_squares(node: Node, translate: _Translation, x: Any, *args: Any, **
     return translate(x, *args, **kwargs)
 
 
+@_around(
+    "sum nansum mean prod max min amax amin aminmax var std var_mean std_mean count_nonzero "
+    "linalg_vector_norm"
+)
+def _of_any_rank(node: Node, translate: _Translation, x: Any, *args: Any, **kwargs: Any) -> Any:
+    """These name each axis, and after `squeeze()` there may be fewer than torch has recorded."""
+    if not (x.shape and ranks.is_reduced_whole(node) and ranks.has_open_ranks(node.graph)):
+        return translate(x, *args, **kwargs)
+    ones = [1] * (len(x.shape) - 1)
+    return translate(_shaped(op.Reshape(x, ints(-1, *ones)), [None, *ones]), *args, **kwargs)
+
+
 @_around("sigmoid")
 def _sigmoid_tail(node: Node, translate: _Translation, x: Any) -> Any:
     def is_gated(reader: Node) -> bool:
