@@ -192,6 +192,12 @@ def _judge_together(samples, door, target, provider, dynamic):
     return result
 
 
+def _have_many_axes(samples):
+    """The ways in which the axes of such samples can relate would multiply in one export."""
+    axes = sum(x.ndim for each in samples for x in each.tensors)
+    return axes > 36 or any(len(each.tensors) > 8 for each in samples)
+
+
 def judge(name, dtype, door, target, provider):
     """How many cases were compared, the cases that differ, and the samples that gave no answer."""
     torch.set_grad_enabled(False)
@@ -199,8 +205,7 @@ def judge(name, dtype, door, target, provider):
     result = empty_result()
     # An export costs far more than a sample, so samples go alone only after a failure.
     pending = [samples] if samples else []
-    if dtype == "dynamic" and any(len(each.tensors) > 8 for each in samples.values()):
-        # The ways in which their axes can broadcast would multiply.
+    if dtype == "dynamic" and _have_many_axes(samples.values()):
         pending = [{number: sample} for number, sample in samples.items()]
     while pending:
         group = pending.pop(0)

@@ -188,6 +188,19 @@ def test_same_padding_for_a_kernel_of_dynamic_lengths(export):
         exported.check(noise(2, 3, 6, 11), noise(4, 3, *lengths), ulp=16, scale=4)
 
 
+@pytest.mark.parametrize("door", ["table", "export"])
+def test_convolutions_without_a_bias_or_with_a_lone_stride(export, door):
+    calls = ["F.conv3d(x, w)", "F.conv3d(x[0], w, None, [2], [1], [2])"]
+    calls += ["F.conv3d(x, w, w.sum((1, 2, 3, 4)), (1, 2, 1), (0, 1, 2), (2, 1, 1))"]
+    calls += ["F.conv2d(x[0].transpose(0, 1), w[..., 0], None, [2], [1], [2])"]
+    calls += ["F.conv1d(x[0, :, 0, 0], w[..., 0, 0])"]
+    x, shapes = noise(2, 3, 4, 5, 6), ((None, {0: FREE}),)
+    function = expressions(calls, "x w")
+    exported = export(function, x, noise(4, 3, 2, 2, 2), door=door, dynamic_shapes=shapes)
+    for kernels in (1, 4, 5):
+        exported.check(x, noise(kernels, 3, 2, 2, 2), ulp=16, scale=4)
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_padding_after_a_transpose(export, dynamic):

@@ -1,4 +1,4 @@
-"""einsum, transposed convolution and the grouped product of a mixture of experts."""
+"""einsum, convolutions and the grouped product of a mixture of experts."""
 
 from __future__ import annotations
 
@@ -19,6 +19,9 @@ CONTRACTIONS = declare(
     cases=(
         "torch.einsum('...ij,...kj->...ik', x, y[0])",
         "F.conv_transpose1d(x[:, :2].float(), y[:2, :2, :2].float(), None, 2, 1, 2, 1, 3).sign()",
+        "F.conv3d(x.amax().float().round().expand(1, 2, 3, 3, 3), torch.ones(3, 2, 2, 2, 2))",
+        "F.conv2d(x.amax().float().round().expand(2, 3, 3), torch.ones(3, 2, 2, 2), None, [2])",
+        "F.conv1d(x.amax().float().round().expand(2, 3), torch.ones(2, 1, 2), groups=2)",
         "torch.conv_tbc(x.amax().float().round().expand(3, 1, 2), "
         "torch.ones(2, 2, 3), torch.ones(3), 1)",
         "torch._convolution(x.amax().float().round().expand(1, 2, 3), torch.ones(3, 2, 2), None, "
@@ -77,6 +80,32 @@ def aten_convolution(
 def aten__convolution(*args: Any) -> Tensor:
     """Its further arguments only choose among cuDNN's kernels."""
     return aten_convolution(*args[:9])
+
+
+@translates(CONTRACTIONS, "conv1d", "conv2d", "conv3d")
+def aten_conv(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sequence[int] = (1,),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    groups: int = 1,
+) -> Tensor:
+    """The stock ones don't repeat a lone stride, and conv3d's zero bias has a wrong shape."""
+    is_batched, dims = rank(input) == rank(weight), rank(weight) - 2
+    stride, padding, dilation = ((list(each) * dims)[:dims] for each in (stride, padding, dilation))
+    batch = input if is_batched else op.Unsqueeze(input, ints(0))
+    result = op.Conv(
+        batch,
+        weight,
+        bias,
+        strides=stride,
+        pads=[*padding, *padding],
+        dilations=dilation,
+        group=groups,
+    )
+    return result if is_batched else op.Squeeze(result, ints(0))
 
 
 @translates(CONTRACTIONS, "conv_tbc")
