@@ -114,6 +114,8 @@ def linear_layers():
 
 def test_a_linear_layer_whose_weight_the_quantizer_transposes(quantize):
     model, inputs = linear_layers()
+    # With weights of 8 bits, MatMulInteger saturates on a processor without VNNI.
+    quantize = functools.partial(quantize, reduce_range=True)
     report = nanfix.diagnose(quantize(model, inputs, "dynamic"), inputs, reference=model)
     assert excluded(report) == ["first_MatMul"]
     again = quantize(model, inputs, "dynamic", nodes_to_exclude=excluded(report))
