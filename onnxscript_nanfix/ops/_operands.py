@@ -51,6 +51,11 @@ def rank(x: Any) -> int:
     return len(x.shape)
 
 
+def per_axis(sizes: Sequence[int] | int, dims: int) -> list[int]:
+    given = [sizes] if isinstance(sizes, int) else list(sizes)
+    return given * dims if len(given) == 1 else given
+
+
 def is_float(x: Tensor) -> bool:
     return bool(x.dtype.is_floating_point())
 

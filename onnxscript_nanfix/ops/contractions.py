@@ -9,7 +9,7 @@ from onnxscript_nanfix.formulas.basics import cast, ints, size_of, sliced
 from onnxscript_nanfix.formulas.tracing import INT64, Tensor, op
 from onnxscript_nanfix.ops._binding import stock
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
-from onnxscript_nanfix.ops._operands import rank, static_size
+from onnxscript_nanfix.ops._operands import per_axis, rank, static_size
 
 CONTRACTIONS = declare(
     "contractions",
@@ -64,9 +64,7 @@ def aten_convolution(
     groups: int,
 ) -> Tensor:
     convolve, dims = stock("aten::convolution"), rank(weight) - 2
-    stride, padding, extra = (
-        (list(each) * dims)[:dims] for each in (stride, padding, output_padding)
-    )
+    stride, padding, extra = (per_axis(each, dims) for each in (stride, padding, output_padding))
     if not transposed or all(more < step for more, step in zip(extra, stride, strict=True)):
         return convolve(input, weight, bias, stride, padding, dilation, transposed, extra, groups)
     # ConvTranspose takes only an output_padding below the stride. Pad can do all of the margins.
@@ -94,7 +92,7 @@ def aten_conv(
 ) -> Tensor:
     """The stock ones don't repeat a lone stride, and conv3d's zero bias has a wrong shape."""
     is_batched, dims = rank(input) == rank(weight), rank(weight) - 2
-    stride, padding, dilation = ((list(each) * dims)[:dims] for each in (stride, padding, dilation))
+    stride, padding, dilation = (per_axis(each, dims) for each in (stride, padding, dilation))
     batch = input if is_batched else op.Unsqueeze(input, ints(0))
     result = op.Conv(
         batch,

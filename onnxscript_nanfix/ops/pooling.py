@@ -12,7 +12,7 @@ from onnxscript_nanfix.formulas.basics import INF, NAN, cast, ints, size_of, wid
 from onnxscript_nanfix.formulas.tracing import DOUBLE, FLOAT, INT64, Tensor, op
 from onnxscript_nanfix.ops._binding import stock
 from onnxscript_nanfix.ops._declaration import Witness, declare, translates
-from onnxscript_nanfix.ops._operands import is_float
+from onnxscript_nanfix.ops._operands import is_float, per_axis
 
 MAX_POOL = declare(
     "max_pool",
@@ -31,16 +31,11 @@ AVG_POOL = declare(
 Sizes = Sequence[int] | int
 
 
-def _per_axis(sizes: Sizes, dims: int) -> list[int]:
-    given = [sizes] if isinstance(sizes, int) else list(sizes)
-    return given * dims if len(given) == 1 else given
-
-
 def _geometry(
     dims: int, kernel_size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes
 ) -> list[list[int]]:
     return [
-        _per_axis(each, dims) for each in (kernel_size, stride or kernel_size, padding, dilation)
+        per_axis(each, dims) for each in (kernel_size, stride or kernel_size, padding, dilation)
     ]
 
 
